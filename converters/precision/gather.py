@@ -1,7 +1,6 @@
 """The one pass over the samples that gathers a graph's statistics."""
 
-import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +18,9 @@ from converters.samples.dataset import Batch, Sample, read_batch
 # A histogram of this many values has its 99.99th percentile to a few percent.
 _VALUES_A_TENSOR = 2_000_000
 _FEWEST_VALUES_A_SAMPLE = 8192
+# Inference pushes the histograms out of the CPU's cache, so they are counted many samples at a time.
+_BYTES_A_PILE = 32 << 20
+_BATCHES_A_PILE = 32
 
 
 def gather(
@@ -38,37 +40,55 @@ def gather(
     tensors = {tap.tensor: TensorStatistics.empty(tap.channels, tap.lowest is not None) for tap in taps}
     if not taps:
         return Statistics(len(samples), tensors, bounded_by)
-    locks = {name: threading.Lock() for name in tensors}
     session = Session(tapped, threads=1, cuda=cuda, in_order=True)
 
     def measure(batch: Batch) -> Arrays:
         outputs = session.run(batch.feeds)
-        if any(np.isnan(outputs[tap.means]).any() for tap in taps):
+        if np.isnan(np.concatenate([outputs[tap.means].ravel() for tap in taps])).any():
             refuse_nan(model, interface, batch.samples)
-        means = {}
-        for tap in taps:
-            if reduced := _reduced(tap, outputs, batch):
-                peaks, values, means[tap.tensor] = reduced
-                with locks[tap.tensor]:
-                    tensors[tap.tensor].count(peaks, values)
-        return means
+        return _without_filler(outputs, batch)
 
-    for means in over_batches(measure, samples, interface, "calibrating"):
-        for name, rows in means.items():
-            tensors[name].add_means(rows)
+    for pile in _piles(over_batches(measure, samples, interface, "calibrating")):
+        for tap in taps:
+            _count(tensors[tap.tensor], tap, pile)
     return Statistics(len(samples), tensors, bounded_by)
 
 
-def _reduced(tap: Tap, outputs: Arrays, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Peaks, values and means, without the rows that only fill a fixed batch. None for an empty tensor."""
-    values = outputs[tap.values]
-    if not values.size:
-        return None
-    peaks = np.abs(outputs[tap.highest])
-    if tap.lowest:
-        peaks = np.maximum(peaks, -outputs[tap.lowest])
-    real = len(values) if len(values) % batch.rows else len(values) // batch.rows * len(batch.samples)
-    return peaks.max(0), values[:real], outputs[tap.means][:real]
+def _without_filler(outputs: Arrays, batch: Batch) -> Arrays:
+    """Drops the rows that only fill a fixed batch."""
+    if len(batch.samples) == batch.rows:
+        return outputs
+    return {
+        name: rows if len(rows) % batch.rows else rows[: len(rows) // batch.rows * len(batch.samples)]
+        for name, rows in outputs.items()
+    }
+
+
+def _piles(results: Iterable[Arrays]) -> Iterator[list[Arrays]]:
+    """Runs of results that have the same shapes."""
+    pile: list[Arrays] = []
+    for outputs in results:
+        if pile and any(rows.shape != pile[0][name].shape for name, rows in outputs.items()):
+            yield pile
+            pile = []
+        pile.append(outputs)
+        size = len(pile) * sum(rows.nbytes for rows in outputs.values())
+        if size >= _BYTES_A_PILE or len(pile) == _BATCHES_A_PILE:
+            yield pile
+            pile = []
+    if pile:
+        yield pile
+
+
+def _count(tensor: TensorStatistics, tap: Tap, pile: Sequence[Arrays]) -> None:
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([outputs[name] for outputs in pile])
+
+    values = joined(tap.values)
+    if values.size:
+        peaks = np.abs(joined(tap.highest))
+        tensor.count(np.maximum(peaks, -joined(tap.lowest)) if tap.lowest else peaks, values)
+        tensor.add_means(joined(tap.means))
 
 
 def refuse_nan(model: ir.Model, interface: Interface, samples: Sequence[Sample]) -> None:

@@ -72,13 +72,13 @@ class TensorStatistics:
         return (self.shares * self.centres**2).sum(1)
 
     def count(self, peaks: np.ndarray, values: np.ndarray) -> None:
-        """Adds a batch: each channel's peak, and [row, channel, position] of its values."""
+        """Adds [row, channel] of peaks, and [row, channel, position] of values."""
         if not np.isfinite(peaks).all():  # an attention mask, or the log of zero
             self.infinite = True
             values = np.where(np.isfinite(values), values, np.float32(0))
-            peaks = np.where(np.isfinite(peaks), peaks, np.abs(values).max((0, 2)))
+            peaks = np.where(np.isfinite(peaks), peaks, np.abs(values).max(2))
         before = self.first_bin
-        np.maximum(self.peaks, peaks, out=self.peaks)
+        np.maximum(self.peaks, peaks.max(0), out=self.peaks)
         first = self.first_bin
         if first > before:
             self._slide(min(first - before, BINS - 1))
@@ -93,9 +93,9 @@ class TensorStatistics:
 
     def add_means(self, means: np.ndarray) -> None:
         """Adds [row, channel] one row after another, so that a batch's size cannot change the rounding."""
-        if np.isfinite(means).all():
-            self.sums = np.concatenate([self.sums[None], means]).cumsum(0)[-1]
-            self.rows += len(means)
+        means = means[np.isfinite(means).all(1)]
+        self.sums = np.concatenate([self.sums[None], means]).cumsum(0)[-1]
+        self.rows += len(means)
 
     def _slide(self, bins: int) -> None:
         self.counts[..., bins] += self.counts[..., :bins].sum(-1, dtype=np.uint32)

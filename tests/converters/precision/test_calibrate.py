@@ -55,7 +55,7 @@ def test_a_histogram_is_the_same_whichever_sample_brings_the_peak():
     for order in (batches, batches[::-1]):
         tensor = TensorStatistics.empty(2, signed=True)
         for batch in order:
-            tensor.count(np.abs(batch).max((0, 2)), batch)
+            tensor.count(np.abs(batch).max(2), batch)
         tables.append(tensor.counts)
     np.testing.assert_array_equal(*tables)
     assert tables[0].sum() == 4000

@@ -12,7 +12,7 @@ HEAVY_TAIL = np.maximum(RNG.normal(size=400_000), 0) * RNG.lognormal(0, 1, 400_0
 def distribution(values):
     values = values.astype(np.float32).reshape(1, 1, -1)
     tensor = TensorStatistics.empty(1, signed=True)
-    tensor.count(np.abs(values).max((0, 2)), values)
+    tensor.count(np.abs(values).max(2), values)
     return Distribution.of(tensor)
 
 
