@@ -39,7 +39,7 @@ scatter (float[1,16,256,256] x) => (float[1,256,256] y) <int64[1,2] place = {0, 
 
 CONFIG = """
 models:
-  resnet50:
+  resnet50: &resnet50
     source: resnet50.onnx
     batch: 16
     preprocess:
@@ -51,6 +51,7 @@ models:
     calibration: {{data: {corpus}/images/calibration}}
     precision: [fp32, fp16, int8]
     targets: server
+  resnet50_qdq: {{<<: *resnet50, precision: int8, targets: explicit}}
   ssdlite:
     source: {ssdlite}
     batch: {{min: 1, max: 2}}
@@ -64,6 +65,7 @@ models:
     batch: {{min: 1, max: 2}}
     preprocess: {{color: bgr, mean: [104, 117, 123]}}
     calibration: {{data: {corpus}/images/scenes}}
+    precision: [fp32, int8]
     targets: server
   baked_batch:
     source: baked_batch.onnx
@@ -83,6 +85,7 @@ models:
     targets: cramped
 targets:
   server: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions}}
+  explicit: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, int8: qdq}}
   cramped: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, workspace: 1MiB}}
 """
 
@@ -94,7 +97,8 @@ def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
 
     folder.mkdir(parents=True, exist_ok=True)
     models = sorted({name.partition("/")[0] for name in only})
-    if (not models or "resnet50" in models) and not (folder / "resnet50.onnx").exists():
+    resnet = not models or any(model.startswith("resnet50") for model in models)
+    if resnet and not (folder / "resnet50.onnx").exists():
         subprocess.run([sys.executable, "-m", "benchmarks.resnets", str(folder), "resnet50"], check=True)
     write_case_c(folder / "baked_batch.onnx")
     onnx.save(onnx.parser.parse_model(SCATTER), folder / "scatter.onnx")
