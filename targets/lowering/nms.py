@@ -65,9 +65,12 @@ def _obstacle(plugin: str, found: NmsNode, platform: Platform) -> str | None:
     return None
 
 
+def _class_count(found: NmsNode) -> int:
+    return (fixed_sizes(found.scores)[2] or 0) - (found.nms.background_class is not None)
+
+
 def candidate_count(found: NmsNode) -> int:
-    _, anchors, columns = (size or 0 for size in fixed_sizes(found.scores))
-    return found.nms.candidate_count(anchors, columns - (found.nms.background_class is not None))
+    return found.nms.candidate_count(fixed_sizes(found.scores)[1] or 0, _class_count(found))
 
 
 def _around_plugin(build: Builder, plugin: str, found: NmsNode) -> list[ir.Value]:
@@ -75,7 +78,10 @@ def _around_plugin(build: Builder, plugin: str, found: NmsNode) -> list[ir.Value
     caps_classes = nms.max_per_class and nms.max_per_class < nms.max_detections
     drops_later = caps_classes or (nms.drop_empty and nms.clip == "after")
     # Where boxes are dropped afterwards, the plugin must find enough to take their places.
-    asked = max(nms.max_detections, candidate_count(found) if drops_later else 0)
+    useful = candidate_count(found) if drops_later else 0
+    if (one_class := _class_count(found) == 1) and nms.max_per_class:
+        useful = min(useful, nms.max_per_class)
+    asked = max(nms.max_detections, useful)
     per_class = min(nms.candidates_per_class or anchors, anchors)
     # BatchedNMS can limit a class's candidates itself, but to no fewer than it keeps in all.
     plugin_limits = plugin != EFFICIENT and per_class >= asked
@@ -86,7 +92,7 @@ def _around_plugin(build: Builder, plugin: str, found: NmsNode) -> list[ir.Value
         boxes, scores = _padded(build, boxes, scores, considered)
     rules = nms.model_copy(update={"max_detections": asked, "candidates_per_class": considered})
     detections = call_plugin(build, plugin, boxes, scores, rules)
-    return _contract(build, detections, nms, asked if drops_later else None)
+    return _contract(build, detections, nms, asked if drops_later else None, one_class)
 
 
 def _plugin_inputs(build: Builder, found: NmsNode, per_class: int | None) -> tuple[ir.Value, ir.Value]:
@@ -135,7 +141,9 @@ def _best_of_each_class(build: Builder, scores: ir.Value, count: int) -> ir.Valu
     return build.op("Where", build.op("Less", scores, lowest), 0.0, scores)
 
 
-def _contract(build: Builder, found: Detections, nms: Nms, surplus: int | None) -> list[ir.Value]:
+def _contract(
+    build: Builder, found: Detections, nms: Nms, surplus: int | None, one_class: bool
+) -> list[ir.Value]:
     """`surplus` is how many the plugin gave, if some of them are still to be dropped.
 
     The plugin's own count is not used: below a threshold of 0.007, EfficientNMS counts rejected scores too.
@@ -145,12 +153,16 @@ def _contract(build: Builder, found: Detections, nms: Nms, surplus: int | None) 
         boxes = _clipped(build, boxes)
     real = build.op("Greater", scores, float(nms.score_threshold))
     if surplus:
+        ranks = np.arange(surplus, 0, -1, dtype=np.float32)[None]
         # The cap counts empty boxes too, so it matters even where it is no lower than max_detections.
         if nms.max_per_class and nms.max_per_class < surplus:
-            real = build.op("And", real, _within_class_cap(build, classes, surplus, nms.max_per_class))
+            if one_class:
+                ranks[:, nms.max_per_class :] = 0
+            else:
+                real = build.op("And", real, _within_class_cap(build, classes, surplus, nms.max_per_class))
         if nms.drop_empty:
             real = build.op("And", real, _has_area(build, boxes, 2))
-        priority = build.op("Mul", build.cast(real, FLOAT), np.arange(surplus, 0, -1, dtype=np.float32)[None])
+        priority = build.op("Mul", build.cast(real, FLOAT), ranks)
         place, index = build.node("TopK", priority, [nms.max_detections], axis=1, outputs=2).outputs
         real = build.op("Greater", place, 0.5)
         corners = build.op("Expand", build.along("Unsqueeze", index, [2]), [1, 1, 4])
