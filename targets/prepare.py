@@ -17,6 +17,7 @@ from targets.check.subject import Sizes, Subject
 from targets.lowering.lower import lower
 from targets.lowering.nms import candidate_count, lower_nms
 from targets.lowering.nms_plugins import plugin_nodes, twin_of
+from targets.lowering.rewrite import kept_in_fp32
 from targets.prepared import Prepared
 from targets.settings.graph import PrepareSettings
 
@@ -92,7 +93,9 @@ class _Stage:
         from converters.precision.apply import apply_plan, cache_text, top_up
 
         typed = self.prepared.typed
-        self.plan = plan = top_up(self.plan, self.reference, self.interface, self.settings.data)
+        plan = top_up(self.plan, self.reference, self.interface, self.settings.data)
+        coordinates = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels")
+        self.plan = plan = plan.model_copy(update={"fp32": plan.fp32 | coordinates})
         if typed or plan.tuned or plan.form == "qdq":
             self._part_ways()
         constraints = apply_plan(self.model, plan, typed=typed)

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from targets.check.subject import Sizes, is_dynamic
-from targets.check.trace import Shape, Trace, trace
+from targets.check.trace import Known, Shape, Trace, trace
 
 # These move elements about, or change each in one direction as it grows.
 _ORDERLY = {"Add", "Cast", "Ceil", "Div", "Expand", "Floor", "Gather", "Identity", "Mul", "Reshape", "Slice"}
 _ORDERLY |= {"Split", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
+_TRACED = "traced"
 
 
 def annotate(model: ir.Model, sizes: Sizes) -> None:
@@ -19,6 +20,9 @@ def annotate(model: ir.Model, sizes: Sizes) -> None:
     one = trace(model, sizes.smallest)
     other = trace(model, _larger(model, sizes)) if any(map(is_dynamic, model.graph.inputs)) else one
     erratic = _erratic(one, other)
+    traces = [one, other, *_between(model, sizes)]
+    for value in list(one.tensors):
+        value.meta[_TRACED] = [each[value] for each in traces]
     for value in (value for node in one.nodes for value in node.outputs):
         if value.type is None and (dtype := one[value].dtype):
             value.dtype = dtype
@@ -30,6 +34,18 @@ def annotate(model: ir.Model, sizes: Sizes) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+
+
+def traced(value: ir.Value) -> tuple[Known, ...]:
+    """What `annotate` found of a tensor at each size that it tried. Empty for one that was made since."""
+    return tuple(value.meta.get(_TRACED, ()))
+
+
+def traced_shapes(value: ir.Value) -> list[tuple[int, ...]]:
+    """Empty unless every axis is known at every size."""
+    if any(known.volume is None for known in traced(value)):
+        return []
+    return [tuple(size or 0 for size in known.shape or ()) for known in traced(value)]
 
 
 def _same(value: ir.Value, one: Trace, other: Trace) -> bool:
@@ -63,6 +79,26 @@ def _larger(model: ir.Model, sizes: Sizes) -> dict[str, Shape]:
         ):
             shapes[name] = ((shape[0] or 1) + 1, *shape[1:])
     return shapes
+
+
+def _between(model: ir.Model, sizes: Sizes) -> list[Trace]:
+    """A trace at odd and unequal sizes, if more than the batch is dynamic and the graph takes them.
+
+    The ends of a range tend to be round and square, where a padded side equals the unpadded one.
+    """
+    steps: dict[object, int] = {}
+    shapes = dict(sizes.smallest)
+    for value in model.graph.inputs:
+        name = value.name or ""
+        if value.shape is None or name not in shapes:
+            continue
+        shape = list(shapes[name])
+        for axis, (low, high) in enumerate(zip(shape, sizes.largest[name], strict=True)):
+            if axis and low and high and low < high:
+                shape[axis] = min(high, low + steps.setdefault(value.shape[axis], 2 * len(steps) + 1))
+        shapes[name] = tuple(shape)
+    found = trace(model, shapes) if steps else None
+    return [found] if found and not found.faults else []
 
 
 def _shared_shape(value: ir.Value, one: Trace, other: Trace) -> ir.Shape | None:

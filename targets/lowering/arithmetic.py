@@ -107,25 +107,6 @@ def _cast_like(build: Builder, node: ir.Node) -> Results:
     return [build.cast(x, model.dtype)] if model.dtype else None
 
 
-def _gather_elements(build: Builder, node: ir.Node) -> Results:
-    """One Gather on the flattened tensor. Only the first axis may be dynamic."""
-    x, index = operands(node, 2)
-    sizes, picked = fixed_sizes(x), fixed_sizes(index)
-    if not sizes or len(picked) != len(sizes) or None in sizes[1:] + picked[1:]:
-        return None
-    axis = node.attributes.get_int("axis", 0) % len(sizes)
-    strides = np.cumprod([1, *(size or 0 for size in sizes[:0:-1])])[::-1]
-    wide = build.cast(index, T.INT64)
-    from_end = build.op("Add", wide, sizes[axis] or build.op("Gather", build.op("Shape", x), 0))
-    flat = build.op("Mul", build.op("Where", build.op("Less", wide, 0), from_end, wide), int(strides[axis]))
-    for other in (other for other in range(len(sizes)) if other != axis):
-        count = picked[other] or build.op("Gather", build.op("Shape", index), 0)
-        offsets = build.op("Mul", build.op("Range", 0, count, 1), int(strides[other]))
-        spread = [-1 if each == other else 1 for each in range(len(sizes))]
-        flat = build.op("Add", flat, build.op("Reshape", offsets, spread))
-    return [build.op("Gather", build.op("Reshape", x, [-1]), flat)]
-
-
 def _float_power(build: Builder, node: ir.Node) -> Results:
     x, exponent = operands(node, 2)
     if _is_integer(x) or not _is_integer(exponent):
@@ -214,11 +195,6 @@ def _bounds_integers(goal: Goal, node: ir.Node) -> bool:
     return (node.op_type == "Relu" or goal.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
 
 
-def _gathers_elements(goal: Goal, node: ir.Node) -> bool:
-    """8.0 has the operator, but not at a dynamic batch."""
-    return not goal.platform.at_least("8.2")
-
-
 def _has_integer_exponent(goal: Goal, node: ir.Node) -> bool:
     return not goal.platform.at_least("10.8") and _may_be(node, 1, T.INT32, T.INT64)
 
@@ -247,7 +223,6 @@ REWRITES = (
     Rewrite(("Trilu",), _trilu, lambda goal, node: not goal.platform.at_least("8.6")),
     Rewrite(("OneHot",), _one_hot),
     Rewrite(("CastLike",), _cast_like),
-    Rewrite(("GatherElements",), _gather_elements, _gathers_elements),
     Rewrite(("Pow",), _float_power, _has_integer_exponent, "Pow's integer exponent as a float"),
     Rewrite(("Clip", "Max", "Min", "Relu"), _integer_bounds, _bounds_integers, "{op} of integers as Where"),
     Rewrite(("Range",), _integer_range, _may_size_by_floats, "Range of floats as one of integers"),

@@ -15,10 +15,14 @@ from targets.lowering import (
     definitions,
     einsum,
     fused,
+    gathers,
     normalization,
     padding,
     pooling,
+    regions,
     resize,
+    sampling,
+    scatters,
 )
 from targets.lowering.annotation import annotate
 from targets.lowering.bindings import lower_bindings
@@ -32,6 +36,10 @@ _REWRITES = (
     *normalization.REWRITES,
     *fused.REWRITES,
     *arithmetic.REWRITES,
+    *gathers.REWRITES,
+    *scatters.REWRITES,
+    *sampling.REWRITES,
+    *regions.REWRITES,
     *einsum.REWRITES,
     *deconvolution.REWRITES,
     *padding.REWRITES,

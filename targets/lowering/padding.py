@@ -1,4 +1,4 @@
-"""Padding that repeats a tensor's own values, for releases that lack the mode: a Gather along each axis."""
+"""Padding that a release lacks: a Gather where it repeats the tensor's own values, else a Concat."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, operands
+from targets.lowering.indices import shape_of, sizes_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 
 def _gathered(build: Builder, node: ir.Node) -> Results:
@@ -30,4 +31,51 @@ def _gathered(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-REWRITES = (Rewrite(("Pad",), _gathered, Goal.refuses_attribute, "Pad's mode as Gather"),)
+def _amounts(node: ir.Node) -> dict[int, tuple[int, int]] | None:
+    """By axis, counted from the end: how much is added before and after. Only of the axes that change."""
+    pads, axes = constant_of(node.inputs[1]), constant_of(input_of(node, 3))
+    if pads is None or (input_of(node, 3) and (axes is None or operands(node, 1)[0].shape is None)):
+        return None
+    rank = len(pads) // 2 if axes is None else len(fixed_sizes(operands(node, 1)[0]))
+    named = zip(range(rank) if axes is None else axes, *pads.reshape(2, -1).tolist(), strict=True)
+    return {int(axis) % rank - rank: (before, after) for axis, before, after in named if before or after}
+
+
+def _joined(build: Builder, node: ir.Node) -> Results:
+    (x,) = operands(node, 1)
+    amounts, sizes = _amounts(node), sizes_of(build, x)
+    if not amounts or not sizes or x.dtype is None:
+        return None
+    result, fill = x, input_of(node, 2) or like(x, 0)
+    for axis, (before, after) in ((axis % len(sizes), ends) for axis, ends in amounts.items()):
+        if before < 0 or after < 0:
+            result = build.slice(result, axis, max(-before, 0), after if after < 0 else 2**31 - 1)
+        first, last = (
+            [build.op("Expand", fill, shape_of(build, [*sizes[:axis], count, *sizes[axis + 1 :]]))]
+            if count > 0
+            else []
+            for count in (before, after)
+        )
+        if first or last:
+            result = build.op("Concat", *first, result, *last, axis=axis)
+        size = sizes[axis]
+        sizes[axis] = (
+            size + before + after if isinstance(size, int) else build.op("Add", size, before + after)
+        )
+    return [result]
+
+
+def _fill_refused(goal: Goal, node: ir.Node) -> bool:
+    """Before 8.2, Pad adds only zeros, to two axes at most. Before 8.0 they must be the last two."""
+    if goal.platform.at_least("8.2") or goal.refuses_attribute(node) or not (amounts := _amounts(node)):
+        return False
+    fill = constant_of(input_of(node, 2))
+    if input_of(node, 2) and (fill is None or fill.any()):
+        return True
+    return len(amounts) > 2 if goal.platform.at_least("8.0") else min(amounts) < -2
+
+
+REWRITES = (
+    Rewrite(("Pad",), _gathered, Goal.refuses_attribute, "Pad's mode as Gather"),
+    Rewrite(("Pad",), _joined, _fill_refused, "Pad as Concat"),
+)

@@ -20,6 +20,7 @@ Results = Sequence[ir.Value | None] | None
 """Fresh tensors for a node's outputs, in order. None declines, and leaves the node for the check to name."""
 
 _MOST_ROUNDS = 6
+_IN_FP32 = "in_fp32"
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,17 @@ def drop_unused(model: ir.Model) -> None:
 
     RemoveUnusedNodesPass()(model)
     RemoveUnusedOpsetsPass()(model)
+
+
+def keep_in_fp32(value: ir.Value) -> ir.Value:
+    """Marks a new tensor, and with it the new ones that lead to it, as too fine for FP16 in any build."""
+    value.meta[_IN_FP32] = True
+    return value
+
+
+def kept_in_fp32(model: ir.Model) -> list[str]:
+    results = (value for node in model.graph for value in node.outputs)
+    return [value.name or "" for value in results if value.meta.get(_IN_FP32)]
 
 
 def is_used(value: ir.Value) -> bool:

@@ -1,5 +1,7 @@
 """Graphs that some release needs lowered, each with the operator that must then be gone."""
 
+import numpy as np
+
 from converters.detection.nms import append_nms
 from converters.detection.rules import Nms
 from tests.targets.graphs import graph
@@ -47,10 +49,120 @@ def integers(nodes, constants):
     return case(nodes, constants=f"float ten = {{9.9}}, {constants}")
 
 
+def assignment(inputs="float[batch,3,5,6]"):
+    """`x[..., 2:4] *= -1`, as PyTorch traces it for dynamic sizes: a row of indices for each element."""
+    ranges = "".join(
+        f"""n{axis} = Gather(s, a{axis})  r{axis} = Range(a0, n{axis}, a1)
+        c{axis} = Reshape(r{axis}, v{axis})  e{axis} = Expand(c{axis}, t)
+        u{axis} = Unsqueeze(e{axis}, last)  """
+        for axis in range(3)
+    )
+    nodes = f"""s = Shape(x)  part = Slice(x, from, to, last)  new = Neg(part)  z = Shape(part)
+    open = Equal(z, last)  t = Where(open, a1, z)  {ranges}  e3 = Expand(written, t)  u3 = Unsqueeze(e3, last)
+    i = Concat <axis=-1> (u0, u1, u2, u3)  y = ScatterND(x, i, new)"""
+    numbers = {"from": [2], "to": [4], "last": [-1], "written": [2, 3], "a0": 0, "a1": 1, "a2": 2}
+    numbers |= {f"v{axis}": [-1, *[1] * (3 - axis)] for axis in range(3)}
+    return case(nodes, inputs, **{name: np.array(each) for name, each in numbers.items()})
+
+
+def fixed_scatter(points):
+    """Negates the elements of every image at these (channel, row)s."""
+    nodes = """t = Transpose <perm=[1,2,0,3]> (x)  u = GatherND(t, i)  n = Neg(u)  s = ScatterND(t, i, n)
+    y = Transpose <perm=[2,0,1,3]> (s)"""
+    return case(nodes, i=np.array(points))
+
+
+def grid_sample(attributes="", inputs=IMAGE, grid="5,6,2", opset=20):
+    """Nearly half of the coordinates lie outside the image."""
+    return case(
+        f"wide = Mul(g, reach)  y = GridSample {f'<{attributes}>' if attributes else ''} (x, wide)",
+        f"{inputs} x, float[batch,{grid}] g",
+        f"float[batch,4,{grid[:-2]}]",
+        "float reach = {1.8}",
+        opset,
+    )
+
+
+def roi_align(attributes, opset=16):
+    """Three regions of each image, some of them partly outside it or inside out."""
+    nodes = f"""flat = Reshape(g, rows)  r = Mul(flat, reach)  s = Shape(r)  n = Gather(s, zero)
+    c = Range(zero, n, one)  i = Div(c, three)
+    a = RoiAlign <output_height=2, output_width=3, spatial_scale=0.5, {attributes}> (x, r, i)
+    y = Reshape(a, whole)"""
+    numbers = {"rows": [-1, 4], "zero": 0, "one": 1, "three": 3, "whole": [-1, 12, 2, 3]}
+    arrays = {name: np.array(each) for name, each in numbers.items()}
+    return case(
+        nodes, f"{IMAGE} x, float[batch,3,4] g", "float[batch,12,2,3]", "float reach = {20}", opset, **arrays
+    )
+
+
+def indexing():
+    best = "t, i = TopK <axis=3> (x, k)  "
+    return {
+        "cumsum": case("y = CumSum(x, a)", constants="int64 a = {2}"),
+        "cumsum_backwards": case("y = CumSum <exclusive=1, reverse=1> (x, a)", constants="int32 a = {-1}"),
+        "cumsum_integers": integers("j = CumSum <exclusive=1> (i, a)", "int64 a = {1}"),
+        "gather_nd": case(
+            "y = GatherND(w, x)", "int64[batch,5,2]", "float[batch,5,3]", opset=11, w=(4, 6, 3)
+        ),
+        "gather_nd_batched": case(
+            "i = ArgMax <axis=3> (x)  j = Sub(i, k)  y = GatherND <batch_dims=2> (x, j)",
+            output="float[batch,4,7,8]",
+            constants="int64 k = {4}",
+        ),
+        "slice_assignment": assignment(),
+        "scatter_block": fixed_scatter([[[c, row] for row in (0, 2, -1)] for c in (1, 2)]),
+        "scatter_diagonal": fixed_scatter([[0, 0], [1, 1], [3, 2]]),
+        "scatter_found_rows": case(
+            """i = ArgMax <axis=1> (x)  s = Shape(x)  n = Gather(s, zero)  r = Range(zero, n, one)
+            c = Reshape(r, column)  j = Concat <axis=1> (c, i)  u = ReduceMin <keepdims=0> (x, k)
+            y = ScatterND(x, j, u)""",
+            "float[batch,9]",
+            constants="int64 zero = {0}, int64 one = {1}, int64[1] k = {1}, int64[2] column = {-1, 1}",
+        ),
+        "scatter_selected": case(
+            "m = ReduceMax(x, k)  s = Shape(m)  i = Expand(two, s)  y = ScatterElements <axis=1> (x, i, m)",
+            constants="int64 two = {2}, int64[1] k = {1}",
+        ),
+        "scatter_found_elements": case(
+            best + "n = Neg(t)  y = ScatterElements <axis=-1> (x, i, n)", constants="int64[1] k = {3}"
+        ),
+        "grid_sample": grid_sample(opset=16),
+        "grid_sample_border": grid_sample('padding_mode="border", align_corners=1'),
+        "grid_sample_nearest": grid_sample('mode="nearest", align_corners=1'),
+        "grid_sample_nearest_border": grid_sample('mode="nearest", padding_mode="border"'),
+        "grid_sample_reflection": grid_sample('padding_mode="reflection"'),
+        "grid_sample_volume": grid_sample(inputs="float[batch,4,3,7,8]", grid="2,5,6,3"),
+        "affine_grid": case(
+            "n = Shape <end=1> (t)  s = Concat <axis=0> (n, r)  g = AffineGrid(t, s)  y = GridSample(x, g)",
+            f"{IMAGE} x, float[batch,2,3] t",
+            "float[batch,4,5,6]",
+            "int64[3] r = {4, 5, 6}",
+        ),
+        "roi_align": roi_align("sampling_ratio=2"),
+        "roi_align_unaligned": roi_align("sampling_ratio=1", opset=13),
+        "deform_conv": case(
+            """o = Conv <strides=[2,1]> (x, u)  m = Conv <strides=[2,1]> (x, v)
+            y = DeformConv <strides=[2,1], pads=[1,2,1,0], dilations=[1,2], group=2, offset_group=2>
+            (x, w, o, b, m)""",
+            output="float[batch,6,4,8]",
+            u=(24, 4, 1, 1),
+            v=(12, 4, 1, 1),
+            w=(6, 2, 3, 2),
+            b=(6,),
+        ),
+        "pad_filled": case(
+            "y = Pad(x, p, v)",
+            output="float[batch,7,7,9]",
+            constants="int64[8] p = {0,1,-1,0,0,2,1,1}, float v = {-3}",
+        ),
+    }
+
+
 def operators():
     transform = "coordinate_transformation_mode"
     heads = {"w": (8, 24), "b": (24,)}
-    return {
+    return indexing() | {
         "gelu": case("y = Gelu(x)"),
         "gelu_tanh": case('y = Gelu <approximate="tanh"> (x)'),
         "hard_swish": case("s = Mul(x, six)  y = HardSwish(s)", constants="float six = {6}"),
@@ -220,6 +332,7 @@ def detectors():
         "cap_counts_empty_boxes": detector(
             clip="after", drop_empty=True, max_per_class=20, max_detections=20, classes=1
         ),
+        "one_capped_class": detector(max_per_class=15, classes=2, background_class=0),
         "few_survive": detector(score_threshold=1e-8, iou_threshold=0.05, max_detections=400),
         "caffe": detector(background_class=0, candidates_per_class=30, max_detections=200),
         "box_for_each_class": detector(per_class_boxes=True, clip="before", drop_empty=True),

@@ -26,11 +26,6 @@ def op_types(path):
 @pytest.mark.parametrize("version", ["7.0", "8.2", "8.5", "rtx"])
 def test_every_case_is_lowered_to_valid_onnx_that_computes_the_same(version, tmp_path):
     for name, model in operators().items():
-        if (name, version) == (
-            "pool_dilated",
-            "7.0",
-        ):  # it pads with the lowest float, and 7.0 only with zeros
-            continue
         clean, out, findings = prepared(tmp_path / name, model, version)
         onnx.checker.check_model(out / "model.onnx", full_check=True)
         assert findings.facts["opset"] <= {"7.0": 11, "8.2": 13, "8.5": 17, "rtx": 24}[version]
@@ -70,6 +65,13 @@ def test_the_real_builder_takes_what_it_refused(name, tmp_path):
         ("hard_swish", "HardSwish", "8.2", "8.4"),
         ("resize_cubic", "Resize", "8.4", "8.5"),
         ("gather_elements", "GatherElements", "8.0", "8.2"),
+        ("cumsum", "CumSum", "7.2", "8.0"),
+        ("gather_nd", "GatherND", "8.0", "8.2"),
+        ("slice_assignment", "ScatterND", "8.0", "8.2"),
+        ("grid_sample", "GridSample", "8.4", "8.5"),
+        ("roi_align", "RoiAlign", "8.4", "8.5"),
+        ("deform_conv", "DeformConv", "10.0", "10.1"),
+        ("pad_filled", "Pad", "8.0", "8.2"),
     ],
 )
 def test_an_operator_is_kept_where_the_release_has_it(name, op_type, lacking, having, tmp_path):
@@ -240,6 +242,14 @@ def test_batched_nms_is_never_asked_for_more_boxes_than_a_class_has(name, tmp_pa
     (plugin,) = nms_plugins.plugin_nodes(load_graph(out / "model.onnx"))
     kept, read = (plugin.attributes.get_int(key) for key in ("keepTopK", "topK"))
     assert kept <= read <= plugin.inputs[0].shape[1] == plugin.inputs[1].shape[1]
+
+
+@pytest.mark.parametrize(("name", "asked"), [("cap_counts_empty_boxes", 20), ("one_capped_class", 100)])
+def test_the_cap_of_a_lone_class_is_a_cap_on_the_count(name, asked, tmp_path):
+    _, out, _ = prepared(tmp_path, detectors()[name], "8.2")
+    (plugin,) = nms_plugins.plugin_nodes(load_graph(out / "model.onnx"))
+    assert plugin.attributes.get_int("max_output_boxes") == asked
+    assert "Equal" not in op_types(out / "model.onnx")
 
 
 def test_a_plugin_that_the_release_lacks_is_refused(tmp_path):

@@ -1,0 +1,79 @@
+"""GatherElements, GatherND and CumSum, from the one Gather that every release has."""
+
+import onnx_ir as ir
+
+from converters.editing import Builder, constant_of
+from targets.lowering.annotation import traced_shapes
+from targets.lowering.indices import columns, counting, flat_index, from_start, product, reshaped, sizes_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+
+
+def _gather_elements(build: Builder, node: ir.Node) -> Results:
+    x, index = operands(node, 2)
+    sizes, picked = sizes_of(build, x), sizes_of(build, index)
+    if not sizes or len(picked) != len(sizes):
+        return None
+    axis = node.attributes.get_int("axis", 0) % len(sizes)
+    coordinates = [
+        from_start(build, index, sizes[axis])
+        if each == axis
+        else counting(build, count, len(sizes) - 1 - each)
+        for each, count in enumerate(picked)
+    ]
+    return [build.op("Gather", build.op("Reshape", x, [-1]), flat_index(build, coordinates, sizes))]
+
+
+def _gather_nd(build: Builder, node: ir.Node) -> Results:
+    x, indices = operands(node, 2)
+    sizes, picked = sizes_of(build, x), fixed_sizes(indices)
+    if not sizes or not picked or not picked[-1]:
+        return None
+    shared = node.attributes.get_int("batch_dims", 0)
+    merged = shared + picked[-1]
+    coordinates = [counting(build, sizes[axis], len(picked) - 2 - axis) for axis in range(shared)]
+    coordinates += columns(build, indices, sizes[shared:merged])
+    rows = reshaped(build, x, [product(build, sizes[:merged]), *sizes[merged:]])
+    return [build.op("Gather", rows, flat_index(build, coordinates, sizes[:merged]))]
+
+
+def _cumulative_sum(build: Builder, node: ir.Node) -> Results:
+    """Adds the tensor to itself moved by 1, 2, 4... places, up to the greatest length that the axis can have.
+
+    A product with a triangle of ones would take no integers, and would spread an infinity backwards.
+    """
+    x, named = operands(node, 2)
+    given, sizes = named.meta.get("const_value", constant_of(named)), sizes_of(build, x)
+    shapes = traced_shapes(node.outputs[0])
+    if given is None or not sizes or not shapes or x.dtype is None:
+        return None
+    axis = int(given.item()) % len(sizes)
+    places = counting(build, sizes[axis])
+
+    def moved(value: ir.Value, by: int) -> ir.Value:
+        if node.attributes.get_int("reverse"):
+            source = build.op("Add", places, by)
+            inside = build.op("Less", source, sizes[axis])
+        else:
+            source = build.op("Sub", places, by)
+            inside = build.op("Greater", source, -1)
+        taken = build.op("Gather", value, build.op("Where", inside, source, places), axis=axis)
+        # The mask is made from reshaped integers, since TensorRT 7 moves no booleans about.
+        marks = build.op("Reshape", build.op("Where", inside, 1, 0), [-1, *[1] * (len(sizes) - 1 - axis)])
+        return build.op("Where", build.op("Greater", marks, 0), taken, like(x, 0))
+
+    total = moved(x, 1) if node.attributes.get_int("exclusive") else build.op("Identity", x)
+    for step in range(max(max(shape[axis] for shape in shapes) - 1, 0).bit_length()):
+        total = build.op("Add", total, moved(total, 2**step))
+    return [total]
+
+
+def _gathers_elements(goal: Goal, node: ir.Node) -> bool:
+    """8.0 has the operator, but not at a dynamic batch."""
+    return not goal.platform.at_least("8.2")
+
+
+REWRITES = (
+    Rewrite(("GatherElements",), _gather_elements, _gathers_elements),
+    Rewrite(("GatherND",), _gather_nd),
+    Rewrite(("CumSum",), _cumulative_sum),
+)

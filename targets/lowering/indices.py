@@ -1,0 +1,75 @@
+"""Arithmetic on sizes and positions. It is all in integers, which no precision rounds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.editing import Builder
+from targets.lowering.rewrite import fixed_sizes
+
+Size = int | ir.Value
+"""A fixed size, or the int64 scalar that holds a dynamic one."""
+
+
+def sizes_of(build: Builder, value: ir.Value) -> list[Size]:
+    """Empty if the rank is unknown. The nodes of a size that nobody reads are dropped later."""
+    return [
+        build.op("Gather", build.op("Shape", value), axis) if size is None else size
+        for axis, size in enumerate(fixed_sizes(value))
+    ]
+
+
+def shape_of(build: Builder, sizes: Sequence[Size]) -> ir.Value:
+    if all(isinstance(size, int) for size in sizes):
+        return build.constant(np.array(sizes, np.int64))
+    parts = ([size] if isinstance(size, int) else build.along("Unsqueeze", size, [0]) for size in sizes)
+    return build.op("Concat", *parts, axis=0)
+
+
+def reshaped(build: Builder, value: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+    """A lone dynamic size is left for Reshape to work out, which keeps the others known to the parser."""
+    loose = [size if isinstance(size, int) else -1 for size in sizes]
+    return build.op("Reshape", value, shape_of(build, loose if loose.count(-1) == 1 else sizes))
+
+
+def product(build: Builder, sizes: Sequence[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = (
+            result * size
+            if isinstance(result, int) and isinstance(size, int)
+            else build.op("Mul", result, size)
+        )
+    return result
+
+
+def counting(build: Builder, size: Size, later_axes: int = 0) -> ir.Value:
+    """0, 1, 2... along an axis that is followed by `later_axes` of size 1."""
+    shape = [-1, *[1] * later_axes]
+    if isinstance(size, int):
+        return build.constant(np.arange(size, dtype=np.int64).reshape(shape))
+    return build.op("Reshape", build.op("Range", 0, size, 1), shape)
+
+
+def from_start(build: Builder, index: ir.Value, size: Size) -> ir.Value:
+    """A negative index counts from the end."""
+    wide = index if index.dtype == ir.DataType.INT64 else build.cast(index, ir.DataType.INT64)
+    return build.op("Where", build.op("Less", wide, 0), build.op("Add", wide, size), wide)
+
+
+def flat_index(build: Builder, coordinates: Sequence[ir.Value], sizes: Sequence[Size]) -> ir.Value:
+    """The place of each point once these axes are merged into one. The coordinates broadcast."""
+    flat = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], sizes[1:], strict=True):
+        flat = build.op("Add", build.op("Mul", flat, size), coordinate)
+    return flat
+
+
+def columns(build: Builder, indices: ir.Value, sizes: Sequence[Size]) -> list[ir.Value]:
+    """The coordinates that GatherND and ScatterND list along the last axis of their indices."""
+    last = len(fixed_sizes(indices)) - 1
+    return [
+        from_start(build, build.op("Gather", indices, column, axis=last), size)
+        for column, size in enumerate(sizes)
+    ]
