@@ -41,8 +41,9 @@ from converters.runtime import Session
 from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.check.blocker import errors_among
-from targets.check.report import check_graph
-from targets.check.subject import is_dynamic
+from targets.check.report import check_graph, check_subject
+from targets.check.subject import Sizes, Subject, is_dynamic
+from targets.lowering.lower import lower
 from targets.lowering.proof import crowded_scene
 from targets.platform import Platform
 from targets.prepare import prepare_target
@@ -107,6 +108,26 @@ def write_lowered(folder: Path, name: str, model: ir.Model, platform: Platform, 
     return True
 
 
+def lowered_node_test(proto: onnx.ModelProto, platform: Platform) -> onnx.ModelProto | None:
+    """None unless lowering changes its nodes, and the check then passes it."""
+    model = ir.from_proto(proto)
+    if "" not in model.opset_imports:
+        return None
+    sizes = Sizes.of_bare_graph(model, None)
+    try:
+        lower(model, platform, sizes)
+    except EngineryError:
+        return None
+    if errors_among(check_subject(Subject(model, sizes, platform, GraphOptions()), "fp32")):
+        return None
+    lowered = ir.to_proto(model)
+    before, after = (
+        [(node.op_type, list(node.input), list(node.attribute)) for node in each.graph.node]
+        for each in (proto, lowered)
+    )
+    return lowered if after != before else None
+
+
 def write(folder: Path, platform: Platform, models: Path | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     batches = {}
@@ -124,10 +145,14 @@ def write(folder: Path, platform: Platform, models: Path | None) -> None:
         save_graph(model, folder / f"rules.{name}.onnx")
         batches[f"rules.{name}"] = cases.BATCH
     for name, proto, arrays in node_tests():
-        onnx.save(proto, folder / f"{name}.onnx")
-        if all(array.dtype.kind in "fiub" and array.size for array in arrays.values()):
-            np.savez_compressed(folder / f"{name}.npz", **arrays)
-        batches[name] = 1
+        graphs = {name: proto}
+        if lowered := lowered_node_test(proto, platform):
+            graphs["onnx-lowered." + name.partition(".")[2]] = lowered
+        for each, graph in graphs.items():
+            onnx.save(graph, folder / f"{each}.onnx")
+            if all(array.dtype.kind in "fiub" and array.size for array in arrays.values()):
+                np.savez_compressed(folder / f"{each}.npz", **arrays)
+            batches[each] = 1
     (folder / "cases.json").write_text(json.dumps(batches))
 
 

@@ -10,6 +10,7 @@ from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault
 
 _OWN_PLUGIN = "replace it in the model, or implement it as a plugin and declare it under `plugin_ops`."
+_WRONG = "so the engine would be wrong"
 
 
 def missing_operators(subject: Subject) -> Iterator[Blocker]:
@@ -65,14 +66,17 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
             yield "constant", f"needs a constant as input {index}", "Give it a fixed value in the model."
     for index in restriction.absent:
         if input_of(node, index) is not None:
-            yield "input", f"takes no input {index}", "Export the model without it."
+            demand = f"ignores input {index}, {_WRONG}" if restriction.ignored else f"takes no input {index}"
+            yield "input", demand, "Export the model without it."
     if restriction.outputs and any(value.name for value in node.outputs[restriction.outputs :]):
         yield "output", "has only its first output", "Export the model without the others."
     if restriction.attribute and refused_attribute(node, restriction):
         allowed = " or ".join(map(str, restriction.allowed))
-        demand = (
-            f"takes {restriction.attribute} = {allowed}, not {node.attributes[restriction.attribute].value}"
-        )
+        given = node.attributes[restriction.attribute].value
+        if restriction.ignored:
+            demand = f"ignores {restriction.attribute} = {given}, {_WRONG}"
+        else:
+            demand = f"takes {restriction.attribute} = {allowed}, not {given}"
         yield "attribute", demand, "Change that in the model."
     known = subject.largest.input(node, restriction.input)
     if known.dtype and known.dtype.name in restriction.refuses:

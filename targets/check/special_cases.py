@@ -112,7 +112,33 @@ def _axes_as_input(subject: Subject, node: ir.Node) -> Found:
         )
 
 
+def has_no_axes(platform: Platform, node: ir.Node) -> bool:
+    """Before 10.0 the parser fails on an empty list of axes, and sums everything where it should do nothing."""
+    if platform.at_least("10.0"):
+        return False
+    if input_of(node, 1) is None:
+        return bool(node.attributes.get_int("noop_with_empty_axes"))
+    axes = constant_of(node.inputs[1])
+    return axes is not None and not axes.size
+
+
+def _reduction(subject: Subject, node: ir.Node) -> Found:
+    if node.op_type == "ReduceSum":
+        yield from _axes_as_input(subject, node)
+    if has_no_axes(subject.platform, node):
+        yield "input", f"{subject.platform.title}'s {node.op_type} misreads an empty list of axes.", _LOWERED
+
+
+def misses_kernel_shape(platform: Platform, node: ir.Node) -> bool:
+    """Classic parsers take a kernel's size only from constant weights. Those of a Q/DQ graph are not."""
+    computed = constant_of(input_of(node, 1)) is None
+    return platform.builder != "rtx" and computed and "kernel_shape" not in node.attributes
+
+
 def _convolution(subject: Subject, node: ir.Node) -> Found:
+    if misses_kernel_shape(subject.platform, node) and not subject.platform.at_least("10.2"):
+        cause = f"{subject.platform.title}'s Conv needs `kernel_shape` where its weights are computed."
+        yield "attribute", cause, _LOWERED
     given, weights = (subject.largest.input(node, index).shape or () for index in (0, 1))
     if len(given) > 1 and len(weights) > 1 and given[1] and weights[1] and not subject.sizes.guessed:
         wanted = weights[1] * node.attributes.get_int("group", 1)
@@ -132,8 +158,8 @@ def _deconvolution(subject: Subject, node: ir.Node) -> Found:
 
 def _matrix_product(subject: Subject, node: ir.Node) -> Found:
     left, right = (subject.largest.input(node, index).shape or () for index in (0, 1))
-    if subject.platform.builder == "rtx" and len(left) == 1 and len(right) > 2 and right[0] != 1:
-        cause = "TensorRT-RTX's MatMul takes no vector times a stack of matrices."
+    if subject.platform.at_least("8.0") and len(left) == 1 and len(right) > 2 and right[0] != 1:
+        cause = f"{subject.platform.title}'s MatMul takes no vector times a stack of matrices."
         yield "rank", cause, "Make the vector a matrix of one row, in the model."
 
 
@@ -206,7 +232,8 @@ _RULES: dict[str, Callable[[Subject, ir.Node], Found]] = {
     "MatMul": _matrix_product,
     "Mod": _remainder,
     "Reshape": _reshape,
-    **dict.fromkeys(("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _axes_as_input),
+    **dict.fromkeys(("ReduceLogSum", "ReduceLogSumExp", "ReduceSum"), _reduction),
+    **dict.fromkeys(("Split", "Squeeze", "Unsqueeze"), _axes_as_input),
     "DequantizeLinear": _quantization,
     "Dropout": _dropout,
     "Einsum": _einsum,

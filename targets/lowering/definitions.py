@@ -9,7 +9,6 @@ from onnx_ir.serde import deserialize_attribute
 
 from converters.editing import Builder, constant_of, input_of
 from targets.catalogue.operators import operators_of
-from targets.check.special_cases import misses_allow_zero
 from targets.lowering.rewrite import Goal, Results, Rewrite, settings_of
 
 
@@ -89,16 +88,7 @@ def _with_constants(build: Builder, node: ir.Node) -> Results:
     return build.node(node.op_type, *inputs, outputs=len(node.outputs), **settings_of(node)).outputs
 
 
-def _with_allow_zero(build: Builder, node: ir.Node) -> Results:
-    return [build.op("Reshape", *node.inputs, allowzero=0)]
-
-
-def _needs_allow_zero(goal: Goal, node: ir.Node) -> bool:
-    return misses_allow_zero(goal.platform, goal.opset, node)
-
-
 REWRITES = (
-    Rewrite(("Reshape",), _with_allow_zero, _needs_allow_zero, "Reshape's default allowzero written out"),
     Rewrite(None, _expanded, _is_defined, "{op} as its definition in ONNX"),
     Rewrite(
         None,

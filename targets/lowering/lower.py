@@ -16,6 +16,7 @@ from targets.lowering import (
     einsum,
     fused,
     gathers,
+    misread,
     normalization,
     padding,
     pooling,
@@ -45,6 +46,7 @@ _REWRITES = (
     *padding.REWRITES,
     *pooling.REWRITES,
     *resize.REWRITES,
+    *misread.REWRITES,
     *definitions.REWRITES,
 )
 

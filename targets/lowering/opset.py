@@ -89,13 +89,6 @@ def _one_axis(build: Builder, node: ir.Node) -> None:
         _follow_with(node, lambda result: build.op("Transpose", result, perm=swap))
 
 
-def _shape_range(build: Builder, node: ir.Node) -> None:
-    start, end = (node.attributes.pop(name, None) for name in ("start", "end"))
-    first, last = start.as_int() if start else 0, end.as_int() if end else 2**31 - 1
-    if first or end:
-        _follow_with(node, lambda result: build.slice(result, 0, first, last))
-
-
 def _allow_zero(build: Builder, node: ir.Node) -> None:
     """The flag matters only to a tensor with no elements."""
     if (shape := _fixed(node.inputs[1])) is None or shape.all():
@@ -157,7 +150,6 @@ _STEPS = (
     _Step(18, _REDUCTIONS, _input_to_attribute),
     _Step(18, ("Split",), _split_count),
     _Step(18, ("Pad",), _pad_axes),
-    _Step(15, ("Shape",), _shape_range),
     _Step(14, ("Reshape",), _allow_zero),
     _Step(13, ("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _input_to_attribute),
     _Step(13, ("Hardmax", "LogSoftmax", "Softmax"), _one_axis),

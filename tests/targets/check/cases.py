@@ -102,6 +102,10 @@ def cases():
             "int64[1] k = {5}, float[1] iou = {0.5}",
         ),
         "sequence": one("s = SplitToSequence(x)  y = ConcatFromSequence <axis=0> (s)"),
+        "topk_smallest": one("y, i = TopK <largest=0> (x, k)", constants="int64[1] k = {2}"),
+        "shape_start": one("s = Shape <start=2> (x)  y = Cast <to=1> (s)", opset=15),
+        "mean_axes_input": one("y = ReduceMean(x, a)", constants="int64[1] a = {1}", opset=18),
+        "sum_of_nothing": one("y = ReduceSum <noop_with_empty_axes=1> (x)"),
         "topk_at_limit": top_k(3840),
         "topk_over_limit": top_k(3841),
         "topk_from_shape": one(

@@ -33,6 +33,11 @@ def check(tmp_path, graphs):
         ("non_max_suppression", "operator", "7.2", "8.5"),
         ("function", "operator", "8.6", "9.0"),
         ("topk_from_shape", "constant", "8.5", "8.6"),
+        ("topk_smallest", "attribute", "8.4", "8.5"),
+        ("shape_start", "attribute", "9.3", "10.0"),
+        ("mean_axes_input", "input", "9.3", "10.0"),
+        ("sum_of_nothing", "input", "8.6", "10.0"),
+        ("convolution_computed_weights", "attribute", "8.5", "rtx"),
         ("uint8_input_cast", "type", "8.4", "8.5"),
         ("int32_ArgMax", "type", "8.5", "8.6"),
         ("pad_reflect", "attribute", "8.0", "8.2"),
@@ -80,7 +85,7 @@ def test_the_hardware_and_the_graph_are_judged_together(check):
 
 
 def test_nodes_with_one_cause_are_one_blocker(check):
-    (blocker,) = check(one("a = Mish(x)  b = Mish(a)  c = Mish(b)  y = Mish(c)", opset=18), "9.0")
+    (blocker,) = check(one("a = Mish(x)  b = Mish(a)  c = Mish(b)  y = Mish(c)", opset=17), "9.0")
     assert str(blocker).startswith("'a', 'b', 'c' and 1 more: TensorRT 9.0 has no Mish.")
     assert "TensorRT 10.0 or later" in blocker.fix
 

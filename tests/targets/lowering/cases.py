@@ -296,6 +296,18 @@ def operators():
             output="float[batch,224]",
             constants="int64[1] rest = {224}",
         ),
+        "shape_from_the_end": case(
+            "n = Shape <start=-3, end=-1> (x)  f = Cast <to=1> (n)  p = ReduceProd(f)  y = Mul(x, p)"
+        ),
+        "smallest": case(
+            "t, i = TopK <largest=0> (x, k)  f = Cast <to=1> (i)  y = Add(t, f)",
+            output="float[batch,4,7,3]",
+            constants="int64[1] k = {3}",
+        ),
+        "sum_of_no_axes": case(
+            "y = ReduceSum <noop_with_empty_axes=1> (x, a)", opset=13, a=np.array([], np.int64)
+        ),
+        "computed_kernel": case("k = Neg(w)  y = Conv(x, k)", output="float[batch,2,5,7]", w=(2, 4, 3, 2)),
         "pad_axes": case(
             "y = Pad(x, p, , a)",
             output="float[batch,4,7,11]",
