@@ -20,16 +20,18 @@ _WHOLE = np.array([0.001, 0.001, 0.999, 0.999])
 def on_pictures(
     ssd: Ssd,
     pictures: np.ndarray,
-    source: Callable[[np.ndarray, Sequence[str]], Sequence[np.ndarray]],
+    observe: Callable[[np.ndarray, Sequence[str], Sequence[str]], Sequence[np.ndarray]],
     extra: Sequence[str],
 ) -> dict[str, np.ndarray]:
-    """The tensors at the seam, and the source's outputs. One picture at a time, which every SSD takes."""
+    """The tensors at the seam, and the source's outputs. One picture at a time, which every SSD takes.
+
+    `observe` gives, for a picture, the values of some inner tensors and then those of some outputs.
+    """
     results = []
     for picture in pictures:
-        seam = dict(zip(ssd.tensors, ssd.specimen.run(picture, {}, list(ssd.tensors.values()))))
-        seam[BOXES] = (seam[BOXES] * np.tile(ssd.zoom, 2)).astype(np.float32)
-        outputs = source(picture, [*ssd.rules.roles.values(), *extra])
-        results.append({**seam, **dict(zip([*ssd.rules.roles, *extra], outputs))})
+        values = observe(picture, list(ssd.tensors.values()), [*ssd.rules.roles.values(), *extra])
+        seen = dict(zip([*ssd.tensors, *ssd.rules.roles, *extra], values))
+        results.append({**seen, BOXES: (seen[BOXES] * np.tile(ssd.zoom, 2)).astype(np.float32)})
     return _batched(ssd, results)
 
 

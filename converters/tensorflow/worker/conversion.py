@@ -18,7 +18,7 @@ from converters.tensorflow.worker.graph_index import GraphIndex
 from converters.tensorflow.worker.inlining import optimised
 from converters.tensorflow.worker.network import first_line
 
-OPSET = 17
+OPSET = min(17, max(constants.OPSET_TO_IR_VERSION))
 _NOT_LAYERS = ("Identity", "IdentityN", "Placeholder", "StopGradient", "Enter", "Exit", "Switch", "Merge")
 
 _FOR_STATIC_GRAPHS = {
@@ -77,7 +77,7 @@ def _translate(
         copies = [tf.identity(graph.get_tensor_by_name(tensor), "output").name for tensor in outputs]
         translated = tfonnx.process_tf_graph(
             graph,
-            opset=min(OPSET, max(constants.OPSET_TO_IR_VERSION)),
+            opset=OPSET,
             input_names=list(inputs),
             output_names=copies,
             inputs_as_nchw=list(nchw),

@@ -5,21 +5,26 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from converters.intake.extras import require_extra
 
+_GRAPHS = ("saved_model", "frozen_graph", "checkpoint")
+_KERAS_HOOK = "keras.src.optimizers"
+"""The module by which TensorFlow loads Keras. It carries on if that cannot be imported."""
+
 
 def export(request: dict[str, Any], folder: str) -> dict[str, Any]:
-    _set_up()
+    _set_up(request["kind"])
     from converters.tensorflow.worker.exporting import export_into
 
     return export_into(Path(folder), _request(request))
 
 
 def inspect(request: dict[str, Any]) -> dict[str, Any]:
-    _set_up()
+    _set_up(request["kind"])
     from converters.tensorflow.worker.exporting import describe_ends
 
     return describe_ends(_request(request))
@@ -31,7 +36,7 @@ def _request(fields: dict[str, Any]) -> Any:
     return Request(**fields)
 
 
-def _set_up() -> None:
+def _set_up(kind: str) -> None:
     require_extra("tensorflow", "tensorflow", "tf2onnx")
     # TensorFlow and tf2onnx make millions of objects that stay, and the collector would go over them all.
     gc.set_threshold(1_000_000)
@@ -41,3 +46,14 @@ def _set_up() -> None:
     # Or the log fills with notes on the missing GPU and on deprecated calls.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("tensorflow").addFilter(lambda record: "deprecated" not in record.getMessage())
+    if kind in _GRAPHS and _KERAS_HOOK not in sys.modules:
+        _import_without_keras()
+
+
+def _import_without_keras() -> None:
+    """TensorFlow imports Keras, and so pandas and more, for Python objects that a graph doesn't have."""
+    sys.modules[_KERAS_HOOK] = None  # type: ignore[assignment]
+    try:
+        import tensorflow  # noqa: F401
+    finally:
+        del sys.modules[_KERAS_HOOK]

@@ -16,6 +16,7 @@ from converters.tensorflow.dialogue import ask
 from converters.tensorflow.ssd.evidence import on_crowds, on_pictures
 from converters.tensorflow.ssd.from_graph_def.backbone import PIXELS
 from converters.tensorflow.ssd.from_graph_def.cutting import SsdGraph
+from converters.tensorflow.ssd.from_graph_def.translation import translate_plain
 from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, Mismatch
 from converters.tensorflow.ssd.structure import has_nms
 from converters.tensorflow.wiring import GraphDef, short_name
@@ -164,24 +165,23 @@ def _export_ssd(folder: Path, inference: Inference, graph: SsdGraph) -> dict[str
     image = replace(
         inference.inputs[0], dtype="float32", shape=[None, *ssd.resizer.size, ssd.specimen.channels]
     )
-    plan = ask(folder, {"inputs": [image.described()], "ssd": True, "declined": ""})
     extra = {name: place for name, place in graph.places.items() if place not in ssd.rules.roles}
     outputs = {**ssd.backbone_outputs, **{name: place for name, place in extra.items() if place != BOXES}}
-    backbone = graph.backbone(list(outputs.values()))
 
     def gather_evidence() -> None:
         save_arrays(folder / "anchors.npz", ssd.coder.anchors)
         save_arrays(folder / "crowds.npz", on_crowds(ssd))
-        for run in range(plan["runs"]):
+        for run in range(plan.result()["runs"]):
             pictures = load_arrays(folder / f"feeds{run}.npz")[image.name]
-            save_arrays(
-                folder / f"expected{run}.npz", on_pictures(ssd, pictures, graph.source_outputs, list(extra))
-            )
+            save_arrays(folder / f"expected{run}.npz", on_pictures(ssd, pictures, graph.observe, list(extra)))
 
-    # TensorFlow runs outside the interpreter's lock, which tf2onnx holds throughout.
+    # TensorFlow runs outside the interpreter's lock, which the conversion holds throughout.
     with ThreadPoolExecutor(1) as pool:
+        plan = pool.submit(ask, folder, {"inputs": [image.described()], "ssd": True, "declined": ""})
         evidence = pool.submit(gather_evidence)
-        result = _convert(folder, backbone, [PIXELS], outputs, [PIXELS] if plan["nchw"] else [], inference)
+        backbone = graph.backbone(list(outputs.values()))
+        nchw = [PIXELS] if plan.result()["nchw"] else []
+        result = _convert(folder, backbone, [PIXELS], outputs, nchw, inference)
         evidence.result()
     return {**result, "ssd": ssd.facts(graph.places, [port.name for port in inference.outputs])}
 
@@ -196,7 +196,10 @@ def _convert(
 ) -> dict[str, Any]:
     present = {node.name + ":0" for node in graph_def.node}
     outside = [tensor for tensor in inference.outside if tensor in present]
-    model = convert(graph_def, [*inputs, *outside], list(outputs.values()), nchw, static=ENCODINGS in outputs)
+    results, is_backbone = list(outputs.values()), ENCODINGS in outputs
+    model = translate_plain(graph_def, results, bool(nchw)) if is_backbone else None
+    if model is None:
+        model = convert(graph_def, [*inputs, *outside], results, nchw, static=is_backbone)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     for position, tensor in enumerate(outside):
         np.save(folder / f"weight{position}.npy", inference.outside[tensor])

@@ -25,6 +25,8 @@ class Design:
     normalise: str = "mobilenet"
     resizer: str = "fixed"
     fpn: bool = False
+    branches: str = ""
+    """Adds an Inception-like block: `convolutions`, or `pooling` for one with a MaxPool too."""
     scales: tuple = (10, 10, 5, 5)
     coder: str = "centre_size"
     score_function: str = "sigmoid"
@@ -158,6 +160,8 @@ def _predictions(images, design):
         return tf.nn.relu6(normalised[0])
 
     fine = block(block(images, 2, 0.04 if design.normalise == "resnet" else 4), 4)
+    if design.branches:
+        fine = _branched(fine, random, design.branches == "pooling")
     coarse = block(fine, 2)
     if design.fpn:
         stacked = tf.stack([tf.stack([coarse] * 2, axis=3)] * 2, axis=2)
@@ -170,6 +174,18 @@ def _predictions(images, design):
         for y, x, ratio in np.ndindex(rows, across, 2):
             anchors.append([(y + 0.5) / rows, (x + 0.5) / across, side * 1.3**ratio, side / 1.3**ratio])
     return tf.squeeze(tf.concat(encodings, 1), 2), tf.concat(logits, 1), np.array(anchors, np.float32)
+
+
+def _branched(x, random, pools):
+    def weights(*shape):
+        return random.normal(0, 0.2, shape).astype(np.float32)
+
+    doubled = tf.nn.depthwise_conv2d(x, weights(2, 3, 8, 2), [1] * 4, "SAME")
+    dilated = tf.nn.conv2d(x, weights(3, 2, 8, 8), 1, "SAME", dilations=2)
+    grouped = tf.nn.conv2d(x, weights(1, 1, 4, 8), 1, "VALID")
+    shared = tf.nn.bias_add(grouped, weights(8)) * tf.sigmoid(grouped) - weights(x.shape[2], 1)
+    parts = [tf.nn.relu(doubled), (dilated + x) / (2 + weights(8)), shared]
+    return tf.concat([*parts, tf.nn.max_pool2d(x, 3, 1, "SAME")] if pools else parts, -1)
 
 
 def _decoded(encodings, anchors, design):

@@ -3,6 +3,7 @@ import pytest
 
 from converters.compare import compare
 from converters.errors import EngineryError
+from converters.graphs import load_graph
 from converters.interface import DETECTION_OUTPUTS
 from converters.onnx_source import frontend as onnx_frontend
 from converters.probes import probe
@@ -73,6 +74,22 @@ def test_reads_everything_from_the_graph(export, worker, ssd, design, read):
     )
     assert "Loop" not in result.ops and result.ops.count("Transpose") == 4  # one behind each predictor
     assert matches_tensorflow(worker, model, result)
+
+
+@pytest.mark.parametrize(("branches", "producer"), [("convolutions", "enginery"), ("pooling", "tf2onnx")])
+def test_only_a_plain_backbone_goes_round_tf2onnx(export, worker, ssd, branches, producer):
+    model = ssd(branches=branches, size=[46, 61])
+    result = export(model, batch={"max": 3})
+    assert load_graph(result.path).producer_name == producer
+    assert result.proved and matches_tensorflow(worker, model, result)
+    assert {"Conv2D_2", "depthwise", "Relu"} <= set(result.interface.layers)
+
+
+def test_a_plain_backbone_takes_nhwc_and_gives_its_feature_maps(export, ssd):
+    inputs, outputs = {"image_tensor": {"layout": "nhwc"}}, ["detection_boxes", "Relu6_1"]
+    result = export(ssd(), inputs=inputs, outputs=outputs)
+    assert result.proved and result.inputs == {"image_tensor": ("batch", 48, 64, 3)}
+    assert result.interface.outputs[-1].shape == ("batch", 6, 8, 8)
 
 
 def test_tf1_saved_model_of_the_zoo(export, worker, ssd, tmp_path):

@@ -50,13 +50,15 @@ class SsdGraph:
         entry = self.ssd.specimen.marks.entry
         return cut_backbone(self._index, entry, results, self.ssd.resizer, self.ssd.evaluate)
 
-    def source_outputs(self, picture: np.ndarray, names: Sequence[str]) -> Sequence[np.ndarray]:
-        """From the source itself, unless it was exported for pictures of another size."""
+    def observe(self, picture: np.ndarray, tensors: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+        """Inner tensors, then outputs. Those are the source's own, if it takes a picture of this size."""
         by_name = {port.name: port for port in self._inference.outputs}
         ports, batch = [by_name[name] for name in names], picture[None].astype(self._image.dtype)
-        if tf.TensorShape(self._image.shape).is_compatible_with(batch.shape):
-            return self._inference.expected({self._image.name: batch}, ports)
-        return self._run(picture, {}, [port.tensor for port in ports])
+        is_copy = self._runner is not self._inference.network.original
+        if is_copy and tf.TensorShape(self._image.shape).is_compatible_with(batch.shape):
+            outputs = self._inference.expected({self._image.name: batch}, ports)
+            return [*self._run(picture, {}, tensors), *outputs]
+        return self._run(picture, {}, [*tensors, *(port.tensor for port in ports)])
 
     def _is_open(self, inference: Inference) -> bool:
         """Whether the source, which is loaded already, can be run in parts and on any size of picture."""

@@ -42,8 +42,9 @@ class OnnxSsd:
             Specimen(short_name(image.name), size, int(channels), self._marks, detections, self._run), shape
         )
 
-    def source_outputs(self, picture: np.ndarray, names: Sequence[str]) -> Sequence[np.ndarray]:
-        return self._run(picture, {}, [self.outputs[name] for name in names])
+    def observe(self, picture: np.ndarray, tensors: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+        outputs = [self.outputs[name] for name in names]
+        return [*self._run(picture, {}, tensors), *self._run(picture, {}, outputs)]
 
     def backbone(self) -> ir.Model:
         """From NCHW pixels to the tensors of the seam, for any batch."""

@@ -55,8 +55,7 @@ def export_ssd(model: ir.Model, settings: ExportSettings, findings: Findings, ou
     }
     adapt_inputs(backbone, replace(plan, native=(nchw,)))
     runs = [
-        (feeds, on_pictures(ssd, plan.to_native(feeds)[name], found.source_outputs, []))
-        for feeds in plan.probes()
+        (feeds, on_pictures(ssd, plan.to_native(feeds)[name], found.observe, [])) for feeds in plan.probes()
     ]
     facts = SsdFacts.model_validate(ssd.facts({}, list(found.outputs)))
     finish_ssd(backbone, facts, ssd.coder.anchors, on_crowds(ssd), runs, findings)
