@@ -7,7 +7,7 @@ The branches differ in rank, which TensorRT refuses. Any If that sizes alone dec
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import downstream, remove_node
+from converters.cleanup.structure import downstream, remove_node, subgraphs_of
 from converters.cleanup.work import Change, Work
 from converters.editing import Builder, constant_of, replace_value, required, splice
 
@@ -37,7 +37,7 @@ def _decided(work: Work) -> dict[ir.Node, bool]:
     if not branches:
         return {}
     from_values = downstream(graph, graph.inputs, values_only=True)
-    by_size = [node for node in branches if required(node) not in from_values]
+    by_size = [node for node in branches if required(node) not in from_values or _only_squeezes(node)]
     known = {
         node: bool(fixed.item()) for node in by_size if (fixed := constant_of(required(node))) is not None
     }
@@ -51,6 +51,12 @@ def _decided(work: Work) -> dict[ir.Node, bool]:
             if len(answers := {bool(arrays[required(node).name or ""].item()) for arrays in seen}) == 1:
                 known[node] = answers.pop()
     return known
+
+
+def _only_squeezes(node: ir.Node) -> bool:
+    """So that the If of a `squeeze` goes even where another axis has a size that depends on the image."""
+    steps = {inner.op_type for body in subgraphs_of(node) for inner in body} - {"Constant"}
+    return steps == {"Squeeze", "Identity"} and _is_squeeze(node)
 
 
 def _is_squeeze(node: ir.Node) -> bool:

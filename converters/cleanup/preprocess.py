@@ -6,11 +6,37 @@ import onnx_ir as ir
 from converters.cleanup.work import Change, Work
 from converters.editing import Builder
 from converters.errors import EngineryError
+from converters.graphs import ir_dtype
+from converters.intake.ends import adapter_name
 from converters.interface import Input, Interface
 from converters.runtime import Arrays
 from converters.settings.preprocess import Preprocess
 
 _PIXELS = (0.0, 255.0)
+
+
+def defer_uint8(
+    model: ir.Model, interface: Interface, asked: Preprocess | None
+) -> tuple[Interface, set[str]]:
+    """Gives a float model that is to take uint8 pixels its float inputs back, and names them.
+
+    Until the fold it takes normalised values, which uint8 cannot hold.
+    """
+    inputs, deferred = list(interface.inputs), set()
+    values = {value.name: value for value in model.graph.inputs}
+    for index, spec in enumerate(inputs):
+        value = values[spec.name]
+        casts = [node for node in value.consumers() if node.name == adapter_name(spec.name, "Cast")]
+        if not (
+            asked and asked.fold and _normalises(asked) and spec.layout and spec.dtype == "uint8" and casts
+        ):
+            continue
+        own = ir.DataType(casts[0].attributes["to"].as_int())
+        if own.is_floating_point():
+            value.type = ir.TensorType(own)
+            inputs[index] = spec.model_copy(update={"dtype": own.numpy().name, "range": None})
+            deferred.add(spec.name)
+    return interface.model_copy(update={"inputs": tuple(inputs)}), deferred
 
 
 def settle_preprocess(interface: Interface, asked: Preprocess | None) -> Interface:
@@ -44,7 +70,7 @@ def fold_preprocess(work: Work) -> Change | None:
     build, moved = Builder(graph, "preprocess", before=graph[0]), {}
     for value in graph.inputs:
         if spec := folded.get(value.name or ""):
-            moved[spec.name] = _normalise(build, value, spec).name or ""
+            moved[spec.name] = _normalise(build, value, spec, spec.name in work.uint8_pixels).name or ""
     work.interface = work.interface.model_copy(
         update={
             "inputs": tuple(
@@ -57,7 +83,10 @@ def fold_preprocess(work: Work) -> Change | None:
         pixels = dict(feeds)
         for name, spec in folded.items():
             mean, std = _mean_and_std(spec)
-            pixels[name] = (feeds[name] * std + mean).astype(spec.dtype)
+            values = feeds[name] * std + mean
+            pixels[name] = (
+                np.rint(values).astype(np.uint8) if name in work.uint8_pixels else values.astype(spec.dtype)
+            )
         return pixels
 
     return Change(
@@ -85,8 +114,8 @@ def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Pre
         raise EngineryError(
             f"Input '{spec.name}' is {spec.dtype}, so it takes plain pixels, to which preprocess.mean and "
             "preprocess.std cannot be applied.",
-            "If the model normalises its input itself, remove both keys. If it needs them, give the input "
-            "`dtype: float32`.",
+            "If the model normalises its input itself, remove both keys. If it was made for floats, "
+            "add `fold: true`, or give the input `dtype: float32`.",
         )
     if _normalises(wanted) and repaired_ssd:
         raise EngineryError(
@@ -112,8 +141,11 @@ def _mean_and_std(spec: Input) -> tuple[np.ndarray, np.ndarray]:
     return np.reshape(spec.preprocess.mean, shape), np.reshape(spec.preprocess.std, shape)
 
 
-def _normalise(build: Builder, pixels: ir.Value, spec: Input) -> ir.Value:
+def _normalise(build: Builder, pixels: ir.Value, spec: Input, as_uint8: bool) -> ir.Value:
     readers, result = pixels.uses(), pixels
+    if as_uint8:
+        result = build.cast(pixels, ir_dtype(spec.dtype))
+        pixels.type = ir.TensorType(ir.DataType.UINT8)
     mean, std = _mean_and_std(spec)
     if mean.any():
         result = build.op("Sub", result, mean.astype(spec.dtype))

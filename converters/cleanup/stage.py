@@ -14,13 +14,15 @@ from converters.cleanup.lineage import Lineage
 from converters.cleanup.loops import unroll_loops
 from converters.cleanup.old_opset import raise_opset
 from converters.cleanup.output_shapes import declare_shapes
-from converters.cleanup.padding import pad_selections
+from converters.cleanup.padding.repair import padded
+from converters.cleanup.padding.scenes import prove_padded_batch
 from converters.cleanup.pending_nms import PendingNms, attach_nms, detach_nms
 from converters.cleanup.plugins import declare_plugins
-from converters.cleanup.preprocess import fold_preprocess, settle_preprocess
+from converters.cleanup.preprocess import defer_uint8, fold_preprocess, settle_preprocess
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.sequences import dissolve_sequences
 from converters.cleanup.simplify import simplified
+from converters.cleanup.structure import ragged
 from converters.cleanup.tidy import tidy
 from converters.cleanup.uint8 import widen_uint8
 from converters.cleanup.work import Pass, Work
@@ -62,6 +64,12 @@ def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
     for name, rewrite in FIRST.items():
         work.apply(name, rewrite)
     work = make_batchable(work, _repaired)
+    if work.scenes is not None and work.batchable:
+        work.findings.require(
+            prove_padded_batch(work, sorted({1, max(work.interface.batch.max, 2)})),
+            "Name the tensors from before the selection in `outputs`, and report the model to Enginery's "
+            "maintainers.",
+        )
     for name, rewrite in LAST.items():
         work.apply(name, rewrite)
     declare_shapes(work)
@@ -81,10 +89,12 @@ def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
 
 
 def _open(exported: Path, settings: CleanSettings) -> tuple[Work, PendingNms | None]:
-    interface = settle_preprocess(Interface.beside(exported), settings.preprocess)
+    model = load_graph(exported)
+    interface, uint8_pixels = defer_uint8(model, Interface.beside(exported), settings.preprocess)
+    interface = settle_preprocess(interface, settings.preprocess)
     if settings.detection and interface.detects:
         raise EngineryError("The model already ends in NMS.", "Remove `detection` from its config.")
-    work = Work(load_graph(exported), interface, settings, batch_axes(interface))
+    work = Work(model, interface, settings, batch_axes(interface), uint8_pixels=uint8_pixels)
     nms = detach_nms(work.model)
     if nms:
         # Priors that are the same for every image are no dead output here.
@@ -101,13 +111,12 @@ def _open(exported: Path, settings: CleanSettings) -> tuple[Work, PendingNms | N
 
 def _repaired(work: Work) -> Work:
     """The repairs that work from known shapes, so the batch must be settled: fixed, or proved dynamic."""
+    source = work.model.clone() if ragged(work.model.graph) else work.model
     while [name for name, rewrite in CONTROL_FLOW.items() if work.apply(name, rewrite)]:
         pass
     work = simplified(work)
     work.apply("uint8", widen_uint8)
-    while work.apply("padding", pad_selections):
-        pass
-    return work
+    return padded(work, source)
 
 
 def _prove(work: Work) -> None:

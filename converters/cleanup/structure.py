@@ -40,10 +40,17 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def downstream(graph: ir.Graph, sources: Iterable[ir.Value], *, values_only: bool = False) -> set[ir.Value]:
-    """The sources and all that is computed from them; with `values_only`, not from their shapes alone."""
+    """The sources and all that is computed from them; with `values_only`, not from their shapes alone.
+
+    The shape of what a mask selects comes from values too.
+    """
     reached = set(sources)
+    sized: set[ir.Value] = set()
     for node in graph:
-        if not (values_only and node.op_type in SHAPE_ONLY) and not reached.isdisjoint(reads(node)):
+        read = set(reads(node))
+        if not read.isdisjoint(sized if values_only and node.op_type in SHAPE_ONLY else reached):
+            if values_only:
+                sized.update(sized_by(node, reached) if read.isdisjoint(sized) else node.outputs)
             reached.update(node.outputs)
     return reached
 
@@ -68,10 +75,14 @@ def stops_on(node: ir.Node, tainted: set[ir.Value]) -> bool:
 def ragged(graph: ir.Graph) -> set[ir.Value]:
     """The tensors whose size may depend on the values of the inputs."""
     from_values = downstream(graph, graph.inputs, values_only=True)
-    return downstream(graph, (value for node in graph for value in _sized_by(node, from_values)))
+    return downstream(graph, (value for node in graph for value in sized_by(node, from_values)))
 
 
-def _sized_by(node: ir.Node, tainted: set[ir.Value]) -> Sequence[ir.Value]:
+def sized_by(node: ir.Node, tainted: set[ir.Value]) -> Sequence[ir.Value]:
+    """The node's results whose size depends on what these tensors hold."""
+    if node.op_type == "If":
+        inner = (each for body in subgraphs_of(node) for each in body.all_nodes())
+        return node.outputs if any(each.op_type in DATA_DEPENDENT for each in inner) else ()
     if node.op_type == "Loop" and stops_on(node, tainted):
         states = max(len(node.inputs) - 2, 0)
         return node.outputs[states:]

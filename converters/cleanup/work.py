@@ -1,7 +1,7 @@
 """A model on its way through cleanup, with the recorded results that every rewrite must reproduce."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -59,6 +59,12 @@ class Work:
     """Why there are no runs."""
     batchable: bool = False
     """Whether the graph is taken to keep images apart, so that checks also run a batch of two."""
+    uint8_pixels: Collection[str] = ()
+    """The float inputs that `preprocess.fold` is to turn into uint8."""
+    unpadded: str = ""
+    """Why the sizes that depend on the image were not made fixed."""
+    scenes: list[Run] | None = None
+    """Once they are: runs of the graph's last part in which something is selected."""
     _loaded: Session | None = None
 
     def fork(self) -> "Work":

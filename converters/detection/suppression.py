@@ -32,25 +32,27 @@ def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> lis
     """The four detection outputs. Both inputs need their shapes."""
     found = _best_candidates(build, boxes, scores, nms)
     clipped = build.op("Min", build.op("Max", found.boxes, 0.0), 1.0) if nms.clip else found.boxes
-    filled = _mask(build, "Greater", _area(build, _corners(build, clipped)), 0.0) if nms.drop_empty else None
+    filled = (
+        flags(build, "Greater", area_of(build, _corners(build, clipped)), 0.0) if nms.drop_empty else None
+    )
 
     order = np.arange(found.count, dtype=np.float32)
-    stronger = _mask(
+    stronger = flags(
         build, "Less", build.constant(order[None, :, None]), build.constant(order[None, None, :])
     )
     ids = build.cast(found.classes, ir.DataType.INT32)
-    same_class = _mask(build, "Equal", _column(build, ids), _row(build, ids))
+    same_class = flags(build, "Equal", as_column(build, ids), as_row(build, ids))
     ahead_in_class = build.op("Mul", stronger, same_class)
 
-    valid = _row(build, _mask(build, "Greater", found.scores, float(nms.score_threshold)))
+    valid = as_row(build, flags(build, "Greater", found.scores, float(nms.score_threshold)))
     if filled is not None and nms.clip != "after":
-        valid = build.op("Mul", valid, _row(build, filled))
+        valid = build.op("Mul", valid, as_row(build, filled))
     overlapping = _overlapping(build, clipped if nms.clip == "before" else found.boxes, nms.iou_threshold)
     rivals = build.op("Mul", stronger if nms.class_agnostic else ahead_in_class, overlapping)
     kept = _survivors(build, valid, rivals, found.count)
     if nms.max_per_class and nms.max_per_class < found.count:
         rank = build.op("MatMul", kept, ahead_in_class)
-        kept = build.op("Mul", kept, _mask(build, "Less", rank, nms.max_per_class - 0.5))
+        kept = build.op("Mul", kept, flags(build, "Less", rank, nms.max_per_class - 0.5))
     kept = build.along("Squeeze", kept, [1])
     if filled is not None:
         kept = build.op("Mul", kept, filled)
@@ -91,22 +93,22 @@ def _overlapping(build: Builder, boxes: ir.Value, threshold: float) -> ir.Value:
     y1, x1, y2, x2 = corners = _corners(build, boxes)
 
     def shared(low: ir.Value, high: ir.Value) -> ir.Value:
-        start = build.op("Max", _column(build, low), _row(build, low))
-        end = build.op("Min", _column(build, high), _row(build, high))
+        start = build.op("Max", as_column(build, low), as_row(build, low))
+        end = build.op("Min", as_column(build, high), as_row(build, high))
         return build.op("Relu", build.op("Sub", end, start))
 
-    area = _area(build, corners)
+    area = area_of(build, corners)
     intersection = build.op("Mul", shared(y1, y2), shared(x1, x2))
-    union = build.op("Sub", build.op("Add", _column(build, area), _row(build, area)), intersection)
+    union = build.op("Sub", build.op("Add", as_column(build, area), as_row(build, area)), intersection)
     # Multiplied out, since two empty boxes would divide 0 by 0.
-    return _mask(build, "Greater", intersection, build.op("Mul", union, float(threshold)))
+    return flags(build, "Greater", intersection, build.op("Mul", union, float(threshold)))
 
 
 def _survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
     state = ir.val(build.name("kept"), FLOAT, [None, 1, count])
     turn = ir.val(build.name("round"), ir.DataType.INT64, [])
     body = build.subgraph("settle", [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])
-    kept = body.op("Mul", valid, _mask(body, "Less", body.op("MatMul", state, rivals), 0.5))
+    kept = body.op("Mul", valid, flags(body, "Less", body.op("MatMul", state, rivals), 0.5))
     moved = body.along("ReduceMax", body.op("Abs", body.op("Sub", kept, state)), [0, 1, 2], keepdims=0)
     again = body.op("Greater", moved, 0.5)
     again.dtype, again.shape = ir.DataType.BOOL, ir.Shape([])
@@ -122,7 +124,7 @@ def _packed(build: Builder, found: _Candidates, kept: ir.Value, nms: Nms) -> lis
     place, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
     real = build.op("Greater", place, 0.5)
     results = [
-        build.op("Where", _column(build, real), _pick_boxes(build, found.boxes, index), 0.0),
+        build.op("Where", as_column(build, real), _pick_boxes(build, found.boxes, index), 0.0),
         build.op("Where", real, build.op("GatherElements", found.scores, index, axis=1), 0.0),
         build.op("Where", real, build.op("GatherElements", found.classes, index, axis=1), 0.0),
     ]
@@ -133,27 +135,27 @@ def _packed(build: Builder, found: _Candidates, kept: ir.Value, nms: Nms) -> lis
 
 
 def _pick_boxes(build: Builder, boxes: ir.Value, index: ir.Value) -> ir.Value:
-    return build.op("GatherElements", boxes, build.op("Expand", _column(build, index), [1, 1, 4]), axis=1)
+    return build.op("GatherElements", boxes, build.op("Expand", as_column(build, index), [1, 1, 4]), axis=1)
 
 
 def _corners(build: Builder, boxes: ir.Value) -> list[ir.Value]:
     return [build.op("Gather", boxes, corner, axis=2) for corner in range(4)]
 
 
-def _area(build: Builder, corners: list[ir.Value]) -> ir.Value:
+def area_of(build: Builder, corners: list[ir.Value]) -> ir.Value:
     y1, x1, y2, x2 = corners
     return build.op(
         "Mul", build.op("Relu", build.op("Sub", y2, y1)), build.op("Relu", build.op("Sub", x2, x1))
     )
 
 
-def _mask(build: Builder, comparison: str, left: ir.Value, right: ir.Value | float) -> ir.Value:
+def flags(build: Builder, comparison: str, left: ir.Value, right: ir.Value | float) -> ir.Value:
     return build.cast(build.op(comparison, left, right), FLOAT)
 
 
-def _column(build: Builder, value: ir.Value) -> ir.Value:
+def as_column(build: Builder, value: ir.Value) -> ir.Value:
     return build.along("Unsqueeze", value, [2])
 
 
-def _row(build: Builder, value: ir.Value) -> ir.Value:
+def as_row(build: Builder, value: ir.Value) -> ir.Value:
     return build.along("Unsqueeze", value, [1])

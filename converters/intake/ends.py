@@ -61,6 +61,10 @@ def adapt_inputs(model: ir.Model, plan: InputPlan) -> None:
             model.graph.inputs[index] = _adapter(model.graph, model.graph.inputs[index], native, engine)
 
 
+def adapter_name(input_name: str, op_type: str) -> str:
+    return f"{input_name}/as_source/{op_type}"
+
+
 def _adapter(graph: ir.Graph, old: ir.Value, native: Input, engine: Input) -> ir.Value:
     steps: list[tuple[str, dict[str, int | Sequence[int]]]] = []
     if native.dtype != engine.dtype:
@@ -70,7 +74,7 @@ def _adapter(graph: ir.Graph, old: ir.Value, native: Input, engine: Input) -> ir
     new = last = ir.val(engine.name, ir_dtype(engine.dtype), engine.shape)
     first = graph[0]
     for op, attributes in steps:
-        name = f"{engine.name}/as_source/{op}"
+        name = adapter_name(engine.name, op)
         node = ir.node(op, [last], attributes, outputs=[ir.Value(name=name)], name=name)
         graph.insert_before(first, node)
         last = node.outputs[0]

@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from converters.detection.selection import is_nms_loop
 from converters.editing import names_in, unique_name
 from converters.findings import Check
 from converters.interface import Interface
@@ -61,10 +62,14 @@ def apply_plan(model: ir.Model, plan: Plan, *, typed: bool) -> LayerPrecisions:
         to_half(model, [node for node in floating if node not in full])
         return {}
     _name_uniquely(graph)
+    # The builder would otherwise be free to compare boxes in FP16.
+    loops = (node.attributes["body"].as_graph() for node in graph if is_nms_loop(node))
+    in_nms = [node for body in loops for node in body if node.op_type not in ("Cast", "Constant")]
+    full.update(in_nms)
     # A constraint sets the type of every output too.
     return {
         node.name or "": "fp32" if node in full else "fp16"
-        for node in floating
+        for node in (*floating, *in_nms)
         if (node in full or node in kept) and all(value.dtype == FLOAT for value in node.outputs)
     }
 

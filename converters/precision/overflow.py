@@ -10,9 +10,22 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.detection.nms import DOMAIN
+from converters.detection.selection import is_nms_loop
 from converters.editing import constant_of, required
 from converters.interface import Interface
-from converters.precision.structure import FLOAT, activations, downstream, key, name_of, op, readers, sizes
+from converters.precision.structure import (
+    FLOAT,
+    WEIGHTED,
+    activations,
+    downstream,
+    key,
+    layers,
+    name_of,
+    op,
+    readers,
+    sizes,
+    upstream,
+)
 from converters.precision.taps import inner_sum
 
 LARGEST = 65504.0
@@ -33,6 +46,7 @@ def unsafe_in_fp16(model: ir.Model, interface: Interface, peaks: Mapping[str, fl
     shapes = sizes(model, interface, "max") if any(op(node) == "ReduceMean" for node in graph) else {}
     indices = _large_integers(graph, live, peaks)
     guarded = _guarded_by_epsilon(graph)
+    selecting = _around_nms(graph)
     unsafe = {}
     for node in graph:
         if not any(name_of(value) in live for value in node.inputs if value):
@@ -40,6 +54,8 @@ def unsafe_in_fp16(model: ir.Model, interface: Interface, peaks: Mapping[str, fl
         reasons = list(_overflows(node, peaks, shapes))
         if node.domain == DOMAIN:
             reasons.append("NMS counts with its floats")
+        if not selecting.isdisjoint(node.outputs):
+            reasons.append("it is part of NMS, or of the box decoding around it")
         if node in guarded:
             reasons.append("it relies on an epsilon that FP16 rounds to zero")
         if any(value in indices for value in node.inputs):
@@ -47,6 +63,22 @@ def unsafe_in_fp16(model: ir.Model, interface: Interface, peaks: Mapping[str, fl
         if reasons:
             unsafe[key(node)] = reasons[0]
     return unsafe
+
+
+def _around_nms(graph: ir.Graph) -> set[ir.Value]:
+    """From the last weighted layers, through a model's own NMS, to the next.
+
+    Such models shift each box by thousands of pixels for each class, and the samples may hold only class 0.
+    """
+    results = [node.outputs[-1] for node in graph if is_nms_loop(node) or op(node) == "NonMaxSuppression"]
+
+    def unweighted(node: ir.Node) -> bool:
+        return op(node) not in WEIGHTED
+
+    ends = {layer.output for layer in layers(graph)} if results else set()
+    before = upstream(results, lambda node: unweighted(node) and node.outputs[0] not in ends)
+    around = (before - ends) | downstream(results, unweighted)
+    return {value for value in around if op(value.producer()) not in WEIGHTED}
 
 
 def _overflows(

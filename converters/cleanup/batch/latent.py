@@ -11,6 +11,7 @@ import onnx_ir as ir
 from converters.cleanup.runs import batched_feeds
 from converters.cleanup.structure import downstream, infer_shapes, integers, stops_on
 from converters.cleanup.work import Work
+from converters.detection.selection import is_nms_loop
 from converters.editing import Builder, required
 from converters.runtime import Arrays
 
@@ -32,7 +33,7 @@ def image_values(work: Work) -> set[ir.Value]:
 def decides(node: ir.Node, from_values: set[ir.Value]) -> bool:
     """Whether the node is an If or a Loop whose course depends on these tensors."""
     if node.op_type == "Loop":
-        return stops_on(node, from_values)
+        return not is_nms_loop(node) and stops_on(node, from_values)
     return node.op_type == "If" and required(node) in from_values
 
 

@@ -16,6 +16,7 @@ from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
 from converters.cleanup.batch.mixing import CannotBatch
 from converters.cleanup.structure import DATA_DEPENDENT, Dims, forget_shapes, is_standard, reads, subgraphs_of
 from converters.cleanup.work import Change, Work
+from converters.detection.selection import is_nms_loop
 from converters.editing import replace_output
 from converters.interface import BATCH
 
@@ -104,10 +105,19 @@ def _lift_node(lift: Lifter, node: ir.Node) -> None:
     if node.op_type == "MaxPool" and len(node.outputs) > 1:
         raise NoRule("gives indices that count through the whole batch")
     rule = RULES.get(node.op_type, _assume_batch_first) if not node.domain else _assume_batch_first
-    forms = rule(lift, node)
+    forms = _nms_loop(lift, node) if is_nms_loop(node) else rule(lift, node)
     if forms is not None:
         for index, value in enumerate(node.outputs):
             lift.axes[value] = forms if isinstance(forms, int) else forms[index]
+
+
+def _nms_loop(lift: Lifter, node: ir.Node) -> int:
+    """Its body is written for any batch, with the batch in front of all that it reads."""
+    body = node.attributes["body"].as_graph()
+    for inner in body:
+        outer = [index for index, value in enumerate(inner.inputs) if value and value.graph is not body]
+        lift.convert(inner, 0, *outer)
+    return lift.convert(node, 0, *range(2, len(node.inputs)))
 
 
 def _assume_batch_first(lift: Lifter, node: ir.Node) -> int:

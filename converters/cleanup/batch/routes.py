@@ -12,7 +12,7 @@ from converters.cleanup.batch.mixing import CannotBatch, failing_node, find_faul
 from converters.cleanup.batch.outputs import batch_to_front
 from converters.cleanup.batch.proof import prove_batch
 from converters.cleanup.own_nms import nms_advice
-from converters.cleanup.structure import forget_shapes, infer_shapes
+from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
 from converters.cleanup.work import Work
 from converters.errors import EngineryError
 from converters.interface import BATCH
@@ -21,12 +21,23 @@ from converters.settings.shapes import Span
 
 Repairs = Callable[[Work], Work]
 
+_OWN_ROWS = (
+    "The export declares a dynamic batch, but selects rows by their values. Cleanup went by its batch-1 "
+    "result, so each image has its own rows, and a column that numbers the images holds 0."
+)
+
 
 def make_batchable(work: Work, repair: Repairs) -> Work:
     """The repaired graph with a dynamic batch; or with the fixed one that was asked for, if need be."""
     advice = nms_advice(work)  # while the tensors have the names that the user knows
     if any(BATCH in spec.shape for spec in work.interface.inputs):
         pinned = _pinned(work)
+        if ragged(work.model.graph) and (single := repair(pinned.fork())).scenes is not None:
+            # Its rows may be those of all images in one list, and generated inputs may select none.
+            with suppress(CannotBatch):
+                single = _from_fixed(single)
+                single.findings.warnings.append(_OWN_ROWS)
+                return single
         try:
             return _without_subgraphs(repair(_confirmed(work)), pinned, repair)
         except _Mixes as reason:
@@ -145,7 +156,9 @@ def _freed(work: Work) -> Work:
 
 
 def _left_fixed(work: Work, reason: str, advice: str) -> Work:
+    advice = advice if work.scenes is None else ""
     size, wanted = work.fixed_batch or 1, work.interface.batch
+    reason += f": {work.unpadded}" if work.unpadded else ""
     if wanted != Span(min=size, opt=size, max=size):
         asked = f"{wanted.min}..{wanted.max}" if wanted.min < wanted.max else wanted.max
         raise EngineryError(

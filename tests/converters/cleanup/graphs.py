@@ -62,6 +62,20 @@ class Cleaned:
                 np.testing.assert_allclose(results[name][image].ravel(), wanted.ravel(), rtol=1e-4, atol=1e-5)
         assert self.checks["batch independence"] == "passed"
 
+    def assert_same_rows(self, feeds):
+        """Each image's padded outputs against the export's for it alone. Returns the export's first."""
+        results, source, firsts = self.run(feeds), Session(self.exported), []
+        for image in range(len(feeds["x"])):
+            wanted = source.run({name: array[[image]] for name, array in feeds.items()})
+            firsts.append(next(iter(wanted.values())))
+            for name, array in wanted.items():
+                got = results[name][image].ravel()
+                np.testing.assert_allclose(got[: array.size], array.ravel(), rtol=1e-4, atol=1e-4)
+                assert not got[array.size :].any()
+                if (count := results.get(f"{name}_count")) is not None:
+                    assert count[image, 0] in array.shape
+        return firsts
+
 
 def clean(source, batch=3, export=None, **settings):
     """Exports and cleans an ONNX file, in new folders beside it."""

@@ -5,7 +5,7 @@ import pytest
 
 from converters.errors import EngineryError
 from converters.runtime import Session
-from tests.converters.cleanup.graphs import clean, write_graph
+from tests.converters.cleanup.graphs import build_engine, clean, write_graph
 
 DEAD = """(float[1,4] x, float[1,2] unread) => (float[] y, float[] priors, float[] nothing) {
     y = Relu(x) priors = Neg(p) nothing = Slice(x, zero, zero, one)
@@ -41,6 +41,26 @@ def test_folding_takes_pixels(shape, tmp_path):
     np.testing.assert_allclose(cleaned.run({"x": np.float32(pixels)})["y"], wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_a_float_model_takes_uint8_pixels_once_folded(layout, tmp_path):
+    source, export = picture(tmp_path), {"inputs": {"x": {"dtype": "uint8", "layout": layout}}}
+    cleaned = clean(source, export=export, preprocess=IMAGENET | {"fold": True})
+
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 6, 6, 3), np.uint8)
+    normalised = np.float32((pixels - IMAGENET["mean"]) / IMAGENET["std"]).transpose(0, 3, 1, 2)
+    got = cleaned.run({"x": pixels if layout == "nhwc" else pixels.transpose(0, 3, 1, 2)})["y"]
+    np.testing.assert_allclose(got, Session(source).run({"x": normalised})["y"], atol=1e-4)
+    assert (cleaned.interface.inputs[0].dtype, cleaned.checks["preprocess.fold"]) == ("uint8", "passed")
+    assert build_engine(cleaned.path)
+    with pytest.raises(EngineryError, match="add `fold: true`"):
+        clean(source, export=export, preprocess=IMAGENET)
+
+
+def test_a_model_that_was_made_for_uint8_is_not_normalised_again(tmp_path):
+    with pytest.raises(EngineryError, match="takes plain pixels"):
+        clean(picture(tmp_path, dtype="uint8"), preprocess=IMAGENET | {"fold": True})
+
+
 def test_what_is_recorded_without_folding(tmp_path):
     def recorded(source, **settings):
         return clean(source, **settings).interface.inputs[0].preprocess
@@ -68,7 +88,7 @@ def test_preprocessing_that_does_not_fit_is_refused(shape, dtype, message, tmp_p
 def test_a_size_that_is_counted_from_the_image_is_not_taken_from_probes(threshold, tmp_path):
     text = """(float[1,6] x) => (float[] y, float[] best) {
         best, i = TopK(x, k) g = Greater(best, threshold) c = Cast<to=7>(g)
-        n = ReduceSum<keepdims=0>(c, one) y = Slice(best, zero, n, one)
+        n = ReduceSum<keepdims=0>(c, one) head = Slice(best, zero, n, one) y = Softmax<axis=1>(head)
     }"""
     source = write_graph(tmp_path / "m.onnx", text, k=[4], threshold=np.float32(threshold), one=[1], zero=[0])
     assert clean(source, batch=1).shapes["y"][1] == "y_axis1"

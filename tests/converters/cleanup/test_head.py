@@ -122,9 +122,10 @@ def test_a_model_that_has_its_nms_keeps_it(tmp_path):
 
 @pytest.mark.parametrize("classes", [1, 2, 4])
 def test_the_advice_for_onnxs_own_nms_gives_the_same_detections(classes, tmp_path):
-    text = f"""(float[1,3,{HEIGHT},{WIDTH}] x) => (int64[] picks) {{
+    text = f"""(float[1,3,{HEIGHT},{WIDTH}] x) => (int64[] picks, float[] mean) {{
         m = ReduceMean<axes=[1,2,3], keepdims=0>(x) t = Mul(m, faint) b = Add(t, rows) s = Add(t, columns)
         picks = NonMaxSuppression<center_point_box=1>(b, s, most, iou, score)
+        f = Cast<to=1>(picks) mean = ReduceMean<axes=[0]>(f)
     }}"""
     columns = np.hstack([SCORES, SCORES * 0.7]).T[None, :classes]
     numbers = {"faint": np.float32(1e-3), "iou": np.float32([0.5]), "score": np.float32([0.3]), "most": [20]}
@@ -143,9 +144,10 @@ def test_the_advice_for_onnxs_own_nms_gives_the_same_detections(classes, tmp_pat
 
 
 def test_boxes_that_are_shifted_by_class_are_not_offered_as_outputs(tmp_path):
-    text = """(float[1,9,4] x) => (int64[] picks) {
+    text = """(float[1,9,4] x) => (float[] mean) {
         c = ArgMax<axis=2>(x) f = Cast<to=1>(c) shifted = Add(x, f) t = Transpose<perm=[0,2,1]>(x)
         s = ReduceMax<axes=[1]>(t) picks = NonMaxSuppression(shifted, s, most)
+        p = Cast<to=1>(picks) mean = ReduceMean<axes=[0]>(p)
     }"""
     with pytest.raises(EngineryError) as refusal:
         clean(write_graph(tmp_path / "m.onnx", text, most=[5]))

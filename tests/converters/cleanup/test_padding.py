@@ -52,11 +52,84 @@ def test_rows_that_affect_each_other_are_not_padded_even_if_probes_select_none(t
         clean(model(tmp_path, NONZERO + tail, limit=5))
 
 
-def test_rows_that_affect_each_other_only_past_a_threshold_are_not_padded(tmp_path):
-    text = """(float[1,6] x) => (float[] y) {
-        v = Reshape(x, flat) low = Less(v, limit) [pick] rows = Compress<axis=0>(v, low)
-        top = ReduceMax(rows) d = Max(top, floor) y = Div(rows, d)
-    }"""
-    source = write_graph(tmp_path / "m.onnx", text, flat=[6], limit=np.float32(90), floor=np.float32(20))
-    with pytest.raises(EngineryError, match=r"Compress node 'pick'.* cannot be padded"):
-        clean(source)
+PRELUDE = """v = Gather(x, i0) s = Gather<axis=1>(v, i0) m = Greater(s, limit) n = NonZero(m) t = Transpose(n)
+    rows = GatherND(v, t) best = GatherND(s, t) size = Shape(best)
+    ones = Cast<to=7>(m) total = ReduceSum(ones)
+    other = Less(s, minus) rest = Compress<axis=0>(v, other) """
+NUMBERS = {
+    **{f"k{value}": [value] for value in (0, 1, 2, 3, 4, 12)},
+    "i0": np.int64(0),
+    "i1": np.int64(1),
+    "flat": [-1],
+    "w": (3, 2),
+    "extra": (2, 3),
+    "half": np.float32(0.5),
+    "limit": np.float32(0.2),
+    "minus": np.float32(-0.4),
+}
+PADDED = {
+    "maximum": "top = ReduceMax(rows) d = Max(top, half) y = Div(rows, d)",
+    "sum": "y = ReduceSum(rows, k0)",
+    "count": "y = Cast<to=1>(size)",
+    "logarithm": "y = Log(best)",
+    "weights": "p = MatMul(rows, w) y = Softmax<axis=1>(p)",
+    "flattened": "y = Reshape(rows, flat)",
+    "from the second": "y = Slice(rows, k1, k4)",
+    "all but the last": "y = Slice(rows, k0, flat)",
+    "counted slice": "y = Slice(v, k0, total)",
+    "counted and capped": "c = Min(total, k3) y = Slice(v, k0, c)",
+    "slice to the best": "a = ArgMax(s) e = Sub(a, k4) y = Slice(v, k0, e)",
+    "counted top": "c = Min(total, k3) y, i = TopK(s, c)",
+    "top of the selected": "c = Min(size, k3) b, i = TopK(best, c) y = Gather(rows, i)",
+    "lowest first": "y, i = TopK<largest=0>(best, size)",
+    "top by the best": "a = ArgMax(s) y, i = TopK(s, a)",
+    "second mask": "c = Gather<axis=1>(rows, i1) g = Less(c, half) y = Compress<axis=0>(rows, g)",
+    "two selections": "y = Concat<axis=0>(rows, extra, rest)",
+    "last row": "j = Concat<axis=0>(extra, rows) y = Gather(j, flat)",
+    "own padding": "d = Sub(k12, size) p = Concat<axis=0>(k0, k0, d, k0) y = Pad(rows, p, half)",
+    "own zeros": "d = Sub(k12, size) z = ConstantOfShape(d) y = Concat<axis=0>(best, z)",
+    "numbered": "e = Squeeze(size, k0) r = Range(i0, e, i1) f = Cast<to=1>(r) y = Add(f, best)",
+    "written back": "u = Exp(rows) y = ScatterND(v, t, u)",
+    "running sum": "y = CumSum<reverse=1>(best, i0)",
+    "branch on none": """e = Equal(size, k0) y = If(e) <
+        then_branch = a () => (float[] p) { p = Neg(s) },
+        else_branch = b () => (float[] q) { q = Abs(s) }>""",
+}
+REFUSED = {
+    "t2 = Transpose(rows) y = Reshape(t2, flat)": "Reshape node .* mixes real rows with the padding",
+    "t2 = Transpose(rows) y = MatMul(t2, rows)": "MatMul node .* works across the rows",
+    "y = Slice(rows, flat, k12)": "Slice node .* counts rows from the end",
+    "y = Unique(best)": "Unique node .* has no rule",
+}
+
+
+def selecting(tmp_path, tail, **numbers):
+    text = f"(float[1,9,3] x) => (float[] y) {{ {PRELUDE} {tail} }}"
+    return write_graph(tmp_path / "m.onnx", text, **NUMBERS | numbers)
+
+
+@pytest.mark.parametrize("tail", PADDED.values(), ids=PADDED)
+def test_what_follows_a_selection_holds_for_any_number_of_rows(tail, tmp_path):
+    cleaned = clean(selecting(tmp_path, tail), batch=10)
+    images = np.random.default_rng(1).uniform(-1, 0.2, (10, 9, 3)).astype(np.float32)
+    for count, image in enumerate(images):
+        image[np.random.default_rng(count).permutation(9)[:count]] += 1.3
+    cleaned.assert_same_rows({"x": images})
+    assert (cleaned.checks["padding"], cleaned.checks["padded batch"]) == ("passed", "passed")
+    assert -1 not in build_engine(cleaned.path)["y"][1:]
+
+
+@pytest.mark.parametrize(("tail", "reason"), REFUSED.items())
+def test_a_refusal_names_the_node_that_cannot_take_padding(tail, reason, tmp_path):
+    with pytest.raises(EngineryError, match=f"cannot be padded: {reason}"):
+        clean(selecting(tmp_path, tail))
+
+
+def test_a_selection_that_never_selects_is_not_reported_as_proved(tmp_path):
+    checks = clean(selecting(tmp_path, "y = Exp(rows)", limit=np.float32(1e6))).checks
+    assert (checks["padding"], checks["padded batch"]) == ("not_run", "not_run")
+
+
+def test_a_branch_on_an_empty_selection_is_not_decided_by_probes_that_select_nothing(tmp_path):
+    cleaned = clean(selecting(tmp_path, PADDED["branch on none"], limit=np.float32(50)), batch=2)
+    cleaned.assert_same_rows({"x": np.float32([np.full((9, 3), 60), np.full((9, 3), 1)])})

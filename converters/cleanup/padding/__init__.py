@@ -1,0 +1,1 @@
+"""Gives fixed sizes to tensors whose size depends on the image."""

@@ -1,0 +1,131 @@
+"""How operators that compute take padded rows."""
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.padding.layout_rules import least
+from converters.cleanup.padding.padder import INT64, Padder, Shape
+from converters.cleanup.padding.sizes import CannotPad, Dim, Size, broadcast, room
+from converters.detection.rules import TOPK_LIMIT
+from converters.detection.selection import sort_keys
+from converters.editing import required
+
+_ACROSS = "works across the rows, so the padding would change its result"
+_SOFTMAX_HAS_ONE_AXIS = 13
+# A NaN in the padding would stop calibration, and so would an infinity once it is multiplied by zero.
+_NOT_FOR_EVERY_VALUE = {"Div": 1, "Mod": 1} | dict.fromkeys(
+    ("Log", "Sqrt", "Reciprocal", "Pow", "Exp", "Acos", "Asin", "Acosh"), 0
+)
+_HUGE = 1e30
+
+
+def elementwise(pad: Padder, node: ir.Node) -> Shape:
+    shape = broadcast(pad.shape(value) for value in node.inputs if value is not None)
+    if (index := _NOT_FOR_EVERY_VALUE.get(node.op_type)) is not None:
+        node.replace_input_with(index, pad.blanked(required(node, index), 1))
+    return shape
+
+
+def row_by_row(pad: Padder, node: ir.Node) -> Shape:
+    """Convolutions, pools, Gemm and the like, with the rows on axis 0 of the first input."""
+    rows, *rest = _only_first(pad, node)
+    if any(isinstance(dim, Size) for dim in rest) or node.attributes.get_int("transA") == 1:
+        raise CannotPad(_ACROSS)
+    return [rows, *pad.example(node.outputs[0]).shape[1:]]
+
+
+def quantize(pad: Padder, node: ir.Node) -> Shape:
+    return _only_first(pad, node)
+
+
+def matmul(pad: Padder, node: ir.Node) -> Shape:
+    left, right = pad.shape(required(node)), pad.shape(required(node, 1))
+    if isinstance(left[-1], Size) or isinstance(right[-2:][0], Size):
+        raise CannotPad(_ACROSS)
+    return [*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:]]
+
+
+def on_axis(pad: Padder, node: ir.Node) -> Shape:
+    """Softmax and the normalisations, which work along `axis`, or from there to the end."""
+    shape = _only_first(pad, node)
+    flattens = node.op_type.endswith("max") and pad.build.opset < _SOFTMAX_HAS_ONE_AXIS
+    axis = node.attributes.get_int("axis", 1 if flattens else -1)
+    to_the_end = flattens or node.op_type in ("LayerNormalization", "RMSNormalization")
+    if any(isinstance(dim, Size) for dim in (shape[axis:] if to_the_end else [shape[axis]])):
+        raise CannotPad(_ACROSS)
+    return shape
+
+
+def cumulative_sum(pad: Padder, node: ir.Node) -> Shape:
+    shape = _only_first(pad, node)
+    node.replace_input_with(0, pad.blanked(required(node), axes=range(len(shape))))
+    return shape
+
+
+def reduce(pad: Padder, node: ir.Node) -> Shape:
+    """ArgMax and ArgMin too."""
+    data, shape = required(node), _only_first(pad, node)
+    picks = node.op_type.startswith("Arg")
+    given = [node.attributes.get_int("axis", 0)] if picks else pad.setting(node, "axes", 1)
+    if not given and node.attributes.get_int("noop_with_empty_axes"):
+        return shape
+    axes = [axis % len(shape) for axis in given or range(len(shape))]
+    if any(isinstance(shape[axis], Size) for axis in axes):
+        node.replace_input_with(0, pad.blanked(data, _neutral(node, pad.example(data).dtype), axes))
+    keeps = node.attributes.get_int("keepdims", 1)
+    return [1 if axis in axes else dim for axis, dim in enumerate(shape) if keeps or axis not in axes]
+
+
+def _neutral(node: ir.Node, dtype: np.dtype) -> float:
+    if node.op_type == "ReduceSum":
+        return 0
+    if node.op_type[-3:] not in ("Max", "Min") or dtype.kind not in "fi":
+        raise CannotPad(_ACROSS)
+    if node.attributes.get_int("select_last_index"):
+        raise CannotPad(_ACROSS)
+    # Releases before 9.0 compute int64 as int32.
+    largest = (
+        min(float(np.finfo(dtype).max), _HUGE) if dtype.kind == "f" else min(np.iinfo(dtype).max, 2**31 - 1)
+    )
+    return -largest if node.op_type.endswith("Max") else largest
+
+
+def top_k(pad: Padder, node: ir.Node) -> None:
+    build, data = pad.build, required(node)
+    shape = pad.shape(data)
+    axis = node.attributes.get_int("axis", -1) % len(shape)
+    kept = least(pad, node, shape[axis], _asked(pad, node, shape[axis]))
+    if isinstance(kept, Size) and room(kept) > TOPK_LIMIT:
+        kept = _leading_part(pad, node, kept)
+    pad.feed(node, 1, [kept])
+    results = list(node.outputs)
+    if isinstance(shape[axis], Size):
+        if pad.example(data).dtype.kind != "f":
+            raise CannotPad("sorts whole numbers, behind which no padding can be put")
+        values = build.cast(data, ir.DataType.FLOAT)
+        values = values if node.attributes.get_int("largest", 1) else build.op("Neg", values)
+        keys = sort_keys(build, values, pad.real(shape, axis))
+        places = build.node("TopK", keys, [room(kept)], axis=axis, outputs=2).outputs[1]
+        results = pad.replace(node, build.op("GatherElements", data, places, axis=axis), places)
+    for value in results:
+        pad.record(value, [*shape[:axis], kept, *shape[axis + 1 :]])
+
+
+def _leading_part(pad: Padder, node: ir.Node, kept: Size) -> Size:
+    """A sort of more rows than TensorRT can sort is sound if only the first are read."""
+    part = kept.capped(pad.limits.get(node.name, room(kept)))
+    pad.rankings[node] = pad.select(node, pad.value(part), room(part))
+    return pad.rankings[node]
+
+
+def _asked(pad: Padder, node: ir.Node, whole: Dim) -> Dim:
+    """A K that is computed in some other way than by counting is bounded by the axis itself."""
+    if pad.known(required(node, 1)) is not None:
+        return pad.sizes(node, 1)[0]
+    return pad.select(node, pad.build.cast(required(node, 1), INT64), room(whole))
+
+
+def _only_first(pad: Padder, node: ir.Node) -> list[Dim]:
+    if any(value in pad.shapes for value in node.inputs[1:]):
+        raise CannotPad(_ACROSS)
+    return pad.shape(required(node))

@@ -1,0 +1,174 @@
+"""Keeps track of how much of each tensor is real, while a graph is given fixed sizes node by node.
+
+An axis whose size depends on the image gets room for the most that it can hold. The real rows come first.
+The others hold anything, so a rule blanks them wherever they could reach a real one.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.padding.sizes import CannotPad, Dim, Size, room
+from converters.cleanup.structure import integers, reads
+from converters.editing import Builder, constant_of, input_of, replace_value, required
+from converters.runtime import CannotRun, Session
+
+INT64 = ir.DataType.INT64
+Shape = Sequence[Dim]
+
+
+class Padder:
+    def __init__(
+        self, model: ir.Model, seen: Mapping[ir.Value, np.ndarray], limits: Mapping[str | None, int]
+    ) -> None:
+        """`seen` holds an example of each tensor that enters the part to be padded."""
+        self.model = model
+        self.limits = limits
+        """By node, how many of its rows the rest of the graph reads."""
+        self.build = Builder(model.graph, "padding")
+        self.shapes: dict[ir.Value, Shape] = {}
+        """Of the tensors that are padded."""
+        self.numbers: dict[ir.Value, np.ndarray] = {}
+        """Of the tensors that hold sizes: an array of `Dim`."""
+        self.selections: dict[ir.Node, Size] = {}
+        """The nodes that choose how many rows there are."""
+        self.rankings: dict[ir.Node, Size] = {}
+        """Those of them whose first rows stay the same if they stop early."""
+        self.copies: dict[ir.Value, Size] = {}
+        """Counts that are either zero or another size."""
+        self._whole: list[Size] = []
+        self.warnings: list[str] = []
+        self._examples: dict[ir.Value, np.ndarray] = {}
+        for value, array in seen.items():
+            self._remember(value, array)
+
+    def example(self, value: ir.Value) -> np.ndarray:
+        """What the padded tensor holds for one image, which tells its shape and type."""
+        if (constant := constant_of(value)) is not None:
+            return constant
+        if value not in self._examples:
+            self._compute(value)
+        return self._examples[value]
+
+    def shape(self, value: ir.Value) -> list[Dim]:
+        return list(self.shapes[value] if value in self.shapes else self.example(value).shape)
+
+    def known(self, value: ir.Value | None) -> np.ndarray | None:
+        """What a constant or a tensor of sizes holds."""
+        return self.numbers[value] if value in self.numbers else constant_of(value)
+
+    def sizes(self, node: ir.Node, index: int) -> list[Dim]:
+        if (numbers := self.known(input_of(node, index))) is None:
+            raise CannotPad("takes a size from the image that has no known bound")
+        return list(numbers.ravel().tolist())
+
+    def setting(self, node: ir.Node, name: str, index: int) -> list[int]:
+        """Such as `axes`. Empty if it is left out."""
+        values = integers(node, name, index)
+        if values is None and input_of(node, index) is not None:
+            raise CannotPad(f"computes its {name} while the graph runs")
+        return values or []
+
+    def feed(self, node: ir.Node, index: int, dims: Shape) -> None:
+        dtype = self.example(required(node, index)).dtype
+        node.replace_input_with(index, self.build.constant(np.array([room(dim) for dim in dims], dtype)))
+
+    def replace(self, node: ir.Node, *results: ir.Value) -> list[ir.Value]:
+        for old, new in zip(node.outputs, results, strict=False):
+            replace_value(old, new)
+        return list(results)
+
+    def record(self, value: ir.Value, shape: Shape) -> None:
+        if self.example(value).shape != tuple(map(room, shape)):
+            raise CannotPad("gives a shape that was not foreseen")
+        if any(isinstance(dim, Size) for dim in shape):
+            self.shapes[value] = shape
+
+    def select(self, node: ir.Node, count: ir.Value, most: int) -> Size:
+        self.selections[node] = Size.counted(self.build.cast(count, INT64), most)
+        return self.selections[node]
+
+    def rows_read(self) -> dict[str | None, int]:
+        """The rankings of which only some leading rows can reach an output, with their number."""
+        graph = self.model.graph
+        alive = set(graph.outputs)
+        for node in reversed(graph):
+            if not alive.isdisjoint(node.outputs):
+                alive.update(reads(node))
+        held: list[Shape] = [list(numbers.flat) for value, numbers in self.numbers.items() if value in alive]
+        held += [self.shapes.get(value, ()) for value in graph.outputs]
+        most: dict[ir.Value, int] = defaultdict(int)
+        for size in (dim for dims in (self._whole, *held) for dim in dims if isinstance(dim, Size)):
+            most[size.count] = max(most[size.count], size.settled_from())
+        for count, size in reversed(self.copies.items()):
+            most[size.count] = max(most[size.count], size.capped(most[count]).settled_from())
+        return {
+            node.name: most[size.count]
+            for node, size in self.rankings.items()
+            if 0 < most[size.count] < room(size)
+        }
+
+    def value(self, dim: Dim, *, row_wise: bool = False) -> ir.Value:
+        """The size as a tensor [1], while the graph runs.
+
+        `row_wise` promises that the caller's leading rows would be the same if there were no later ones.
+        """
+        build = self.build
+        if not isinstance(dim, Size):
+            return build.constant([dim])
+        if not row_wise:
+            self._whole.append(dim)
+        table, counts = dim.table.astype(np.float32 if dim.table.dtype.kind == "f" else np.int64), dim.count
+        steps = np.arange(len(table))
+        if table.dtype != np.int64 or not np.array_equal(table, np.minimum(steps + table[0], table[-1])):
+            return build.op("Gather", table, counts)
+        result = build.op("Add", counts, table[:1]) if table[0] else counts
+        if table[-1] == table[0] + steps[-1]:
+            return result
+        return build.op("Where", build.op("Less", result, table[-1:]), result, table[-1:])
+
+    def real(self, shape: Shape, axis: int, *, row_wise: bool = False) -> ir.Value:
+        """Which rows along this axis are real, in a shape that broadcasts."""
+        places = np.arange(room(shape[axis])).reshape(-1, *[1] * (len(shape) - axis - 1))
+        return self.build.op("Less", places, self.value(shape[axis], row_wise=row_wise))
+
+    def blanked(self, value: ir.Value, filler: float = 0, axes: Sequence[int] | None = None) -> ir.Value:
+        """The tensor with `filler` in its padding: for a node that works along `axes`, or else row by row."""
+        shape, dtype = self.shape(value), self.example(value).dtype
+        for axis in range(len(shape)) if axes is None else axes:
+            if isinstance(shape[axis], Size):
+                real = self.real(shape, axis, row_wise=axes is None)
+                operands = (real, value) if dtype.kind == "b" else (real, value, np.array(filler, dtype))
+                value = self.build.op("And" if dtype.kind == "b" else "Where", *operands)
+        return value
+
+    def _compute(self, value: ir.Value) -> None:
+        """Runs the nodes between the tensors that have an example and this one."""
+        sources: dict[ir.Value, None] = {}
+        pending, visited = [value], set()
+        while pending:
+            at = pending.pop()
+            if at in self._examples and not at.is_initializer():
+                sources[at] = None
+            elif at not in visited and at.graph is self.model.graph and (node := at.producer()):
+                visited.add(at)
+                pending += reads(node)
+        part = ir.convenience.extract(self.model.graph, list(sources), [value])
+        model = ir.Model(
+            part, ir_version=self.model.ir_version, functions=list(self.model.functions.values())
+        )
+        try:
+            session = Session(model, optimize=False, threads=1)
+            (result,) = session.run({each.name or "": self._examples[each] for each in sources}).values()
+        except CannotRun as error:
+            print(error.cause)
+            raise CannotPad("cannot run on padded rows") from error
+        self._remember(value, result)
+
+    def _remember(self, value: ir.Value, array: np.ndarray) -> None:
+        if not isinstance(array, np.ndarray):
+            raise CannotPad("works on a list of tensors")
+        self._examples[value] = array
+        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), ir.Shape(array.shape)

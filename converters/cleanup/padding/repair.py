@@ -1,0 +1,164 @@
+"""Gives a fixed size to all that follows a mask, an NMS, or a size that is counted from the image.
+
+    rows[scores > 0.5]: [?, 5]     →     [A, 5], the selected rows first and then zeros, and their count
+
+An engine's buffers are allocated before it runs, and TensorRT-RTX and releases before 8.5 have neither
+NonZero nor an NMS that gives its true size.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.lineage import Lineage
+from converters.cleanup.padding.arithmetic import sums_a_mask
+from converters.cleanup.padding.padder import Padder, Shape
+from converters.cleanup.padding.scenes import prove_padding, seam_of
+from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.walk import Refused, walk
+from converters.cleanup.structure import downstream, forget_shapes, infer_shapes, prune, ragged, reads
+from converters.cleanup.work import Change, Work
+from converters.editing import constant_of, replace_output, unique_name
+from converters.errors import EngineryError
+from converters.runtime import Arrays
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    shapes: dict[str, Shape]
+    """Of those that are padded."""
+    counts: dict[str, tuple[str, int]]
+    """Each new output, with an output and the axis whose real rows it counts."""
+
+    def padded(self, arrays: Arrays) -> Arrays | None:
+        """The source's results in their new form. None if they have more rows than there is room for."""
+        results = dict(arrays)
+        for name, shape in self.shapes.items():
+            array = arrays[name] if arrays[name].size else arrays[name].reshape(_without_rows(shape))
+            spare = [room(dim) - size for dim, size in zip(shape, array.shape, strict=False)]
+            if array.ndim != len(shape) or min(spare) < 0:
+                return None
+            results[name] = np.pad(array, [(0, size) for size in spare])
+        for count, (name, axis) in self.counts.items():
+            results[count] = np.array([[arrays[name].shape[axis] if arrays[name].size else 0]], np.int32)
+        return results
+
+
+def padded(work: Work, source: ir.Model) -> Work:
+    """The work with fixed sizes, proved against `source`; or as it was, with the reason in `unpadded`."""
+    if not work.runs or work.batchable or work.has_other_axes or not ragged(work.model.graph):
+        return work
+    if work.settings.detection and any(
+        node.op_type == "NonMaxSuppression" for node in source.graph.all_nodes()
+    ):
+        return work  # its padded rows could pass for a raw head
+    try:
+        attempt, pad = _walked(work, {})
+        if limits := pad.rows_read():
+            attempt, pad = _walked(work, limits)
+        return _finished(attempt, pad, work, source)
+    except Refused as refusal:
+        work.unpadded = f"{work.cite(refusal.node)} {refusal}"
+    except EngineryError as error:
+        print(error.cause)
+        work.unpadded = "with a fixed number of rows it gave other results"
+    return work
+
+
+def _walked(work: Work, limits: Mapping[str | None, int]) -> tuple[Work, Padder]:
+    attempt = work.fork()
+    model = attempt.model
+    forget_shapes(model)
+    infer_shapes(model)
+    nodes = _affected(model.graph)
+    inside = {value for node in nodes for value in node.outputs}
+    entering = [
+        value
+        for value in dict.fromkeys(value for node in nodes for value in reads(node))
+        if value not in inside and value.graph is model.graph and constant_of(value) is None
+    ]
+    (seen,) = attempt.observe(entering, [work.runs[-1].feeds])
+    forget_shapes(model)
+    pad = Padder(model, {value: seen[value.name or ""] for value in entering}, limits)
+    walk(pad, nodes)
+    return attempt, pad
+
+
+def _affected(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes behind a data-dependent size, and those that work such a size out from a mask."""
+    varying = ragged(graph)
+    counted = downstream(graph, [node.outputs[0] for node in graph if sums_a_mask(node)])
+    needed = set(varying)
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(counted.intersection(reads(node)))
+    return [node for node in graph if not needed.isdisjoint(node.outputs)]
+
+
+def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
+    varying = ragged(work.model.graph)
+    behind = [value.name or "" for value in work.model.graph.outputs if value in varying]
+    seen = work.observe(seam_of(work, source, behind), (run.feeds for run in work.runs))
+    outputs = _blank_outputs(pad)
+    for run in work.runs:
+        if outputs.padded(run.outputs) is None:
+            raise Refused(next(reversed(pad.selections)), "keeps more rows than TensorRT can sort")
+    prune(attempt.model)
+    forget_shapes(attempt.model)
+    attempt.refresh(layers=Lineage(work.model).carry(work.interface.layers, attempt.model))
+
+    detail = _described(outputs, behind)
+    change = Change(detail, list(pad.selections), outputs=lambda arrays: outputs.padded(arrays) or {})
+    attempt.apply("padding", lambda _: change)
+    attempt.findings.checks.pop()  # on the plain runs, from which nothing may have been selected
+    attempt.findings.require(
+        prove_padding(attempt, source, seen, behind, _last_counts(pad), outputs.padded), ""
+    )
+    attempt.findings.warnings += [f"Cleanup {detail}."] * bool(outputs.shapes) + pad.warnings
+    return attempt
+
+
+def _blank_outputs(pad: Padder) -> _Outputs:
+    """Zeros in each output's padding, and a new output for each different number of real rows."""
+    graph, build = pad.model.graph, pad.build
+    build.before, build.prefix = None, "padding"
+    shapes = {value.name or "": pad.shapes[value] for value in graph.outputs if value in pad.shapes}
+    for value in [value for value in graph.outputs if value in pad.shapes]:
+        replace_output(value, pad.blanked(value))
+    counted: dict[Size, tuple[str, int]] = {}
+    for name, shape in shapes.items():
+        counted |= {
+            dim: (name, axis)
+            for axis, dim in enumerate(shape)
+            if isinstance(dim, Size) and dim not in counted
+        }
+    counts = {}
+    for size, (name, axis) in counted.items():
+        total = build.cast(build.op("Reshape", pad.value(size), [1, 1]), ir.DataType.INT32)
+        total.name = unique_name(f"{name}_count", build.taken)
+        graph.outputs.append(total)
+        counts[total.name] = (name, axis)
+    return _Outputs(shapes, counts)
+
+
+def _last_counts(pad: Padder) -> list[str]:
+    """Of the selections that feed no other. If these find rows, so did all before them."""
+    graph = pad.model.graph
+    counts = [size.count for size in pad.selections.values() if size.count.graph is graph]
+    last = [one for one in counts if len(downstream(graph, [one]).intersection(counts)) == 1]
+    return [count.name or "" for count in last]
+
+
+def _without_rows(shape: Shape) -> list[int]:
+    return [0 if isinstance(dim, Size) else dim for dim in shape]
+
+
+def _described(outputs: _Outputs, behind: list[str]) -> str:
+    parts = []
+    for count, (first, axis) in outputs.counts.items():
+        size = outputs.shapes[first][axis]
+        names = ", ".join(name for name, shape in outputs.shapes.items() if size in shape)
+        parts.append(f"padded {names} to {room(size)} rows; the new output {count} counts the real ones")
+    return "; ".join(parts) or f"gave fixed sizes to the tensors that lead to {', '.join(behind)}"

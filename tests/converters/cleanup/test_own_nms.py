@@ -1,0 +1,137 @@
+"""A model's own NonMaxSuppression, against ONNX Runtime's."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from converters.cleanup.padding import nms
+from converters.detection.selection import is_nms_loop
+from converters.errors import EngineryError
+from converters.precision.apply import Plan, apply_plan
+from converters.precision.overflow import unsafe_in_fp16
+from converters.runtime import Session
+from tests.converters.cleanup.graphs import build_engine, clean, write_graph
+
+ROWS = {
+    "plain": 64,
+    "torchvision": 20,
+    "yolov5": 50,
+    "yolov7": 25,
+    "ultralytics": 30,
+    "mmdeploy": 20,
+    "per_class": 24,
+}
+SPLIT = "b = Slice(x, zero, four, two) t = Slice(x, four, end, two) s = Transpose<perm=[0,2,1]>(t) "
+NUMBERS = {
+    "zero": [0],
+    "two": [2],
+    "four": [4],
+    "end": [99],
+    "iou": np.float32([0.4]),
+    "score": np.float32([0.3]),
+}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    subprocess.run([sys.executable, Path(__file__).with_name("nms_exports.py"), folder], check=True)
+    return folder
+
+
+def bare(tmp_path, nodes, anchors=300, classes=1, **numbers):
+    text = f"(float[1,{anchors},{4 + classes}] x) => (int64[] y) {{ {SPLIT} {nodes} }}"
+    return write_graph(tmp_path / "m.onnx", text, **NUMBERS | numbers)
+
+
+def crowds(anchors, classes):
+    """Corners in any order; then tied scores, boxes with no area, and an image with no score above zero."""
+    images = np.random.default_rng(0).uniform(-0.2, 1, (4, anchors, 4 + classes)).astype(np.float32)
+    images[1] = images[1].round(1)
+    images[2, ::2, 2] = images[2, ::2, 0]
+    images[3, :, 4:] -= 1
+    return {"x": images}
+
+
+def test_the_endings_that_exporters_write(exports, tmp_path):
+    strengths = np.reshape([0, 4, 10, 30], (4, 1, 1, 1))
+    feeds = {"x": np.float32(np.random.default_rng(0).normal(0, 1, (4, 3, 32, 32)) * strengths)}
+    for name, rows in ROWS.items():
+        cleaned = clean(Path(shutil.copy(exports / f"{name}.onnx", tmp_path)), batch=4)
+        assert cleaned.assert_same_rows(feeds)[-1].any(), name
+        assert (cleaned.checks["padding"], cleaned.checks["padded batch"]) == ("passed", "passed"), name
+        assert next(iter(build_engine(cleaned.path).values()))[:2] == (-1, rows), name
+
+
+def test_boxes_that_are_shifted_by_class_stay_out_of_fp16(exports, tmp_path):
+    cleaned = clean(Path(shutil.copy(exports / "yolov7.onnx", tmp_path)))
+    unsafe = unsafe_in_fp16(cleaned.model, cleaned.interface, {})
+    kinds = {
+        kept: {node.op_type for node in cleaned.model.graph if (node.outputs[0].name in unsafe) == kept}
+        for kept in (True, False)
+    }
+    constraints = apply_plan(cleaned.model, Plan(precision="fp16", fp32=unsafe), typed=False)
+    body = next(filter(is_nms_loop, cleaned.model.graph)).attributes["body"].as_graph()
+    assert {constraints.get(node.name) for node in body if node.op_type in ("Min", "Max")} == {"fp32"}
+    assert {"Add", "Sub", "TopK", "Loop"} <= kinds[True] and "Conv" in kinds[False] - kinds[True]
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize(
+    ("settings", "classes", "most"),
+    [("most, iou, score", 1, 2**62), ("most, iou, score", 3, 7), ("most, iou", 2, 300), ("most", 2, 1)],
+)
+def test_the_same_indices_in_the_same_order(settings, classes, most, centred, tmp_path):
+    node = f"y = NonMaxSuppression<center_point_box={centred}>(b, s, {settings})"
+    cleaned = clean(bare(tmp_path, node, classes=classes, most=[most]), batch=4)
+    assert len(cleaned.assert_same_rows(crowds(300, classes))[0])
+    assert "weakest are lost" not in cleaned.warnings
+
+
+def test_a_slice_bounds_the_rows_however_many_boxes_pass(tmp_path):
+    """The one box of the second object has the lowest score of 5,000."""
+    nodes = "r = NonMaxSuppression(b, s, most, iou) y = Slice(r, zero, end)"
+    cleaned = clean(bare(tmp_path, nodes, anchors=5000, most=[2**62]), batch=1)
+    image = np.float32([[0, 0, 1, 1, score] for score in np.linspace(1, 0.5, 5000)])
+    image[-1, :4] += 2
+    assert cleaned.assert_same_rows({"x": image[None]})[0][:, 2].tolist() == [0, 4999]
+    assert cleaned.shapes["y"] == ("batch", 99, 3) and "weakest are lost" not in cleaned.warnings
+
+
+def test_a_sort_of_more_than_tensorrt_can_sort_is_cut_to_the_rows_that_are_read(tmp_path):
+    nodes = """v = Reshape(t, flat) m = Greater(v, score) c = Compress(v, m) n = Shape(c)
+        sorted, order = TopK(c, n) y = Slice(order, zero, end)"""
+    cleaned = clean(bare(tmp_path, nodes, anchors=5000, flat=[-1]), batch=4)
+    cleaned.assert_same_rows(crowds(5000, 1))
+    assert build_engine(cleaned.path)["y"] == (-1, 99)
+
+
+def test_more_survivors_than_tensorrt_can_sort_are_a_warning_or_if_seen_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr(nms, "TOPK_LIMIT", 20)
+    node = "y = NonMaxSuppression(b, s, most, iou, score)"
+    rare = clean(bare(tmp_path, node, most=[2**62], score=np.float32([0.97])))
+    assert "the weakest are lost" in rare.warnings
+    with pytest.raises(EngineryError, match="keeps more rows than TensorRT can sort"):
+        clean(bare(tmp_path, node, most=[2**62]))
+
+
+def test_a_wrong_rewrite_is_caught_though_generated_pictures_show_nothing(exports, tmp_path, monkeypatch):
+    monkeypatch.setattr(nms, "Limits", lambda *sizes, iou, real=nms.Limits: real(*sizes, iou=iou + 0.2))
+    with pytest.raises(EngineryError, match="it gave other results"):
+        clean(Path(shutil.copy(exports / "torchvision.onnx", tmp_path)))
+
+
+def test_padded_rows_do_not_pass_for_a_raw_head(exports, tmp_path):
+    with pytest.raises(EngineryError):
+        clean(Path(shutil.copy(exports / "yolov7.onnx", tmp_path)), batch=1, detection={"head": "yolov5"})
+
+
+def test_a_clean_graph_can_be_cleaned_again(tmp_path):
+    first = clean(bare(tmp_path, "y = NonMaxSuppression(b, s, most, iou, score)", most=[9]), batch=4)
+    again = clean(first.path, batch=4)
+    np.testing.assert_equal(again.run(crowds(300, 1)), Session(first.path).run(crowds(300, 1)))
+    assert any(map(is_nms_loop, again.model.graph))
