@@ -14,6 +14,7 @@ from converters.cleanup.batch.proof import prove_batch
 from converters.cleanup.own_nms import nms_advice
 from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
 from converters.cleanup.work import Work
+from converters.detection.selection import is_nms_loop
 from converters.errors import EngineryError
 from converters.interface import BATCH
 from converters.runtime import CannotRun
@@ -98,7 +99,7 @@ def _without_subgraphs(work: Work, pinned: Work, repair: Repairs) -> Work:
 
 
 def _has_subgraphs(work: Work) -> bool:
-    return any(node.op_type in ("Loop", "If") for node in work.model.graph)
+    return any(node.op_type in ("Loop", "If") and not is_nms_loop(node) for node in work.model.graph)
 
 
 def _pinned(work: Work) -> Work:

@@ -35,6 +35,13 @@ def compress(pad: Padder, node: ir.Node) -> None:
 
 
 def _selected(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:
+    """Nodes that share a mask share their size, so that their rows may be joined."""
+    if mask not in pad.masks:
+        pad.masks[mask] = _positions_and_size(pad, node, mask)
+    return pad.masks[mask]
+
+
+def _positions_and_size(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:
     build, example = pad.build, pad.example(mask)
     if not example.size or not example.ndim:
         raise CannotPad("has no rows to choose from")

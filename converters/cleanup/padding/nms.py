@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder
-from converters.cleanup.padding.sizes import CannotPad, Size, room
+from converters.cleanup.padding.sizes import CannotPad, Dim, Size, combine, room
 from converters.detection.rules import TOPK_LIMIT
 from converters.detection.selection import Limits, best_boxes
 from converters.editing import Builder, constant_of, input_of, required
@@ -20,7 +20,7 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
         raise CannotPad("does not read one image with a fixed number of classes")
     if pad.example(boxes).shape[1] != room(anchors):
         raise CannotPad("reads boxes and scores of two different selections")
-    kept = _most_of_a_class(pad, node, room(anchors))
+    kept = _most_of_a_class(pad, node, anchors)
     if classes * classes * kept > _LARGEST_TABLE:
         raise CannotPad(f"may keep {kept} boxes of each of {classes} classes, too many to make room for")
 
@@ -47,8 +47,12 @@ def _setting(node: ir.Node, index: int, name: str) -> float | None:
     return constant.item() if constant.size else None
 
 
-def _most_of_a_class(pad: Padder, node: ir.Node, anchors: int) -> int:
-    most = min(int(_setting(node, 2, "number of boxes") or 0), anchors, pad.limits.get(node.name, anchors))
+def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
+    (asked,) = pad.sizes(node, 2) if input_of(node, 2) else [0]
+    # `min(100, number of boxes)` is as good as 100.
+    if combine(np.minimum, asked, anchors) != combine(np.minimum, room(asked), anchors):
+        raise CannotPad("keeps a number of boxes that depends on the image")
+    most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
     if most <= 0:
         raise CannotPad("keeps no box")
     if most > TOPK_LIMIT:

@@ -36,6 +36,8 @@ class Padder:
         """The nodes that choose how many rows there are."""
         self.rankings: dict[ir.Node, Size] = {}
         """Those of them whose first rows stay the same if they stop early."""
+        self.masks: dict[ir.Value, tuple[ir.Value, Size]] = {}
+        """Where each mask's ones are, and how many."""
         self.copies: dict[ir.Value, Size] = {}
         """Counts that are either zero or another size."""
         self._whole: list[Size] = []

@@ -16,7 +16,7 @@ from converters.cleanup.lineage import Lineage
 from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.scenes import prove_padding, seam_of
-from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.sizes import CannotPad, Size, room
 from converters.cleanup.padding.walk import Refused, walk
 from converters.cleanup.structure import downstream, forget_shapes, infer_shapes, prune, ragged, reads
 from converters.cleanup.work import Change, Work
@@ -61,6 +61,8 @@ def padded(work: Work, source: ir.Model) -> Work:
         return _finished(attempt, pad, work, source)
     except Refused as refusal:
         work.unpadded = f"{work.cite(refusal.node)} {refusal}"
+    except CannotPad as reason:
+        work.unpadded = f"what follows {reason}"
     except EngineryError as error:
         print(error.cause)
         work.unpadded = "with a fixed number of rows it gave other results"

@@ -92,6 +92,15 @@ def test_the_same_indices_in_the_same_order(settings, classes, most, centred, tm
     assert "weakest are lost" not in cleaned.warnings
 
 
+def test_a_count_that_is_capped_by_the_number_of_boxes_that_passed_a_mask(tmp_path):
+    nodes = """v = Reshape(t, flat) m = Greater(v, score) c = Compress(v, m) n = Shape(c) most = Min(n, end)
+        b2 = Compress<axis=1>(b, m) s2 = Compress<axis=2>(s, m) y = NonMaxSuppression(b2, s2, most, iou)"""
+    cleaned = clean(bare(tmp_path, nodes, flat=[-1]), batch=4)
+    assert len(cleaned.assert_same_rows(crowds(300, 1))[0]) == 99
+    with pytest.raises(EngineryError, match="keeps a number of boxes that depends on the image"):
+        clean(bare(tmp_path, nodes.replace("Min(n, end)", "Div(n, two)"), flat=[-1]))
+
+
 def test_a_slice_bounds_the_rows_however_many_boxes_pass(tmp_path):
     """The one box of the second object has the lowest score of 5,000."""
     nodes = "r = NonMaxSuppression(b, s, most, iou) y = Slice(r, zero, end)"
