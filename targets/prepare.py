@@ -14,6 +14,7 @@ from targets.check.blocker import refuse_errors
 from targets.check.hardware import hardware_blockers
 from targets.check.report import check_subject
 from targets.check.subject import Sizes, Subject
+from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
 from targets.lowering.nms import candidate_count, lower_nms
 from targets.lowering.nms_plugins import plugin_nodes, twin_of
@@ -54,6 +55,7 @@ class _Stage:
         self.interface = Interface.beside(clean)
         self.sizes = Sizes.of_interface(self.interface)
         self.model = load_graph(clean)
+        self.is_half = has_float16(self.model)
         # The float graph of plain operators. It is the model itself until the two part ways.
         self.reference = self.model
         self.prepared = Prepared(precision=settings.precision, typed=self.platform.strongly_typed)
@@ -70,6 +72,7 @@ class _Stage:
         model, settings, repairs = self.model, self.settings, self.findings.repairs
         lineage = Lineage(model)
         lowest = _PER_CHANNEL_QDQ_OPSET if self.plan and self.plan.form == "qdq" else LOWEST_OPSET
+        repairs += widen_float16(model, self.platform, settings.precision)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
         if found := find_nms(model):
             assert found.scores.shape is not None
@@ -130,7 +133,7 @@ class _Stage:
         if self.findings.repairs:
             from targets.lowering.proof import prove_lowering
 
-            for check in prove_lowering(self.clean, self.reference, self.interface):
+            for check in prove_lowering(self.clean, self.reference, self.interface, self.is_half):
                 self.findings.require(check, _OUR_FAULT)
         if self.plan:
             from converters.precision.apply import check_applied

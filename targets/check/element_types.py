@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from targets.check.blocker import Blocker
-from targets.check.subject import Subject, fault
+from targets.check.subject import LOWERED, Subject, fault
 
 T = ir.DataType
 _SINCE = {
@@ -42,6 +42,21 @@ def element_types(subject: Subject) -> Iterator[Blocker]:
         elif subject.platform.at_least("8.5") and _computes_on_uint8(subject, node):
             cause = "TensorRT has uint8 only as an input or output, next to a cast from or to float."
             yield fault(node, "type", cause, "Cast the input to float before anything else reads it.")
+
+
+def types_without_their_precision(subject: Subject, precision: str) -> Iterator[Blocker]:
+    """A builder that picks precisions itself takes these types only where it may compute in them."""
+    title = subject.platform.title
+    if subject.platform.strongly_typed:
+        return
+    for node in subject.nodes:
+        if precision == "fp32" and node.op_type == "Cast" and node.attributes.get_int("to") == T.FLOAT16:
+            yield fault(node, "type", f"{title} takes no cast to float16 in an FP32 build.", LOWERED)
+    for value in subject.model.graph.inputs:
+        is_plain = not any(node.op_type in _QDQ for node in value.consumers())
+        if value.dtype == T.INT8 and is_plain and not value.is_initializer():
+            cause = f"{title} takes an int8 input only into DequantizeLinear."
+            yield Blocker(value.name or "", cause, _CAST, rule="type")
 
 
 def _lacks(subject: Subject, value: ir.Value) -> str | None:

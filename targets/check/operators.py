@@ -10,7 +10,7 @@ from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault
 
 _OWN_PLUGIN = "replace it in the model, or implement it as a plugin and declare it under `plugin_ops`."
-_WRONG = "so the engine would be wrong"
+WRONG = "so the engine would be wrong"
 
 
 def missing_operators(subject: Subject) -> Iterator[Blocker]:
@@ -66,7 +66,7 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
             yield "constant", f"needs a constant as input {index}", "Give it a fixed value in the model."
     for index in restriction.absent:
         if input_of(node, index) is not None:
-            demand = f"ignores input {index}, {_WRONG}" if restriction.ignored else f"takes no input {index}"
+            demand = f"ignores input {index}, {WRONG}" if restriction.ignored else f"takes no input {index}"
             yield "input", demand, "Export the model without it."
     if restriction.outputs and any(value.name for value in node.outputs[restriction.outputs :]):
         yield "output", "has only its first output", "Export the model without the others."
@@ -74,7 +74,7 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
         allowed = " or ".join(map(str, restriction.allowed))
         given = node.attributes[restriction.attribute].value
         if restriction.ignored:
-            demand = f"ignores {restriction.attribute} = {given}, {_WRONG}"
+            demand = f"ignores {restriction.attribute} = {given}, {WRONG}"
         else:
             demand = f"takes {restriction.attribute} = {allowed}, not {given}"
         yield "attribute", demand, "Change that in the model."

@@ -11,8 +11,9 @@ from converters.settings.shapes import Span
 from targets.check.blocker import Blocker
 from targets.check.control_flow import control_flow
 from targets.check.dla import dla_layers
-from targets.check.element_types import element_types
+from targets.check.element_types import element_types, types_without_their_precision
 from targets.check.hardware import hardware_blockers
+from targets.check.misread import misread_nodes
 from targets.check.operators import broken_restrictions, missing_operators
 from targets.check.shapes import (
     input_shapes,
@@ -34,6 +35,7 @@ _RULES = (
     missing_operators,
     broken_restrictions,
     special_cases,
+    misread_nodes,
     element_types,
     misfits,
     shapes_from_data,
@@ -66,6 +68,7 @@ def check_subject(subject: Subject, precision: str) -> list[Blocker]:
     blockers = hardware_blockers(subject.platform, subject.options, precision)
     if subject.platform.opset is not None:
         blockers += [blocker for rule in _RULES for blocker in rule(subject)]
+        blockers += types_without_their_precision(subject, precision)
     return _gathered(blockers)
 
 

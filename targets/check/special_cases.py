@@ -8,13 +8,11 @@ import onnx_ir as ir
 from converters.detection.rules import TOPK_LIMIT
 from converters.editing import constant_of, input_of
 from targets.check.blocker import Blocker
-from targets.check.subject import Subject, fault
+from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform
 
 Found = Iterator[tuple[str, str, str]]
 """The rule, the cause and the fix."""
-
-_LOWERED = "`enginery build` writes it as the release needs."
 
 
 def special_cases(subject: Subject) -> Iterator[Blocker]:
@@ -69,7 +67,7 @@ def _resize(subject: Subject, node: ir.Node) -> Found:
         yield (
             "attribute",
             f"{title}'s Resize takes `axes` with sizes only on an input of fixed shape.",
-            _LOWERED,
+            LOWERED,
         )
     before, after = subject.largest.input(node, 0).shape, subject.largest[node.outputs[0]].shape
     inner = {"linear": 3, "cubic": 2}.get(node.attributes.get_string("mode") or "")
@@ -100,7 +98,7 @@ def misses_allow_zero(platform: Platform, opset: int, node: ir.Node) -> bool:
 
 def _reshape(subject: Subject, node: ir.Node) -> Found:
     if misses_allow_zero(subject.platform, subject.model.opset_imports[""], node):
-        yield "opset", f"{subject.platform.title}'s Reshape needs `allowzero` written out.", _LOWERED
+        yield "opset", f"{subject.platform.title}'s Reshape needs `allowzero` written out.", LOWERED
 
 
 def _axes_as_input(subject: Subject, node: ir.Node) -> Found:
@@ -108,37 +106,11 @@ def _axes_as_input(subject: Subject, node: ir.Node) -> Found:
         yield (
             "opset",
             f"{subject.platform.title}'s {node.op_type} is that of opset 11, with one input.",
-            _LOWERED,
+            LOWERED,
         )
 
 
-def has_no_axes(platform: Platform, node: ir.Node) -> bool:
-    """Before 10.0 the parser fails on an empty list of axes, and sums everything where it should do nothing."""
-    if platform.at_least("10.0"):
-        return False
-    if input_of(node, 1) is None:
-        return bool(node.attributes.get_int("noop_with_empty_axes"))
-    axes = constant_of(node.inputs[1])
-    return axes is not None and not axes.size
-
-
-def _reduction(subject: Subject, node: ir.Node) -> Found:
-    if node.op_type == "ReduceSum":
-        yield from _axes_as_input(subject, node)
-    if has_no_axes(subject.platform, node):
-        yield "input", f"{subject.platform.title}'s {node.op_type} misreads an empty list of axes.", _LOWERED
-
-
-def misses_kernel_shape(platform: Platform, node: ir.Node) -> bool:
-    """Classic parsers take a kernel's size only from constant weights. Those of a Q/DQ graph are not."""
-    computed = constant_of(input_of(node, 1)) is None
-    return platform.builder != "rtx" and computed and "kernel_shape" not in node.attributes
-
-
 def _convolution(subject: Subject, node: ir.Node) -> Found:
-    if misses_kernel_shape(subject.platform, node) and not subject.platform.at_least("10.2"):
-        cause = f"{subject.platform.title}'s Conv needs `kernel_shape` where its weights are computed."
-        yield "attribute", cause, _LOWERED
     given, weights = (subject.largest.input(node, index).shape or () for index in (0, 1))
     if len(given) > 1 and len(weights) > 1 and given[1] and weights[1] and not subject.sizes.guessed:
         wanted = weights[1] * node.attributes.get_int("group", 1)
@@ -153,7 +125,7 @@ def is_strided_and_dilated(node: ir.Node) -> bool:
 
 def _deconvolution(subject: Subject, node: ir.Node) -> Found:
     if subject.platform.builder == "rtx" and is_strided_and_dilated(node):
-        yield "attribute", "TensorRT-RTX has no ConvTranspose that is both strided and dilated.", _LOWERED
+        yield "attribute", "TensorRT-RTX has no ConvTranspose that is both strided and dilated.", LOWERED
 
 
 def _matrix_product(subject: Subject, node: ir.Node) -> Found:
@@ -169,7 +141,7 @@ def _attention(subject: Subject, node: ir.Node) -> Found:
         cause = (
             f"{subject.platform.title}'s Attention needs a fused kernel, and has none for float32 sequences."
         )
-        yield "type", cause, _LOWERED
+        yield "type", cause, LOWERED
 
 
 def _remainder(subject: Subject, node: ir.Node) -> Found:
@@ -232,8 +204,7 @@ _RULES: dict[str, Callable[[Subject, ir.Node], Found]] = {
     "MatMul": _matrix_product,
     "Mod": _remainder,
     "Reshape": _reshape,
-    **dict.fromkeys(("ReduceLogSum", "ReduceLogSumExp", "ReduceSum"), _reduction),
-    **dict.fromkeys(("Split", "Squeeze", "Unsqueeze"), _axes_as_input),
+    **dict.fromkeys(("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _axes_as_input),
     "DequantizeLinear": _quantization,
     "Dropout": _dropout,
     "Einsum": _einsum,

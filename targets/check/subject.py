@@ -16,6 +16,7 @@ from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 
 GUESSED_SIZE = 224
+LOWERED = "`enginery build` writes it as the release needs."
 
 
 @dataclass(frozen=True)

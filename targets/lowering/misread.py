@@ -1,12 +1,18 @@
-"""Attributes and inputs that an old parser passes over, though its opset has them.
+"""Valid nodes that a release's parser would misread, written in a way that it reads rightly.
 
 Most of these would build without a word, and compute something else.
 """
 
+from collections.abc import Callable
+
+import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
-from targets.check.special_cases import has_no_axes, misses_allow_zero, misses_kernel_shape
+from converters.editing import Builder, constant_of
+from targets.check import misread
+from targets.check.special_cases import misses_allow_zero
+from targets.lowering.definitions import defaults_of
+from targets.lowering.indices import sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, operands, settings_of
 
 _INT32_MAX = 2**31 - 1
@@ -29,6 +35,24 @@ def _largest_of_negatives(build: Builder, node: ir.Node) -> Results:
     return [build.op("Neg", values), indices]
 
 
+def _tensor_constant(build: Builder, node: ir.Node) -> Results:
+    return [build.constant(constant_of(node.outputs[0]))]
+
+
+def _counted_from_the_start(build: Builder, node: ir.Node) -> Results:
+    x, indices = operands(node, 2)
+    sizes, given = sizes_of(build, x), np.asarray(constant_of(indices), np.int64)
+    if not sizes:
+        return None
+    size, wraps = sizes[node.attributes.get_int("axis", 0)], np.asarray(given < 0, np.int64)
+    counted = (
+        given + wraps * size
+        if isinstance(size, int)
+        else build.op("Add", given, build.op("Mul", wraps, size))
+    )
+    return [build.op("Gather", x, counted, **settings_of(node))]
+
+
 def _sum_without_axes(build: Builder, node: ir.Node) -> Results:
     if node.attributes.get_int("noop_with_empty_axes"):
         return [build.op("Identity", node.inputs[0])]
@@ -39,32 +63,45 @@ def _with_kernel_shape(build: Builder, node: ir.Node) -> Results:
     kernel = fixed_sizes(operands(node, 2)[1])[2:]
     if not kernel or None in kernel:
         return None
-    return [build.op(node.op_type, *node.inputs, kernel_shape=kernel, **settings_of(node))]
+    return [build.op("Conv", *node.inputs, kernel_shape=kernel, **settings_of(node))]
 
 
-def _with_allow_zero(build: Builder, node: ir.Node) -> Results:
-    return [build.op("Reshape", *node.inputs, allowzero=0)]
+def _with_defaults(build: Builder, node: ir.Node) -> Results:
+    attributes = defaults_of(node.op_type, build.opset) | settings_of(node)
+    return [build.op(node.op_type, *node.inputs, **attributes)]
 
+
+def _with_default_mode(build: Builder, node: ir.Node) -> Results:
+    """Linear is the default under either name."""
+    return [build.op("GridSample", *node.inputs, **settings_of(node, "mode"))]
+
+
+def _risks(misreading: misread.Misreading) -> Callable[[Goal, ir.Node], bool]:
+    return lambda goal, node: misreading.is_possible(goal.platform, node)
+
+
+def _names_linear_anew(goal: Goal, node: ir.Node) -> bool:
+    is_linear = node.attributes.get_string("mode") == "linear"
+    return is_linear and misread.GRID_MODE.is_possible(goal.platform, node)
+
+
+def _needs_allow_zero(goal: Goal, node: ir.Node) -> bool:
+    return misses_allow_zero(goal.platform, goal.opset, node)
+
+
+_DEFAULTS = "{op}'s defaults written out"
 
 REWRITES = (
     Rewrite(("Shape",), _shape_then_slice, _lacks_shape_range, "Shape's start and end as a Slice"),
     Rewrite(("TopK",), _largest_of_negatives, Goal.refuses_attribute, "TopK's smallest as the largest of -x"),
+    Rewrite(("Constant",), _tensor_constant, Goal.refuses_attribute, "Constant's integers as a tensor"),
     Rewrite(
-        ("ReduceSum",),
-        _sum_without_axes,
-        lambda goal, node: has_no_axes(goal.platform, node),
-        "ReduceSum's empty list of axes spelled out",
+        None, _counted_from_the_start, _risks(misread.INDEX_FROM_THE_END), "Gather counts from the start"
     ),
-    Rewrite(
-        ("Conv", "ConvTranspose"),
-        _with_kernel_shape,
-        lambda goal, node: misses_kernel_shape(goal.platform, node),
-        "{op}'s kernel_shape written out",
-    ),
-    Rewrite(
-        ("Reshape",),
-        _with_allow_zero,
-        lambda goal, node: misses_allow_zero(goal.platform, goal.opset, node),
-        "Reshape's default allowzero written out",
-    ),
+    Rewrite(("ReduceSum",), _sum_without_axes, _risks(misread.NO_AXES), "ReduceSum without its empty axes"),
+    Rewrite(None, _with_kernel_shape, _risks(misread.KERNEL_SHAPE), "Conv's kernel_shape written out"),
+    Rewrite(None, _with_defaults, _risks(misread.UPPER), _DEFAULTS),
+    Rewrite(None, _with_defaults, _risks(misread.SAMPLING_RATIO), _DEFAULTS),
+    Rewrite(("Reshape",), _with_defaults, _needs_allow_zero, _DEFAULTS),
+    Rewrite(("GridSample",), _with_default_mode, _names_linear_anew, "GridSample's mode left to its default"),
 )

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of
+from targets.check.misread import CROPPING
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
 
 
 def _gathered(build: Builder, node: ir.Node) -> Results:
@@ -48,8 +49,6 @@ def _joined(build: Builder, node: ir.Node) -> Results:
         return None
     result, fill = x, input_of(node, 2) or like(x, 0)
     for axis, (before, after) in ((axis % len(sizes), ends) for axis, ends in amounts.items()):
-        if before < 0 or after < 0:
-            result = build.slice(result, axis, max(-before, 0), after if after < 0 else 2**31 - 1)
         first, last = (
             [build.op("Expand", fill, shape_of(build, [*sizes[:axis], count, *sizes[axis + 1 :]]))]
             if count > 0
@@ -75,7 +74,30 @@ def _fill_refused(goal: Goal, node: ir.Node) -> bool:
     return len(amounts) > 2 if goal.platform.at_least("8.0") else min(amounts) < -2
 
 
+def _cropped_apart(build: Builder, node: ir.Node) -> Results:
+    """ONNX crops first, so a mode that repeats values sees only those that are left."""
+    result, amounts = operands(node, 2)
+    by_axis = _amounts(node)
+    if by_axis is None:
+        return None
+    for axis, (before, after) in by_axis.items():
+        result = _cropped(build, result, axis, before, after)
+    pads = np.maximum(np.asarray(constant_of(amounts)), 0)
+    return [build.op("Pad", result, pads, *node.inputs[2:], **settings_of(node)) if pads.any() else result]
+
+
+def _cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int) -> ir.Value:
+    if before >= 0 and after >= 0:
+        return value
+    return build.slice(value, axis, max(-before, 0), after if after < 0 else 2**31 - 1)
+
+
+def _crops(goal: Goal, node: ir.Node) -> bool:
+    return CROPPING.is_possible(goal.platform, node)
+
+
 REWRITES = (
+    Rewrite(("Pad",), _cropped_apart, _crops, "Pad's negative amounts as Slice"),
     Rewrite(("Pad",), _gathered, Goal.refuses_attribute, "Pad's mode as Gather"),
     Rewrite(("Pad",), _joined, _fill_refused, "Pad as Concat"),
 )

@@ -20,8 +20,10 @@ _OBJECTS = 40
 _SCORED = 600
 
 
-def prove_lowering(clean: Path, lowered: ir.Model, interface: Interface) -> Iterator[Check]:
-    """`lowered` has a twin in place of any plugin, and `interface` is its own.
+def prove_lowering(
+    clean: Path, lowered: ir.Model, interface: Interface, half: bool = False
+) -> Iterator[Check]:
+    """`lowered` has a twin in place of any plugin, and `interface` is its own. `half`: float16 was in it.
 
     A detector may see nothing in generated pictures. So what goes into its NMS is compared too, and the
     NMS itself is compared on generated boxes.
@@ -30,17 +32,17 @@ def prove_lowering(clean: Path, lowered: ir.Model, interface: Interface) -> Iter
     source = load_graph(clean) if before.detects else None
     found = find_nms(source) if source else None
     if not source or not found:
-        yield _compared(_NAME, clean, lowered, probes(before), interface)
+        yield _compared(_NAME, clean, lowered, probes(before), interface, half)
         return
     cut = [value.name or "" for value in (found.boxes, found.scores)]
     others = [output.name for output in before.outputs if output.name not in DETECTION_OUTPUTS]
     inputs = [spec.name for spec in before.inputs]
     if set(cut) != set(inputs):
         bodies = (_part(model, inputs, list(dict.fromkeys([*cut, *others]))) for model in (source, lowered))
-        yield _compared(_NAME, next(bodies), next(bodies), probes(before), interface)
+        yield _compared(_NAME, next(bodies), next(bodies), probes(before), interface, half)
     heads = [_part(model, cut, DETECTION_OUTPUTS) for model in (source, lowered)]
     scenes = [crowded_scene(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
-    yield _compared("lowered NMS", heads[0], heads[1], scenes, interface, found)
+    yield _compared("lowered NMS", heads[0], heads[1], scenes, interface, half, found)
 
 
 def _part(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
@@ -54,6 +56,7 @@ def _compared(
     lowered: ir.Model,
     feeds: Sequence[Arrays],
     interface: Interface,
+    half: bool,
     found: NmsNode | None = None,
 ) -> Check:
     try:
@@ -73,9 +76,8 @@ def _compared(
         ]
     except CannotRun as error:
         return Check(name=name, status="failed", detail=error.cause)
-    is_half = any(value.dtype == ir.DataType.FLOAT16 for node in lowered.graph for value in node.outputs)
     # A rewritten float16 operator rounds at other places.
-    tolerance = {"tolerance": 1e-2} if is_half else {}
+    tolerance = {"tolerance": 1e-2} if half else {}
     return compare(name, zip(expected, actual, strict=True), nms=found.nms if found else None, **tolerance)
 
 

@@ -106,6 +106,14 @@ def cases():
         "shape_start": one("s = Shape <start=2> (x)  y = Cast <to=1> (s)", opset=15),
         "mean_axes_input": one("y = ReduceMean(x, a)", constants="int64[1] a = {1}", opset=18),
         "sum_of_nothing": one("y = ReduceSum <noop_with_empty_axes=1> (x)"),
+        "gather_last": one("y = Gather <axis=1> (x, i)", constants="int64 i = {-1}"),
+        "pad_crops": one("y = Pad(x, p)", constants="int64[8] p = {0,0,-1,0,0,0,0,-2}"),
+        "trilu_by_default": one("y = Trilu(x)", "float[4,4] x", opset=14),
+        "grid_sample_linear": one(
+            'y = GridSample <mode="linear"> (x, g)', "float[1,3,8,8] x", opset=20, g=(1, 4, 4, 2)
+        ),
+        "constant_integer": one("c = Constant <value_int=3> ()  f = Cast <to=1> (c)  y = Mul(x, f)"),
+        "float16_inside": one("h = Cast <to=10> (x)  r = Relu(h)  y = Cast <to=1> (r)"),
         "topk_at_limit": top_k(3840),
         "topk_over_limit": top_k(3841),
         "topk_from_shape": one(

@@ -308,6 +308,24 @@ def operators():
             "y = ReduceSum <noop_with_empty_axes=1> (x, a)", opset=13, a=np.array([], np.int64)
         ),
         "computed_kernel": case("k = Neg(w)  y = Conv(x, k)", output="float[batch,2,5,7]", w=(2, 4, 3, 2)),
+        "gather_last": case(
+            "y = Gather <axis=1> (x, i)", output="float[batch,7,8]", constants="int64 i = {-1}"
+        ),
+        "gather_last_size": case(
+            "s = Shape(x)  n = Gather(s, i)  f = Cast <to=1> (n)  y = Mul(x, f)", constants="int64 i = {-2}"
+        ),
+        "pad_crops": case(
+            'y = Pad <mode="reflect"> (x, p)',
+            output="float[batch,4,8,6]",
+            constants="int64[8] p = {0,0,-1,0,0,0,2,-2}",
+        ),
+        "trilu_by_default": case("y = Trilu(x)", "float[batch,4,4]"),
+        "constant_integer": case("c = Constant <value_int=3> ()  f = Cast <to=1> (c)  y = Mul(x, f)"),
+        "float16_inside": case(
+            "h = Cast <to=10> (x)  c = Clip(h, low, high)  y = Cast <to=1> (c)",
+            low=np.array(0, np.float16),
+            high=np.array(0.5, np.float16),
+        ),
         "pad_axes": case(
             "y = Pad(x, p, , a)",
             output="float[batch,4,7,11]",

@@ -36,7 +36,7 @@ def test_every_case_is_lowered_to_valid_onnx_that_computes_the_same(version, tmp
         )
         narrowed = {spec.name: feeds[spec.name].astype(spec.dtype) for spec in types}
         runs = [(Session(clean).run(feeds), Session(out / "model.onnx").run(narrowed))]
-        assert compare(name, runs).status == "passed", name
+        assert compare(name, runs, tolerance=1e-3 if "float16" in name else 1e-4).status == "passed", name
 
 
 @pytest.mark.parametrize(
