@@ -32,6 +32,25 @@ class Input(Tensor):
     """Where its values lie, for generated inputs."""
 
 
+class Rows(Record):
+    """Outputs that together are a list of selected rows, followed by padding."""
+
+    outputs: dict[str, tuple[int, int, int]]
+    """Each one's shape for one image, as: the axes before that of the rows, the rows, and the axes after."""
+    count: str | None
+    """The output that says how many rows are real. None for a model that pads itself and has none."""
+
+
+class Padding(Record):
+    """What follows a selection that cleanup gave a fixed size."""
+
+    seam: tuple[str, ...]
+    """The last weighted layers, or else the inputs, before it."""
+    outputs: tuple[str, ...]
+    """All that depend on it."""
+    rows: tuple[Rows, ...]
+
+
 class Interface(Record):
     format: Literal[1] = 1
     framework: Literal["caffe", "tensorflow", "pytorch", "onnx"]
@@ -41,6 +60,7 @@ class Interface(Record):
     """The sizes asked for, by axis name. Always holds `BATCH`, even while the graph's batch is fixed."""
     layers: dict[str, str] = Field(default_factory=dict)
     """Source layer, in order → the tensor that holds its result, or that of the node it was fused into."""
+    padding: Padding | None = None
 
     @property
     def batch(self) -> Span:

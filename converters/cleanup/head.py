@@ -35,6 +35,7 @@ def append_head(work: Work, detection: Detection) -> PendingNms:
         return Change(f"appended decoding and NMS to the {detection.head} head: {head}", outputs=decoded)
 
     work.apply("detection", rewrite)
+    work.refresh(padding=None)
     if unused:
         work.findings.warnings.append(
             f"`detection` dropped the outputs that it does not read: {', '.join(unused)}."

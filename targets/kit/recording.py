@@ -8,7 +8,7 @@ from converters.runtime import Arrays, CannotRun, Session
 from converters.samples.recorded import recorded_inputs
 from converters.settings.precision import Accuracy
 from targets.kit.script import files
-from targets.kit.script.spec import CheckSpec, Limits, Run
+from targets.kit.script.spec import CheckSpec, Limits, Rows, Run
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
 from targets.settings.build import KitSettings
@@ -28,7 +28,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
     record = Prepared.read(prepared / "prepared.json")
     interface = engine_interface(prepared)
     # One odd sample must neither fail an INT8 engine, nor leave a detector with nothing to find.
-    noisy = record.precision == "int8" or interface.detects
+    noisy = record.precision == "int8" or interface.detects or interface.padding is not None
     feeds = recorded_inputs(interface, settings.data, at_least=_SAMPLES if noisy else 1)
     reference = next(path for path in (prepared / "reference.onnx", prepared / files.MODEL) if path.exists())
     try:
@@ -38,6 +38,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
         reason = str(error).replace(str(prepared), "")
         results, uncompared = [{} for _ in feeds], f"there is nothing to compare it with: {reason}"
     (kit / files.RECORDED).mkdir()
+    lists = interface.padding.rows if interface.padding and not interface.detects else ()
     return CheckSpec(
         runs=[
             Run(_saved(inputs, kit, f"{index}-input"), _saved(outputs, kit, f"{index}-output"))
@@ -48,6 +49,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
         batch=interface.batch.opt,
         limits=limits_for(record.precision, settings.accuracy),
         score_threshold=_score_threshold(record, results) if interface.detects else None,
+        rows=[Rows(rows.outputs, rows.count) for rows in lists],
     )
 
 

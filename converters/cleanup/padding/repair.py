@@ -15,6 +15,7 @@ import onnx_ir as ir
 from converters.cleanup.lineage import Lineage
 from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
+from converters.cleanup.padding.rows import counted_rows, self_padded_rows
 from converters.cleanup.padding.scenes import prove_padding, seam_of
 from converters.cleanup.padding.sizes import CannotPad, Size, room
 from converters.cleanup.padding.walk import Refused, walk
@@ -22,6 +23,7 @@ from converters.cleanup.structure import downstream, forget_shapes, infer_shapes
 from converters.cleanup.work import Change, Work
 from converters.editing import constant_of, replace_output, unique_name
 from converters.errors import EngineryError
+from converters.interface import Padding
 from converters.runtime import Arrays
 
 
@@ -103,13 +105,21 @@ def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
     varying = ragged(work.model.graph)
     behind = [value.name or "" for value in work.model.graph.outputs if value in varying]
     seen = work.observe(seam_of(work, source, behind), (run.feeds for run in work.runs))
+    rows = list(self_padded_rows(pad, work.model.graph))
     outputs = _blank_outputs(pad)
+    for count, (name, axis) in outputs.counts.items():
+        rows.append(counted_rows(count, outputs.shapes[name][axis], outputs.shapes))
+    padding = Padding(
+        seam=tuple(seen[0]),
+        outputs=(*behind, *outputs.counts),
+        rows=tuple(row for row in rows if row.outputs),
+    )
     for run in work.runs:
         if outputs.padded(run.outputs) is None:
             raise Refused(next(reversed(pad.selections)), "keeps more rows than TensorRT can sort")
     prune(attempt.model)
     forget_shapes(attempt.model)
-    attempt.refresh(layers=Lineage(work.model).carry(work.interface.layers, attempt.model))
+    attempt.refresh(layers=Lineage(work.model).carry(work.interface.layers, attempt.model), padding=padding)
 
     detail = _described(outputs, behind)
     change = Change(detail, list(pad.selections), outputs=lambda arrays: outputs.padded(arrays) or {})

@@ -1,10 +1,12 @@
 """Judges an engine's outputs against the graph's."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from functools import partial
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from .spec import Limits
+from .rows import Tally, fault_in_padding, tally_rows
+from .spec import Limits, Rows
 
 Arrays = Dict[str, Any]
 Pairs = List[Tuple[Arrays, Arrays]]
@@ -16,6 +18,7 @@ _PIXELS = 16  # no probability is this large, and no picture's side is smaller
 _AN_OBJECT = 0.25
 _FEWEST_PLACES = 100  # of an output, to judge a part of it on
 _DISTINCT_DB = 20.0  # two samples' outputs that agree less than this cannot round to the same
+_ONE_SWAP = 2  # rows without a partner, when the other of two tied boxes wins
 
 
 class Verdict(NamedTuple):
@@ -24,18 +27,21 @@ class Verdict(NamedTuple):
     figures: Dict[str, float]
 
 
-def judge(pairs: Pairs, limits: Limits, score_threshold: Optional[float]) -> Verdict:
+def judge(
+    pairs: Pairs, limits: Limits, score_threshold: Optional[float], lists: Sequence[Rows] = ()
+) -> Verdict:
     """`pairs` holds the graph's and the engine's outputs for each run."""
-    problem = _malformed(pairs) or _repeated(pairs)
+    listed = {name for rows in lists for name in (rows.count, *rows.outputs)}
+    problem = _malformed(pairs) or _repeated(pairs, listed) or _badly_padded(pairs, lists)
     if problem:
         return Verdict("failed", problem, {})
     names = [name for name in pairs[0][0] if score_threshold is None or name not in _DETECTIONS]
+    names = [name for name in names if name not in listed]
     verdicts = [_judge_output(name, group, limits) for group in _by_shape(pairs) for name in names]
     if score_threshold is not None:
-        # A size with too few detections to judge is no gap, so long as all sizes together have enough.
-        by_size = (_judge_detections(group, limits, score_threshold) for group in _by_shape(pairs))
-        verdicts += [verdict for verdict in by_size if verdict.status == "failed"]
-        verdicts.append(_judge_detections(pairs, limits, score_threshold))
+        verdicts += _at_each_size(partial(_judge_detections, limits=limits, threshold=score_threshold), pairs)
+    for rows in lists:
+        verdicts += _at_each_size(partial(_judge_rows, limits=limits, rows=rows), pairs)
     figures: Dict[str, float] = {}
     for verdict in verdicts:
         figures.update({key: min(value, figures.get(key, value)) for key, value in verdict.figures.items()})
@@ -46,6 +52,16 @@ def judge(pairs: Pairs, limits: Limits, score_threshold: Optional[float]) -> Ver
     if not figures:
         return Verdict("not_run", "the graph's outputs held no finite value to compare", {})
     return Verdict("passed", "", figures)
+
+
+def _at_each_size(judge_sets: Callable[[Pairs], Verdict], pairs: Pairs) -> List[Verdict]:
+    """A size with too few detections to judge is no gap, so long as all sizes together have enough."""
+    by_size = map(judge_sets, _by_shape(pairs))
+    return [verdict for verdict in by_size if verdict.status == "failed"] + [judge_sets(pairs)]
+
+
+def _badly_padded(pairs: Pairs, lists: Sequence[Rows]) -> str:
+    return next(filter(None, (fault_in_padding(rows, *pair) for rows in lists for pair in pairs)), "")
 
 
 def _malformed(pairs: Pairs) -> str:
@@ -60,13 +76,13 @@ def _malformed(pairs: Pairs) -> str:
     return ""
 
 
-def _repeated(pairs: Pairs) -> str:
+def _repeated(pairs: Pairs, listed: set) -> str:
     """An engine that gives every sample of a batch the same result can be within the limits on average."""
     for expected, actual in pairs:
         for name, wanted in expected.items():
             if name in _DETECTIONS or wanted.dtype.kind != "f" or wanted.ndim < 2 or len(wanted) < 2:
                 continue
-            if wanted[0].size < _FEWEST_PLACES or not np.isfinite(wanted).all():
+            if name in listed or wanted[0].size < _FEWEST_PLACES or not np.isfinite(wanted).all():
                 continue
             distinct = any(sqnr(wanted[0], row) < _DISTINCT_DB for row in wanted[1:])
             if distinct and (actual[name] == actual[name][0]).all():
@@ -150,20 +166,32 @@ def _judge_detections(pairs: Pairs, limits: Limits, threshold: float) -> Verdict
         for expected, actual in pairs
         for image in range(len(expected["detection_scores"]))
     ]
-    matched, missed, borderline = (sum(column) for column in zip(*tallies))
+    return _judge_tally(Tally(*map(sum, zip(*tallies))), limits, "detections")
+
+
+def _judge_rows(pairs: Pairs, limits: Limits, rows: Rows) -> Verdict:
+    tally = tally_rows(rows, pairs, limits.score)
+    what = "rows of " + ", ".join(f"'{name}'" for name in rows.outputs)
+    verdict = _judge_tally(tally, limits, what)
+    # Which column decides is a guess, so one swap among a few rows proves nothing either way.
+    if verdict.status == "failed" and tally.missed <= _ONE_SWAP:
+        return _too_few(what, verdict.figures)
+    return verdict
+
+
+def _judge_tally(tally: Tally, limits: Limits, what: str) -> Verdict:
+    matched, missed, borderline = tally
     share = matched / max(matched + missed, 1)
     figures = {"matched_share": round(share, 4), "detections": matched // 2} if matched + missed else {}
     if missed and share < limits.matched_share:
-        detail = (
-            f"{share:.1%} of the engine's and the graph's detections match; {limits.matched_share:.0%} must"
-        )
+        detail = f"{share:.1%} of the engine's and the graph's {what} match; {limits.matched_share:.0%} must"
         return Verdict("failed", detail, figures)
-    if matched <= borderline:
-        detail = "the engine ran, but the recorded inputs gave too few clear detections to compare; "
-        return Verdict(
-            "not_run", detail + "give the model calibration or validation data that has some", figures
-        )
-    return Verdict("passed", "", figures)
+    return _too_few(what, figures) if matched <= borderline else Verdict("passed", "", figures)
+
+
+def _too_few(what: str, figures: Dict[str, float]) -> Verdict:
+    detail = f"the engine ran, but the recorded inputs gave too few clear {what} to compare; "
+    return Verdict("not_run", detail + "give the model calibration or validation data that has some", figures)
 
 
 def _detections(outputs: Arrays, image: int) -> Any:

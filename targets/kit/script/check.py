@@ -82,7 +82,7 @@ def _run(machine: Machine, gpu: Gpu, spec: BuildSpec, kit: Path, plan: Path) -> 
     if wanted.uncompared:
         verdict = Verdict("not_run", f"the engine ran, but {wanted.uncompared}", {})
     else:
-        verdict = judge(pairs, wanted.limits, wanted.score_threshold)
+        verdict = judge(pairs, wanted.limits, wanted.score_threshold, wanted.rows)
     # The largest recorded inputs, cut down to the shapes that the engine is tuned for.
     largest = max(
         (load(run.inputs) for run in wanted.runs), key=lambda feeds: sum(a.size for a in feeds.values())

@@ -26,7 +26,7 @@ FAILURE = "failure.json"
 TIMING_CACHE = "timing.cache"
 LOG = "build.log"
 
-_CHECKER = tuple(f"{SCRIPT}/{name}.py" for name in ("agreement", "check", "execution"))
+_CHECKER = tuple(f"{SCRIPT}/{name}.py" for name in ("agreement", "check", "execution", "rows"))
 
 Hashes = Dict[str, str]
 

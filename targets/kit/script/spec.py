@@ -66,6 +66,14 @@ class Limits(NamedTuple):
     score: float
 
 
+class Rows(NamedTuple):
+    """Outputs that together are a list of selected rows, followed by padding."""
+
+    outputs: dict
+    """Each one's shape for one image, as: the axes before that of the rows, the rows, and the axes after."""
+    count: Optional[str]  # type: ignore[assignment]
+
+
 class CheckSpec(NamedTuple):
     runs: List[Run]
     uncompared: Optional[str]
@@ -75,6 +83,7 @@ class CheckSpec(NamedTuple):
     limits: Limits
     score_threshold: Optional[float]
     """Set for a graph with NMS in it, whose outputs are compared as sets of detections."""
+    rows: List[Rows]
 
 
 def read_build_spec(kit: Path) -> BuildSpec:
@@ -88,6 +97,7 @@ def read_build_spec(kit: Path) -> BuildSpec:
 def read_check_spec(kit: Path) -> CheckSpec:
     fields = read_json(kit / CHECK_SPEC)
     fields.update(runs=[Run(**run) for run in fields["runs"]], limits=Limits(**fields["limits"]))
+    fields.update(rows=[Rows(**rows) for rows in fields.get("rows", ())])
     return CheckSpec(**fields)
 
 

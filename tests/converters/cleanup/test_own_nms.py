@@ -65,6 +65,9 @@ def test_the_endings_that_exporters_write(exports, tmp_path):
         assert cleaned.assert_same_rows(feeds)[-1].any(), name
         assert (cleaned.checks["padding"], cleaned.checks["padded batch"]) == ("passed", "passed"), name
         assert next(iter(build_engine(cleaned.path).values()))[:2] == (-1, rows), name
+        (listed,) = cleaned.interface.padding.rows
+        assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), name
+        assert {shape[1] for shape in listed.outputs.values()} == {rows}, name
 
 
 def test_boxes_that_are_shifted_by_class_stay_out_of_fp16(exports, tmp_path):

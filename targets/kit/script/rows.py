@@ -1,0 +1,114 @@
+"""Pairs the rows that a model selects by itself, without knowing what their columns mean.
+
+Rounding alone can swap two rows, or drop one under a threshold and so move all that follow it.
+"""
+
+from typing import Any, Dict, List, NamedTuple, Tuple
+
+import numpy as np
+
+from .spec import Rows
+
+_FILLERS = (0, -1)
+_FEWEST_ROWS = 8  # to tell a column of whole numbers from one that is clipped to 0 by chance
+_A_CLEAR_SCORE = 0.25
+
+
+class Tally(NamedTuple):
+    """Both sides' rows together."""
+
+    matched: int
+    missed: int
+    borderline: int
+    """Missed, but so weak that rounding may drop them."""
+
+
+def fault_in_padding(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any]) -> str:
+    """A reader that stops at the count, and one that stops at the first blank row, must both be served."""
+    if rows.count is None:
+        return ""
+    counts = actual[rows.count]
+    if counts.min() < 0 or counts.max() > _table(rows, actual).shape[1]:
+        return f"output '{rows.count}' counts {counts.min()} to {counts.max()} rows, which do not fit"
+    if _blank_behind_the_count(rows, expected) and not _blank_behind_the_count(rows, actual):
+        return f"the engine has rows beyond those that '{rows.count}' counts"
+    return ""
+
+
+def tally_rows(rows: Rows, pairs: List[Tuple[dict, dict]], tolerance: float) -> Tally:
+    """A score may differ by `tolerance`, and any other value by half that share of its kind's largest."""
+    wanted, got = ([image for pair in pairs for image in _real(rows, pair[side])] for side in (0, 1))
+    every, seen = np.concatenate(wanted), np.concatenate(got)
+    both = every if len(every) >= _FEWEST_ROWS else np.concatenate([every, seen])
+    whole = (both == both.round()).all(0)
+    shares = ~whole & (every >= 0).all(0) & (every <= 1).all(0)
+    falling = shares & np.all([(np.diff(image, axis=0) <= 0).all(0) for image in wanted], 0)
+    scores = falling if falling.any() else shares
+    slack = tolerance * np.where(scores, 1, 0.5) * _scales(rows, every, whole, shares)
+
+    # The weakest row stands in for the threshold, or in a full list for the bar that its length sets.
+    weakest, room = every[~_blank(every)].min(0, initial=1), _table(rows, pairs[0][0]).shape[1]
+    tallies = []
+    for own, other in zip(wanted, got):
+        paired, lone = _pair(own, other, slack)
+        bar = (own.min(0) if len(own) == room else weakest) + slack
+        weak = (lone <= bar)[:, scores].any(1) & ~_blank(lone) & (len(every) > 0)
+        tallies.append((2 * int((~_blank(paired)).sum()), int((~weak).sum()), int(weak.sum())))
+    return Tally(*map(sum, zip(*tallies)))
+
+
+def _table(rows: Rows, outputs: Dict[str, Any]) -> Any:
+    """The outputs side by side: [images, rows, columns]."""
+    parts = [outputs[name].reshape(-1, *shape).swapaxes(1, 2) for name, shape in rows.outputs.items()]
+    table = np.concatenate([part.reshape(*part.shape[:2], -1).astype(np.float64) for part in parts], 2)
+    return np.where(np.isfinite(table), table, 0)
+
+
+def _blank(table: Any) -> Any:
+    return np.isin(table, _FILLERS).all(-1)
+
+
+def _real(rows: Rows, outputs: Dict[str, Any]) -> List[Any]:
+    """Each image's rows, without the padding."""
+    table = _table(rows, outputs)
+    if rows.count is None:
+        return [image[~_blank(image) & ~_repeats_the_last(image)] for image in table]
+    return [image[: int(count)] for image, count in zip(table, outputs[rows.count].reshape(-1))]
+
+
+def _repeats_the_last(image: Any) -> Any:
+    """Padding that was scaled or shifted along with the real rows is no longer blank."""
+    same = (image == image[-1]).all(1)
+    return same & (same.sum() > 1)
+
+
+def _blank_behind_the_count(rows: Rows, outputs: Dict[str, Any]) -> bool:
+    table = _table(rows, outputs)
+    behind = np.arange(table.shape[1]) >= outputs[rows.count or ""].reshape(-1, 1)
+    return bool(_blank(table[behind]).all())
+
+
+def _scales(rows: Rows, every: Any, whole: Any, shares: Any) -> Any:
+    """For each column, the size of its kind in its output. Classes and indices get 0: they must be equal."""
+    widths = [before * after for before, _, after in rows.outputs.values()]
+    owners, peaks = np.repeat(np.arange(len(widths)), widths), np.abs(every).max(0, initial=0)
+    scales = np.zeros(len(peaks))
+    for output in range(len(widths)):
+        small, large = (owners == output) & shares, (owners == output) & ~shares & ~whole
+        scales[small] = min(peaks[small].max(initial=0) / _A_CLEAR_SCORE, 1)
+        scales[large] = peaks[large].max(initial=0)
+    return scales
+
+
+def _pair(wanted: Any, got: Any, slack: Any) -> Tuple[Any, Any]:
+    """The wanted rows that have a partner, and both sides' rows that have none."""
+    lone_wanted, lone_got = np.ones(len(wanted), bool), np.ones(len(got), bool)
+    units = np.maximum(slack, 1e-30)
+    # Closest pairs first, so that a row whose partner was dropped does not take its neighbour's.
+    for reach in (0.01, 0.1, 0.3, 1):
+        for row in np.flatnonzero(lone_wanted):
+            near = np.flatnonzero(lone_got & (np.abs(got[:, -1] - wanted[row, -1]) <= reach * units[-1]))
+            distances = (np.abs(got[near] - wanted[row]) / units).max(1, initial=0)
+            if distances.min(initial=2) <= reach:
+                lone_wanted[row] = lone_got[near[distances.argmin()]] = False
+    return wanted[~lone_wanted], np.concatenate([wanted[lone_wanted], got[lone_got]])
