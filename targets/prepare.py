@@ -60,10 +60,12 @@ class _Stage:
         self.reference = self.model
         self.prepared = Prepared(precision=settings.precision, typed=self.platform.strongly_typed)
         self.plan = None
+        self.judged: set[str] = set()
         if plan:
-            from converters.precision.apply import load_plan
+            from converters.precision.apply import load_plan, weighted_nodes
 
             self.plan = load_plan(plan)
+            self.judged = weighted_nodes(self.model.graph)
 
     def _record(self, **fields: object) -> None:
         self.prepared = self.prepared.model_copy(update=fields)
@@ -93,10 +95,11 @@ class _Stage:
     def apply_plan(self) -> None:
         if not self.plan:
             return
-        from converters.precision.apply import apply_plan, cache_text, top_up
+        from converters.precision.apply import apply_plan, cache_text, top_up, without_new_layers
 
         typed = self.prepared.typed
-        plan = top_up(self.plan, self.reference, self.interface, self.settings.data)
+        plan = without_new_layers(self.plan, self.model.graph, self.judged)
+        plan = top_up(plan, self.reference, self.interface, self.settings.data)
         coordinates = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels")
         self.plan = plan = plan.model_copy(update={"fp32": plan.fp32 | coordinates})
         if typed or plan.tuned or plan.form == "qdq":

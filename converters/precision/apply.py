@@ -19,12 +19,22 @@ from converters.precision.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import PLAN_FILE, Plan
 from converters.precision.simulation import simulated
 from converters.precision.structure import FLOAT, activations, infer_types, key, layers, name_of
-from converters.precision.topping import top_up
+from converters.precision.topping import top_up, weighted_nodes, without_new_layers
 from converters.precision.tuning import apply_tuning
 from converters.runtime import CannotRun
 from converters.samples.recorded import generated_samples
 
-__all__ = ["Plan", "apply_plan", "cache_text", "check_applied", "load_plan", "nvdla_table", "top_up"]
+__all__ = [
+    "Plan",
+    "apply_plan",
+    "cache_text",
+    "check_applied",
+    "load_plan",
+    "nvdla_table",
+    "top_up",
+    "weighted_nodes",
+    "without_new_layers",
+]
 
 LayerPrecisions = dict[str, Literal["fp32", "fp16"]]
 

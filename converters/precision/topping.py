@@ -1,4 +1,4 @@
-"""Ranges for tensors that the clean graph did not have."""
+"""Extends a plan to the tensors and layers that the clean graph did not have."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,11 +10,21 @@ from converters.precision.gather import gather
 from converters.precision.methods import METHODS, Distribution, Method, choose_range
 from converters.precision.placement import place
 from converters.precision.record import Plan
-from converters.precision.structure import infer_types, name_of
+from converters.precision.structure import WEIGHTED, infer_types, key, name_of, op
 from converters.precision.tuning import apply_tuning
 from converters.samples.dataset import open_samples
 
 _MOST_SAMPLES = 128
+
+
+def weighted_nodes(graph: ir.Graph) -> set[str]:
+    return {key(node) for node in graph if op(node) in WEIGHTED}
+
+
+def without_new_layers(plan: Plan, lowered: ir.Graph, judged: Collection[str]) -> Plan:
+    """What the accuracy budget never saw stays in float. `judged`: the clean graph's `weighted_nodes`."""
+    made = sorted(weighted_nodes(lowered).difference(judged))
+    return plan.model_copy(update={"in_float": dict.fromkeys(made, "lowering made it") | plan.in_float})
 
 
 def top_up(plan: Plan, runnable: ir.Model, interface: Interface, data: Path | None) -> Plan:

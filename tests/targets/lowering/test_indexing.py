@@ -9,7 +9,7 @@ import pytest
 from converters.errors import EngineryError
 from converters.graphs import load_graph
 from converters.precision.half import computing_nodes, simulate_fp16
-from converters.precision.structure import infer_types
+from converters.precision.structure import downstream, infer_types
 from converters.runtime import Session
 from converters.settings.shapes import Span
 from tests.converters.cleanup.graphs import build_engine
@@ -137,6 +137,24 @@ def test_an_fp16_build_samples_a_wide_image_at_the_right_place(tmp_path):
         return np.abs(Session(model).run(feeds)["y"] - expected).max()
 
     assert error(record.layer_precisions) < 0.005 < 0.5 < error({})
+
+
+@pytest.mark.parametrize("version", ["7.1", "8.5", "rtx"])
+def test_a_layer_that_lowering_made_stays_out_of_int8(version, tmp_path):
+    nodes = "c = Conv(x, v)  o = Conv(c, u)  d = DeformConv <pads=[1,1,1,1]> (c, w, o)  y = Conv(d, v)"
+    clean = saved(case(nodes, u=(18, 4, 1, 1), v=(4, 4, 1, 1), w=(4, 4, 3, 3)), tmp_path / "clean.onnx")
+    out, record, _ = in_low_precision(tmp_path, clean, platform(version), "int8")
+    graph = load_graph(out / "model.onnx").graph
+    *_, made, last = (node.inputs[0] for node in graph if node.op_type == "Conv")
+    if record.int8 == "cache":
+        scaled = {line.rpartition(":")[0] for line in (out / "calibration.cache").read_text().splitlines()}
+    else:
+        quantized = downstream(
+            [node.outputs[0] for node in graph if node.op_type == "DequantizeLinear"],
+            lambda node: node.op_type == "Cast",
+        )
+        scaled = {value.name for value in quantized}
+    assert last.name in scaled and made.name not in scaled
 
 
 def test_a_float16_source_is_sampled_with_float32_coordinates(tmp_path):
