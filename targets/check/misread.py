@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from converters.editing import constant_of, input_of
+from converters.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
+from targets.check.deconvolution import is_padded_otherwise
 from targets.check.operators import WRONG
 from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform
 
 _FIRST_UNREAD = "10.2"
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,20 @@ class Misreading:
     shows: Callable[[ir.Node], bool]
     cause: str
     before: str = _FIRST_UNREAD
+    since: str = "7.0"
+    fix: str = LOWERED
 
     def is_certain(self, platform: Platform, node: ir.Node) -> bool:
         return not platform.at_least(self.before) and self.is_possible(platform, node)
 
     def is_possible(self, platform: Platform, node: ir.Node) -> bool:
-        """A fault that 10.1 still has may be in any later parser."""
-        mended = self.before != _FIRST_UNREAD and platform.at_least(self.before)
-        return not mended and not node.domain and node.op_type in self.op_types and self.shows(node)
+        return self.concerns(platform, node) and self.shows(node)
+
+    def concerns(self, platform: Platform, node: ir.Node) -> bool:
+        """By operator and release alone. A fault that 10.1 still has may be in any later parser."""
+        if node.domain or node.op_type not in self.op_types or not platform.at_least(self.since):
+            return False
+        return self.before == _FIRST_UNREAD or not platform.at_least(self.before)
 
 
 def _has_negative_constant(node: ir.Node) -> bool:
@@ -44,6 +52,83 @@ def _has_no_axes(node: ir.Node) -> bool:
     axes = constant_of(node.inputs[1])
     return axes is not None and not axes.size
 
+
+def _rank(node: ir.Node, index: int = 0) -> int | None:
+    shape = required(node, index).shape
+    return None if shape is None else len(shape)
+
+
+def _flattens_at_an_edge(node: ir.Node) -> bool:
+    rank, axis = _rank(node), node.attributes.get_int("axis", 1)
+    return rank is not None and (axis == rank or (rank <= 2 and (rank, axis) not in ((2, 1), (2, -1))))
+
+
+def _squeezes_all(node: ir.Node) -> bool:
+    return "axes" not in node.attributes and input_of(node, 1) is None
+
+
+def _squeezes_all_of_dynamic(node: ir.Node) -> bool:
+    shape = required(node).shape
+    return _squeezes_all(node) and shape is not None and not shape.is_static()
+
+
+def _slices_backwards(node: ir.Node) -> bool:
+    """But for the reversal of a whole axis, which the parser knows by its bounds."""
+    starts, ends, steps = (constant_of(input_of(node, index)) for index in (1, 2, 4))
+    if starts is None or ends is None or steps is None:
+        return False
+    is_reversal = (starts == -1) & (ends <= INT32_MIN) & (steps == -1)
+    return bool(((steps < 0) & ~is_reversal).any())
+
+
+def _has_no_bias(node: ir.Node) -> bool:
+    return input_of(node, 2) is None and constant_of(node.inputs[1]) is not None
+
+
+def _is_not_fully_connected(node: ir.Node) -> bool:
+    """The parser makes that layer of any Gemm with constant weights, a flat bias or none, and no factors."""
+    given, weights, bias = node.attributes, constant_of(node.inputs[1]), constant_of(input_of(node, 2))
+    if weights is None or any(given.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
+        return False
+    if bias is None or bias.ndim != 1:
+        return _has_no_bias(node)
+    return bool(given.get_int("transA")) or len(bias) != weights.shape[0 if given.get_int("transB") else 1]
+
+
+def _multiplies_one_vector(node: ir.Node) -> bool:
+    ranks = [_rank(node, index) for index in (0, 1)]
+    return None not in ranks and ranks.count(1) == 1
+
+
+def _excess_at_the_end(node: ir.Node) -> list[int]:
+    pads = node.attributes.get_ints("pads", ())
+    return [end - begin for begin, end in zip(pads, pads[len(pads) // 2 :], strict=False)]
+
+
+def _is_lopsided_volume(node: ir.Node) -> bool:
+    pads, added = node.attributes.get_ints("pads", ()), node.attributes.get_ints("output_padding", (0, 0, 0))
+    axes = zip(pads, pads[3:], added, strict=False)
+    return len(pads) == 6 and any(begin != max(end - more, 0) for begin, end, more in axes)
+
+
+def _fills_with_an_integer(node: ir.Node) -> bool:
+    fill = constant_of(input_of(node, 2))
+    is_used = node.attributes.get_string("mode", "constant") == "constant"
+    return is_used and fill is not None and fill.dtype.kind in "iu" and bool(fill.any())
+
+
+def _keeps_signs(node: ir.Node) -> bool:
+    source = required(node).producer()
+    return node.attributes.get_int("p", 2) % 2 == 1 and not (source and source.op_type == "Abs")
+
+
+def _is_linear_and_asymmetric(node: ir.Node) -> bool:
+    modes = [node.attributes.get_string(name) for name in ("mode", "coordinate_transformation_mode")]
+    return modes == ["linear", "asymmetric"]
+
+
+_FIX_SIZES = "Give its input a fixed height and width, and `enginery build` rewrites it."
+_NAME_AXES = "Name its axes in the model: in PyTorch, `squeeze(dim)`."
 
 INDEX_FROM_THE_END = Misreading(
     ("Gather",), _has_negative_constant, f"does not count a negative index from the end, {WRONG}", "8.2"
@@ -70,7 +155,60 @@ GRID_MODE = Misreading(
     lambda node: node.attributes.get_string("mode") in ("linear", "cubic"),
     f"knows the modes by their names before opset 20, and takes any other for nearest, {WRONG}",
 )
-_ALL = (INDEX_FROM_THE_END, NO_AXES, CROPPING, KERNEL_SHAPE, UPPER, SAMPLING_RATIO, GRID_MODE)
+FLAT_EDGE = Misreading(
+    ("Flatten",), _flattens_at_an_edge, "skips a vector or a matrix, and takes no axis after the last", "8.4"
+)
+SQUEEZE_ALL = Misreading(("Squeeze",), _squeezes_all, "needs its axes", "7.2")
+SQUEEZE_DYNAMIC = Misreading(
+    ("Squeeze",), _squeezes_all_of_dynamic, "needs its axes where a size is dynamic", fix=_NAME_AXES
+)
+BACKWARDS = Misreading(("Slice",), _slices_backwards, "can miscount a negative step", "7.2")
+NO_BIAS = Misreading(("Gemm",), _has_no_bias, "needs a bias", "8.0")
+FULLY_CONNECTED = Misreading(
+    ("Gemm",), _is_not_fully_connected, "needs a bias for each output, and ignores `transA`", "8.2", "7.2"
+)
+VECTOR = Misreading(("MatMul",), _multiplies_one_vector, "takes a vector for a matrix of one row", "8.0")
+LOPSIDED_AVERAGE = Misreading(
+    ("AveragePool",),
+    lambda node: any(excess not in (0, 1) for excess in _excess_at_the_end(node)[:2]),
+    "needs as much padding at the end as at the start, or one more",
+    "8.5",
+)
+LOPSIDED_VOLUME = Misreading(
+    ("ConvTranspose",),
+    _is_lopsided_volume,
+    "needs equal padding at both ends of a volume, once `output_padding` is taken off",
+    "8.4",
+)
+LOPSIDED_DEFORMATION = Misreading(
+    ("DeformConv",),
+    lambda node: any(_excess_at_the_end(node)),
+    "needs equal padding at both ends",
+    fix=_FIX_SIZES,
+)
+IMPLIED_PADDING = Misreading(
+    ("ConvTranspose",),
+    is_padded_otherwise,
+    f"derives other padding than ONNX does from `output_shape` or `auto_pad`, {WRONG}",
+    fix=_FIX_SIZES,
+)
+INTEGER_FILL = Misreading(
+    ("Pad",), _fills_with_an_integer, f"reads an integer's bits as a float, {WRONG}", "8.4", "8.2"
+)
+ODD_POWER = Misreading(("GlobalLpPool",), _keeps_signs, f"takes no absolute value, {WRONG}")
+ASYMMETRIC = Misreading(
+    ("Resize",),
+    _is_linear_and_asymmetric,
+    f"aligns the corners in place of linear with asymmetric, {WRONG}",
+    "8.0",
+    "7.1",
+    _FIX_SIZES,
+)
+_ALL = (
+    *(INDEX_FROM_THE_END, NO_AXES, CROPPING, KERNEL_SHAPE, UPPER, SAMPLING_RATIO, GRID_MODE, FLAT_EDGE),
+    *(SQUEEZE_ALL, SQUEEZE_DYNAMIC, BACKWARDS, NO_BIAS, FULLY_CONNECTED, VECTOR, LOPSIDED_AVERAGE),
+    *(LOPSIDED_VOLUME, LOPSIDED_DEFORMATION, IMPLIED_PADDING, INTEGER_FILL, ODD_POWER, ASYMMETRIC),
+)
 
 
 def misread_nodes(subject: Subject) -> Iterator[Blocker]:
@@ -78,4 +216,4 @@ def misread_nodes(subject: Subject) -> Iterator[Blocker]:
         for each in _ALL:
             if node.op_type in subject.operators and each.is_certain(subject.platform, node):
                 cause = f"{subject.platform.title}'s {node.op_type} {each.cause}."
-                yield fault(node, "misread", cause, LOWERED)
+                yield fault(node, "misread", cause, each.fix)

@@ -23,7 +23,7 @@ from targets.check.shapes import (
     shapes_from_data,
     shapes_from_floats,
 )
-from targets.check.special_cases import special_cases
+from targets.check.special_cases import special_cases, uneven_resizes
 from targets.check.subject import Sizes, Subject
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
@@ -35,6 +35,7 @@ _RULES = (
     missing_operators,
     broken_restrictions,
     special_cases,
+    uneven_resizes,
     misread_nodes,
     element_types,
     misfits,

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.detection.rules import TOPK_LIMIT
 from converters.editing import constant_of, input_of
 from targets.check.blocker import Blocker
-from targets.check.subject import LOWERED, Subject, fault
+from targets.check.subject import LOWERED, Subject, fault, label
 from targets.platform import Platform
 
 Found = Iterator[tuple[str, str, str]]
@@ -53,6 +53,39 @@ def resize_mode_refused(platform: Platform, node: ir.Node) -> str | None:
     else:
         taken = transform == "asymmetric"
     return None if taken else f"{mode} with {transform}" + (f" and {rounding}" if mode == "nearest" else "")
+
+
+def fractional_scales(node: ir.Node) -> dict[int, float]:
+    """By axis, the scales that can give a size that is not whole.
+
+    ONNX places the new pixels by the scale. NvInfer.h, up to 11.1, places them by the ratio of the two sizes.
+    """
+    scales, given = constant_of(input_of(node, 2)), node.attributes
+    if scales is None or given.get_string("coordinate_transformation_mode") == "align_corners":
+        return {}
+    axes = given.get_ints("axes") or range(scales.size)
+    return {axis: scale for axis, scale in zip(axes, scales.tolist(), strict=False) if scale % 1}
+
+
+def is_whole(size: int, scale: float) -> bool:
+    """Within the rounding of a float32 scale."""
+    return abs(size * scale - round(size * scale)) < 1e-3
+
+
+def uneven_resizes(subject: Subject) -> Iterator[Blocker]:
+    cause = "Resize's scale can give a size that is not whole, and TensorRT may then shift the pixels."
+    fix = (
+        "Resize to sizes: in PyTorch, with `recompute_scale_factor=True`. "
+        "At a fixed height and width, `enginery build` rewrites it."
+    )
+    for node in subject.nodes:
+        if node.op_type != "Resize" or not (scales := fractional_scales(node)):
+            continue
+        low, high = (each.input(node, 0).shape for each in (subject.smallest, subject.largest))
+        if not low or not high:
+            continue
+        if any(low[axis] != high[axis] or not is_whole(low[axis] or 0, by) for axis, by in scales.items()):
+            yield Blocker(label(node), cause, fix, "warning", "attribute")
 
 
 def _resize(subject: Subject, node: ir.Node) -> Found:

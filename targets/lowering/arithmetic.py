@@ -134,6 +134,14 @@ def _integer_bounds(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
+def _integer_sign_change(build: Builder, node: ir.Node) -> Results:
+    (x,) = operands(node, 1)
+    if not _is_integer(x):
+        return None
+    negated = build.op("Sub", like(x, 0), x)
+    return [negated if node.op_type == "Neg" else build.op("Max", x, negated)]
+
+
 def _through_integers(build: Builder, node: ir.Node) -> Results:
     """Older parsers move no booleans about, so they travel as int32."""
     if (data := node.inputs[-1 if node.op_type == "Where" else 0]) is None or data.dtype != T.BOOL:
@@ -195,6 +203,10 @@ def _bounds_integers(goal: Goal, node: ir.Node) -> bool:
     return (node.op_type == "Relu" or goal.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
 
 
+def _signs_integers(goal: Goal, node: ir.Node) -> bool:
+    return not goal.platform.at_least("8.0") and _may_be(node, 0, T.INT32, T.INT64)
+
+
 def _has_integer_exponent(goal: Goal, node: ir.Node) -> bool:
     return not goal.platform.at_least("10.8") and _may_be(node, 1, T.INT32, T.INT64)
 
@@ -225,6 +237,7 @@ REWRITES = (
     Rewrite(("CastLike",), _cast_like),
     Rewrite(("Pow",), _float_power, _has_integer_exponent, "Pow's integer exponent as a float"),
     Rewrite(("Clip", "Max", "Min", "Relu"), _integer_bounds, _bounds_integers, "{op} of integers as Where"),
+    Rewrite(("Abs", "Neg"), _integer_sign_change, _signs_integers, "{op} of integers by subtraction"),
     Rewrite(("Range",), _integer_range, _may_size_by_floats, "Range of floats as one of integers"),
     Rewrite(("Cast",), _settled_size, _may_size_by_floats, "a size computed in floats as a constant"),
     Rewrite(_MOVERS, _through_integers, _moves_booleans, "{op} of booleans through int32"),

@@ -3,19 +3,19 @@
 Most of these would build without a word, and compute something else.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of
+from converters.editing import Builder, constant_of, input_of
 from targets.check import misread
+from targets.check.misread import INT32_MAX, INT32_MIN
 from targets.check.special_cases import misses_allow_zero
+from targets.lowering.annotation import traced_shapes
 from targets.lowering.definitions import defaults_of
-from targets.lowering.indices import sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, operands, settings_of
-
-_INT32_MAX = 2**31 - 1
+from targets.lowering.indices import product, reshaped, sizes_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
 
 
 def _lacks_shape_range(goal: Goal, node: ir.Node) -> bool:
@@ -23,8 +23,8 @@ def _lacks_shape_range(goal: Goal, node: ir.Node) -> bool:
 
 
 def _shape_then_slice(build: Builder, node: ir.Node) -> Results:
-    start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", _INT32_MAX)
-    return [build.slice(build.op("Shape", node.inputs[0]), 0, start, min(end, _INT32_MAX))]
+    start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", INT32_MAX)
+    return [build.slice(build.op("Shape", node.inputs[0]), 0, start, min(end, INT32_MAX))]
 
 
 def _largest_of_negatives(build: Builder, node: ir.Node) -> Results:
@@ -76,13 +76,90 @@ def _with_default_mode(build: Builder, node: ir.Node) -> Results:
     return [build.op("GridSample", *node.inputs, **settings_of(node, "mode"))]
 
 
-def _risks(misreading: misread.Misreading) -> Callable[[Goal, ir.Node], bool]:
-    return lambda goal, node: misreading.is_possible(goal.platform, node)
+def _as_matrix(build: Builder, node: ir.Node) -> Results:
+    (x,) = operands(node, 1)
+    sizes, axis = sizes_of(build, x), node.attributes.get_int("axis", 1)
+    return [reshaped(build, x, [product(build, sizes[:axis]), product(build, sizes[axis:])])]
+
+
+def _with_axes(build: Builder, node: ir.Node) -> Results:
+    """Only where the same axes have size 1 at every size of the inputs."""
+    (x,) = operands(node, 1)
+    found = {tuple(axis for axis, size in enumerate(shape) if size == 1) for shape in traced_shapes(x)}
+    if len(found) != 1:
+        return None
+    (axes,) = found
+    return [build.along("Squeeze", x, axes) if axes else build.op("Identity", x)]
+
+
+def _reversed_then_forwards(build: Builder, node: ir.Node) -> Results:
+    """Place `i` of an axis is place `-1 - i` of its reversal, whichever end it is counted from."""
+    starts, ends, axes, steps = (np.asarray(constant_of(input_of(node, index))) for index in range(1, 5))
+    if node.inputs[3] is None:
+        axes = np.arange(len(steps))
+    elif not axes.ndim:
+        return None
+    back = steps < 0
+    whole = [[each] * int(back.sum()) for each in (-1, INT32_MIN, -1)]
+    turned = build.op("Slice", node.inputs[0], *whole[:2], axes[back].tolist(), whole[2])
+    bounds = (np.where(back, -1 - each, each).clip(INT32_MIN, INT32_MAX) for each in (starts, ends))
+    return [build.op("Slice", turned, *(each.tolist() for each in (*bounds, axes, np.abs(steps))))]
+
+
+def _fully_connected(build: Builder, node: ir.Node) -> Results:
+    x, weights = operands(node, 2)
+    matrix, bias = np.asarray(constant_of(weights)), input_of(node, 2)
+    row = np.zeros(matrix.shape[0 if node.attributes.get_int("transB") else 1], matrix.dtype)
+    given = row if bias is None else constant_of(bias)
+    whole = row + given if given is not None and given.ndim == 1 else bias
+    if node.attributes.get_int("transA"):
+        x = build.op("Transpose", x, perm=[1, 0])
+    return [build.op("Gemm", x, weights, whole, **settings_of(node, "transA"))]
+
+
+def _product_of_matrices(build: Builder, node: ir.Node) -> Results:
+    left, right = operands(node, 2)
+    rank = max(len(fixed_sizes(each)) for each in (left, right))
+    if len(fixed_sizes(left)) == 1:
+        left, added = build.along("Unsqueeze", left, [0]), rank - 2
+    else:
+        right, added = build.along("Unsqueeze", right, [1]), rank - 1
+    return [build.along("Squeeze", build.op("MatMul", left, right), [added])]
+
+
+def _of_magnitudes(build: Builder, node: ir.Node) -> Results:
+    return [build.op(node.op_type, build.op("Abs", node.inputs[0]), **settings_of(node))]
+
+
+def _shifted_log_sum_exp(build: Builder, node: ir.Node) -> Results:
+    """The parser takes Exp of the values as they are, which overflows above 88."""
+    (x,), axes, settings = operands(node, 1), node.inputs[1:], settings_of(node)
+    if x.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        return None
+    largest = np.finfo(x.dtype.numpy()).max
+
+    def peak(**changed: int) -> ir.Value:
+        # Finite, since a row that is masked throughout would otherwise give NaN.
+        found = build.op("ReduceMax", x, *axes, **settings | changed)
+        return build.op("Clip", found, like(x, -largest), like(x, largest))
+
+    powers = build.op("Exp", build.op("Sub", x, peak(keepdims=1)))
+    return [build.op("Add", build.op("ReduceLogSum", powers, *axes, **settings), peak())]
+
+
+def _always(goal: Goal, node: ir.Node) -> bool:
+    return not node.domain
 
 
 def _names_linear_anew(goal: Goal, node: ir.Node) -> bool:
     is_linear = node.attributes.get_string("mode") == "linear"
     return is_linear and misread.GRID_MODE.is_possible(goal.platform, node)
+
+
+def _needs_axes(goal: Goal, node: ir.Node) -> bool:
+    shape = operands(node, 1)[0].shape
+    is_read = goal.platform.at_least("7.2") and shape is not None and shape.is_static()
+    return misread.SQUEEZE_ALL.shows(node) and not is_read
 
 
 def _needs_allow_zero(goal: Goal, node: ir.Node) -> bool:
@@ -95,13 +172,23 @@ REWRITES = (
     Rewrite(("Shape",), _shape_then_slice, _lacks_shape_range, "Shape's start and end as a Slice"),
     Rewrite(("TopK",), _largest_of_negatives, Goal.refuses_attribute, "TopK's smallest as the largest of -x"),
     Rewrite(("Constant",), _tensor_constant, Goal.refuses_attribute, "Constant's integers as a tensor"),
-    Rewrite(
-        None, _counted_from_the_start, _risks(misread.INDEX_FROM_THE_END), "Gather counts from the start"
+    mending(misread.INDEX_FROM_THE_END, _counted_from_the_start, "Gather counts from the start"),
+    mending(
+        replace(misread.NO_AXES, op_types=("ReduceSum",)),
+        _sum_without_axes,
+        "ReduceSum without its empty axes",
     ),
-    Rewrite(("ReduceSum",), _sum_without_axes, _risks(misread.NO_AXES), "ReduceSum without its empty axes"),
-    Rewrite(None, _with_kernel_shape, _risks(misread.KERNEL_SHAPE), "Conv's kernel_shape written out"),
-    Rewrite(None, _with_defaults, _risks(misread.UPPER), _DEFAULTS),
-    Rewrite(None, _with_defaults, _risks(misread.SAMPLING_RATIO), _DEFAULTS),
+    mending(misread.KERNEL_SHAPE, _with_kernel_shape, "Conv's kernel_shape written out"),
+    mending(misread.UPPER, _with_defaults, _DEFAULTS),
+    mending(misread.SAMPLING_RATIO, _with_defaults, _DEFAULTS),
+    mending(misread.FLAT_EDGE, _as_matrix, "Flatten as Reshape", by_shape=True),
+    Rewrite(("Squeeze",), _with_axes, _needs_axes, "Squeeze's axes written out"),
+    mending(misread.BACKWARDS, _reversed_then_forwards, "Slice's negative step as a reversal"),
+    mending(misread.NO_BIAS, _fully_connected, "Gemm with a bias of zeros"),
+    mending(misread.FULLY_CONNECTED, _fully_connected, "Gemm with a bias for each output, and no transA"),
+    mending(misread.VECTOR, _product_of_matrices, "MatMul's vector as a matrix", by_shape=True),
+    mending(misread.ODD_POWER, _of_magnitudes, "GlobalLpPool's absolute value written out"),
+    Rewrite(("ReduceLogSumExp",), _shifted_log_sum_exp, _always, "ReduceLogSumExp less its largest value"),
     Rewrite(("Reshape",), _with_defaults, _needs_allow_zero, _DEFAULTS),
     Rewrite(("GridSample",), _with_default_mode, _names_linear_anew, "GridSample's mode left to its default"),
 )

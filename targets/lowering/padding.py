@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of
-from targets.check.misread import CROPPING
+from targets.check.misread import CROPPING, INT32_MAX, INTEGER_FILL
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
 
 
 def _gathered(build: Builder, node: ir.Node) -> Results:
@@ -81,23 +81,21 @@ def _cropped_apart(build: Builder, node: ir.Node) -> Results:
     if by_axis is None:
         return None
     for axis, (before, after) in by_axis.items():
-        result = _cropped(build, result, axis, before, after)
+        result = cropped(build, result, axis, before, after)
     pads = np.maximum(np.asarray(constant_of(amounts)), 0)
     return [build.op("Pad", result, pads, *node.inputs[2:], **settings_of(node)) if pads.any() else result]
 
 
-def _cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int) -> ir.Value:
+def cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int) -> ir.Value:
+    """What the negative ones of these amounts leave."""
     if before >= 0 and after >= 0:
         return value
-    return build.slice(value, axis, max(-before, 0), after if after < 0 else 2**31 - 1)
-
-
-def _crops(goal: Goal, node: ir.Node) -> bool:
-    return CROPPING.is_possible(goal.platform, node)
+    return build.slice(value, axis, max(-before, 0), after if after < 0 else INT32_MAX)
 
 
 REWRITES = (
-    Rewrite(("Pad",), _cropped_apart, _crops, "Pad's negative amounts as Slice"),
+    mending(CROPPING, _cropped_apart, "Pad's negative amounts as Slice"),
     Rewrite(("Pad",), _gathered, Goal.refuses_attribute, "Pad's mode as Gather"),
     Rewrite(("Pad",), _joined, _fill_refused, "Pad as Concat"),
+    mending(INTEGER_FILL, _joined, "Pad as Concat"),
 )

@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
+from targets.check.misread import LOPSIDED_AVERAGE
+from targets.lowering.indices import shape_of, sizes_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
 
 
 def _end_padding(size: int | None, window: int, stride: int, begin: int, end: int) -> int:
@@ -68,6 +70,24 @@ def _from_slices(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
+def _padded_apart(build: Builder, node: ir.Node) -> Results:
+    """Unless the padding counts, each average is divided by the share of its window that is image."""
+    (x,) = operands(node, 1)
+    pads, sizes = list(node.attributes["pads"].as_ints()), sizes_of(build, x)
+    count = len(pads) // 2
+
+    def averaged(value: ir.Value) -> ir.Value:
+        padded = build.op("Pad", value, [0, 0, *pads[:count], 0, 0, *pads[count:]])
+        return build.op("AveragePool", padded, **settings_of(node, "pads"))
+
+    if node.attributes.get_int("count_include_pad"):
+        return [averaged(x)]
+    if not sizes:
+        return None
+    ones = build.op("Expand", like(x, 1), shape_of(build, [1, 1, *sizes[2:]]))
+    return [build.op("Div", averaged(x), averaged(ones))]
+
+
 def _is_dilated(goal: Goal, node: ir.Node) -> bool:
     return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
 
@@ -85,4 +105,5 @@ REWRITES = (
         "lower_pooling",
     ),
     Rewrite(("MaxPool",), _from_slices, _is_dilated, "a dilated MaxPool as slices", "lower_pooling"),
+    mending(LOPSIDED_AVERAGE, _padded_apart, "AveragePool's uneven padding as a Pad"),
 )

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of
+from targets.check.misread import LOPSIDED_DEFORMATION
 from targets.lowering.indices import counting, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, fixed_sizes, operands
+from targets.lowering.rewrite import Results, Rewrite, fixed_sizes, mending, operands
 from targets.lowering.sampling import as_float, sampled
 
 
@@ -87,4 +88,8 @@ def _deform_conv(build: Builder, node: ir.Node) -> Results:
     ]
 
 
-REWRITES = (Rewrite(("RoiAlign",), _roi_align), Rewrite(("DeformConv",), _deform_conv))
+REWRITES = (
+    Rewrite(("RoiAlign",), _roi_align),
+    Rewrite(("DeformConv",), _deform_conv),
+    mending(LOPSIDED_DEFORMATION, _deform_conv, "{op} as plain operators"),
+)

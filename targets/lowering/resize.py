@@ -1,4 +1,4 @@
-"""A Resize in a mode that the release lacks.
+"""A Resize in a mode that the release lacks, or by a scale that gives no whole size.
 
 Along each axis, every mode is a fixed linear map. ONNX Runtime is asked for that map by resizing an identity
 matrix, so no mode is implemented a second time here. A map that only picks pixels becomes a Gather, or a
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of
-from targets.check.special_cases import resize_mode_refused
+from targets.check.special_cases import fractional_scales, is_whole, resize_mode_refused
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
 
 _PLAIN = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -109,6 +109,17 @@ def _refused(goal: Goal, node: ir.Node) -> bool:
     return not goal.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
 
 
+def _uneven_as_maps(build: Builder, node: ir.Node) -> Results:
+    sizes = fixed_sizes(operands(node, 1)[0])
+    if not sizes or all(is_whole(sizes[axis] or 0, scale) for axis, scale in fractional_scales(node).items()):
+        return None
+    return _as_maps(build, node)
+
+
+def _may_be_uneven(goal: Goal, node: ir.Node) -> bool:
+    return bool(fractional_scales(node))
+
+
 def _on_all_axes(build: Builder, node: ir.Node) -> Results:
     (x,) = operands(node, 1)
     axes, rank = node.attributes["axes"].as_ints(), len(fixed_sizes(x))
@@ -135,5 +146,8 @@ def _names_axes(goal: Goal, node: ir.Node) -> bool:
 
 REWRITES = (
     Rewrite(("Resize",), _as_maps, _refused, "Resize in a form that the release has", "lower_resize"),
+    Rewrite(
+        ("Resize",), _uneven_as_maps, _may_be_uneven, "Resize to a size that is not whole", "lower_resize"
+    ),
     Rewrite(("Resize",), _on_all_axes, _names_axes, "Resize's `axes` written out", "lower_resize"),
 )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from converters.editing import Builder, replace_value
 from converters.findings import Repair
 from targets.catalogue.operators import operators_of
+from targets.check.misread import Misreading
 from targets.check.operators import refused_attribute
 from targets.check.subject import Sizes, label
 from targets.lowering.annotation import annotate
@@ -53,6 +54,27 @@ class Rewrite:
 
     def fits(self, goal: Goal, node: ir.Node) -> bool:
         return (self.op_types is None or node.op_type in self.op_types) and self.wanted(goal, node)
+
+
+def mending(
+    misreading: Misreading,
+    replace: Callable[[Builder, ir.Node], Results],
+    detail: str,
+    by_shape: bool = False,
+) -> Rewrite:
+    """`by_shape`: the fault shows in the inputs' shapes, which only tracing may find."""
+
+    def wanted(goal: Goal, node: ir.Node) -> bool:
+        if not misreading.concerns(goal.platform, node):
+            return False
+        return misreading.shows(node) or (
+            by_shape and any(each and each.shape is None for each in node.inputs)
+        )
+
+    def if_shown(build: Builder, node: ir.Node) -> Results:
+        return replace(build, node) if misreading.shows(node) else None
+
+    return Rewrite(misreading.op_types, if_shown, wanted, detail)
 
 
 def apply_rewrites(model: ir.Model, goal: Goal, rewrites: Sequence[Rewrite]) -> list[Repair]:

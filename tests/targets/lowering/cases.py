@@ -159,10 +159,75 @@ def indexing():
     }
 
 
+def deconvolution(attributes, size, inputs=IMAGE):
+    kernel = (4, 4, *[3] * (inputs.count(",") - 1))
+    return case(
+        f"y = ConvTranspose <{attributes}> (x, w, b)", inputs, f"float[batch,4,{size}]", w=kernel, b=(4,)
+    )
+
+
+def misread():
+    """Each with the last release whose parser is known to misread or refuse it."""
+    rows, halved = "float[batch,8]", "strides=[2,2], "
+    bounds = {"s": [2**63 - 1, 1, -2], "e": [-99, 6, -(2**63)], "a": [1, 2, -1], "k": [-1, 2, -2]}
+    return {
+        "flatten_matrix": ("8.2", case("y = Flatten <axis=0> (x)", rows, "float[1,n]")),
+        "flatten_after_last": ("8.2", case("r = Relu(x)  y = Flatten <axis=4> (r)", output="float[n,1]")),
+        "squeeze_all": ("7.1", case("y = Squeeze(x)", "float[1,4,1,8]", "float[4,8]")),
+        "slice_backwards": (
+            "7.1",
+            case(
+                "y = Slice(x, s, e, a, k)",
+                output="float[batch,4,3,4]",
+                **{name: np.array(each) for name, each in bounds.items()},
+            ),
+        ),
+        "gemm_unbiased": ("8.0", case("y = Gemm <transB=1> (x, w)", rows, "float[batch,3]", w=(3, 8))),
+        "gemm_transposed": (
+            "8.0",
+            case("t = Transpose(x)  y = Gemm <transA=1> (t, w, b)", rows, "float[batch,3]", w=(8, 3), b=(1,)),
+        ),
+        "times_vector": ("7.2", case("y = MatMul(x, w)", TOKENS, "float[batch,5]", w=(8,))),
+        "vector_times": ("7.2", case("y = MatMul(w, x)", "float[5,8]", "float[8]", w=(5,))),
+        "average_pool_lopsided": (
+            "8.4",
+            case("y = AveragePool <kernel_shape=[3,3], pads=[1,0,0,2]> (x)", output="float[batch,4,6,8]"),
+        ),
+        "volume_doubled": (
+            "8.2",
+            deconvolution(
+                "strides=[2,2,2], pads=[1,1,1,1,1,0], output_padding=[1,1,1]", "4,6,7", "float[batch,4,2,3,3]"
+            ),
+        ),
+        "deconvolution_to_shape": ("10.1", deconvolution(halved + "output_shape=[14,15]", "14,15")),
+        "deconvolution_same_to_shape": (
+            "10.1",
+            deconvolution(halved + 'auto_pad="SAME_UPPER", output_shape=[13,16]', "13,16"),
+        ),
+        "deconvolution_valid_padded": (
+            "10.1",
+            deconvolution(halved + 'auto_pad="VALID", output_padding=[1,0]', "16,17"),
+        ),
+        "pad_integers": (
+            "8.2",
+            case(
+                "i = Cast <to=6> (x)  j = Pad(i, p, v)  y = Cast <to=1> (j)",
+                rows,
+                "float[batch,11]",
+                "int64[4] p = {0,1,0,2}, int32 v = {-1}",
+            ),
+        ),
+        "global_l1_pool": ("10.1", case("y = GlobalLpPool <p=1> (x)", output="float[batch,4,1,1]")),
+        "resize_asymmetric": ("7.2", resize('mode="linear", coordinate_transformation_mode="asymmetric"')),
+        "integer_signs": ("7.2", integers("a = Abs(i)  n = Neg(a)  j = Add(n, two)", "int32 two = {2}")),
+    }
+
+
 def operators():
     transform = "coordinate_transformation_mode"
     heads = {"w": (8, 24), "b": (24,)}
-    return indexing() | {
+    others = indexing() | {name: model for name, (_, model) in misread().items()}
+    return others | {
         "gelu": case("y = Gelu(x)"),
         "gelu_tanh": case('y = Gelu <approximate="tanh"> (x)'),
         "hard_swish": case("s = Mul(x, six)  y = HardSwish(s)", constants="float six = {6}"),
@@ -219,7 +284,10 @@ def operators():
             b=(8,),
         ),
         "ms_attention": case(
-            f"y = {MS}Attention <num_heads=2> (x, w, b, m)", f"{TOKENS} x, int32[batch,5] m", TOKENS, **heads
+            f"y = {MS}Attention <num_heads=2> (x, w, b, m)",
+            f"{TOKENS} x, int32[batch,5] m",
+            TOKENS,
+            **heads,
         ),
         "ms_multi_head": case(f"y = {MS}MultiHeadAttention <num_heads=2> (x, x, x, b)", TOKENS, b=(24,)),
         "or_equal": masked("m = GreaterOrEqual(x, half)"),
@@ -238,7 +306,8 @@ def operators():
         "integer_relu": integers("k = Relu(i)  j = Add(k, two)", "int32 two = {2}"),
         "integer_power": case("y = Pow(x, three)", constants="int64 three = {3}"),
         "gather_elements": case(
-            "t, i = TopK <axis=3> (x, k)  y = GatherElements <axis=3> (x, i)", constants="int64[1] k = {8}"
+            "t, i = TopK <axis=3> (x, k)  y = GatherElements <axis=3> (x, i)",
+            constants="int64[1] k = {8}",
         ),
         "one_hot": case(
             "i = ArgMax <axis=1, keepdims=0> (x)  y = OneHot <axis=1> (i, four, v)",
@@ -272,6 +341,7 @@ def operators():
         "average_pool_exclusive": pool(
             "AveragePool", "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]", "4,5"
         ),
+        "average_pool_far_overhang": pool("AveragePool", "kernel_shape=[3,3], strides=[3,3]", "3,3"),
         "pool_dilated": case(
             "y = MaxPool <kernel_shape=[2,3], dilations=[2,2], strides=[2,1], pads=[1,1,1,1]> (x)",
             output="float[batch,4,4,6]",
@@ -282,11 +352,21 @@ def operators():
         "resize_cubic": resize('mode="cubic"'),
         "resize_antialias": resize('mode="linear", antialias=1', "3,4", by_sizes=True),
         "resize_symmetric": resize(f'mode="linear", {transform}="half_pixel_symmetric"', "14,12"),
+        "resize_not_whole": case(
+            'y = Resize <mode="linear"> (x, , s)',
+            output="float[batch,4,3,12]",
+            constants="float[4] s = {1, 1, 0.5, 1.5}",
+        ),
         "softmax_channels": case("y = Softmax <axis=1> (x)"),
         "softmax_last": case("y = LogSoftmax(x)"),
         "reductions": case(
             "m = ReduceMean(x, a)  s = ReduceSum(x, a)  t = ReduceMax(x, a)  y = Sum(x, m, s, t)",
             constants="int64[2] a = {1, -1}",
+        ),
+        "log_sum_exp": case(
+            "b = Mul(x, many)  y = ReduceLogSumExp <keepdims=0> (b, a)",
+            output="float[batch,7,8]",
+            constants="float many = {500}, int64[1] a = {1}",
         ),
         "reduction_of_nothing": case("y = ReduceSum <noop_with_empty_axes=1> (x)"),
         "squeeze": case("u = Unsqueeze(x, a)  r = Relu(u)  y = Squeeze(r, a)", constants="int64[1] a = {2}"),
@@ -312,7 +392,8 @@ def operators():
             "y = Gather <axis=1> (x, i)", output="float[batch,7,8]", constants="int64 i = {-1}"
         ),
         "gather_last_size": case(
-            "s = Shape(x)  n = Gather(s, i)  f = Cast <to=1> (n)  y = Mul(x, f)", constants="int64 i = {-2}"
+            "s = Shape(x)  n = Gather(s, i)  f = Cast <to=1> (n)  y = Mul(x, f)",
+            constants="int64 i = {-2}",
         ),
         "pad_crops": case(
             'y = Pad <mode="reflect"> (x, p)',

@@ -70,7 +70,6 @@ def test_the_real_builder_takes_what_it_refused(name, tmp_path):
         ("slice_assignment", "ScatterND", "8.0", "8.2"),
         ("grid_sample", "GridSample", "8.4", "8.5"),
         ("roi_align", "RoiAlign", "8.4", "8.5"),
-        ("deform_conv", "DeformConv", "10.0", "10.1"),
         ("pad_filled", "Pad", "8.0", "8.2"),
     ],
 )

@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 
 from converters.editing import constant_of
+from converters.errors import EngineryError
 from converters.graphs import load_graph
 from converters.interface import Interface
 from converters.precision.plan import plan_precision
+from converters.runtime import Session
 from converters.settings.precision import PlanSettings, Scheme
 from converters.settings.shapes import Span
+from targets.check.report import check_graph
 from targets.prepare import prepare_target
-from targets.settings.graph import PrepareSettings
+from targets.settings.graph import GraphOptions, PrepareSettings
 from tests.targets.graphs import platform, prepared, saved
-from tests.targets.lowering.cases import case, operators
+from tests.targets.lowering.cases import case, deconvolution, misread, operators, resize
 
 HALF = "float16[batch,4,7,8]"
 
@@ -33,6 +36,96 @@ def only(op_type, folder, model, version, **more):
 def test_an_attribute_is_kept_only_where_it_is_read(name, op_type, attribute, misreading, reading, tmp_path):
     assert attribute not in only(op_type, tmp_path / "old", operators()[name], misreading).attributes
     assert attribute in only(op_type, tmp_path / "new", operators()[name], reading).attributes
+
+
+def faults(path, version):
+    found = check_graph(path, platform(version), GraphOptions(), "fp32")
+    return [each for each in found if each.rule != "opset"]
+
+
+@pytest.mark.parametrize("name", misread())
+def test_what_a_parser_misreads_is_named_and_then_rewritten(name, tmp_path):
+    version, model = misread()[name]
+    clean, out, _ = prepared(tmp_path, model, version)
+    if name != "flatten_after_last":  # its file has no shapes for the check to see the fault by
+        assert [each for each in faults(clean, version) if each.severity == "error"]
+    assert not faults(out / "model.onnx", version)
+    assert not faults(clean, {"10.1": "rtx"}.get(version, "8.5"))
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "version"),
+    [
+        ("LRN <size=17> (x)", "float[1,4,7,8]", "8.5"),
+        ("InstanceNormalization(x, w, w)", "float[1,4,2,7,8]", "7.1"),
+    ],
+)
+def test_what_cannot_be_rewritten_is_refused(node, inputs, version, tmp_path):
+    with pytest.raises(EngineryError, match=r"takes .*, not (17|5)"):
+        prepared(tmp_path, case(f"y = {node}", inputs, w=(4,)), version)
+
+
+def test_an_odd_pixel_is_cut_off_the_start_of_a_deconvolution(tmp_path):
+    node = only("ConvTranspose", tmp_path, misread()["deconvolution_to_shape"][1], "rtx")
+    assert list(node.attributes["pads"].value) == [1, 1, 0, 1] and "output_shape" not in node.attributes
+
+
+@pytest.mark.parametrize(
+    "attributes", ["output_shape=[13,15]", 'auto_pad="SAME_UPPER", output_shape=[14,16]']
+)
+def test_a_deconvolution_that_is_read_rightly_is_left(attributes, tmp_path):
+    assert not prepared(tmp_path, deconvolution(f"strides=[2,2], {attributes}", "h,w"), "10.1")[2].repairs
+
+
+def test_rounding_up_leaves_no_padding_that_the_parser_refuses(tmp_path):
+    model = operators()["average_pool_far_overhang"]
+    assert "pads" not in only("AveragePool", tmp_path, model, "8.2").attributes
+
+
+def test_only_a_resize_to_no_whole_size_is_rewritten(tmp_path):
+    assert only("MatMul", tmp_path / "uneven", operators()["resize_not_whole"], "10.3")
+    assert not prepared(tmp_path / "whole", resize('mode="linear"', "7,12"), "10.3")[2].repairs
+
+
+def test_a_resize_that_cannot_be_rewritten_is_named(tmp_path):
+    def dynamic(folder, version, attributes, scale):
+        nodes, scales = (
+            f'y = Resize <mode="linear"{attributes}> (x, , s)',
+            f"float[4] s = {{1, 1, 1, {scale}}}",
+        )
+        model = case(nodes, "float[batch,4,7,side]", "float[batch,4,7,w]", scales)
+        return prepared(tmp_path / folder, model, version, axes={"side": Span(min=4, max=8)})[2]
+
+    assert "may then shift the pixels" in dynamic("halved", "10.3", "", 0.5).warnings[0]
+    assert not dynamic("doubled", "10.3", "", 2).warnings
+    with pytest.raises(EngineryError, match="aligns the corners"):
+        dynamic("asymmetric", "7.1", ', coordinate_transformation_mode="asymmetric"', 2)
+
+
+def test_a_squeeze_gets_its_axes_unless_a_dynamic_one_can_be_1(tmp_path):
+    def squeezed(least):
+        model = case("y = Squeeze(x)", "float[1,n,1]", "float[n]")
+        return only("Squeeze", tmp_path / str(least), model, "8.5", axes={"n": Span(min=least, max=5)})
+
+    assert constant_of(squeezed(2).inputs[1]).tolist() == [0, 2]
+    with pytest.raises(EngineryError, match="needs its axes"):
+        squeezed(1)
+
+
+def test_a_deformable_convolution_is_kept_only_with_equal_padding(tmp_path):
+    nodes = "o = Conv(x, u)  y = DeformConv <pads=[1,1,1,1]> (x, w, o)"
+    even = case(nodes, u=(18, 4, 1, 1), w=(4, 4, 3, 3))
+    assert only("DeformConv", tmp_path / "even", even, "10.1")
+    assert only("Gather", tmp_path / "uneven", operators()["deform_conv"], "10.1")
+
+
+def test_log_sum_exp_is_spelled_out_and_survives_large_and_masked_rows(tmp_path):
+    model = case("y = ReduceLogSumExp <axes=[1], keepdims=0> (x)", "float[batch,2]", "float[batch]", opset=13)
+    _, out, _ = prepared(tmp_path, model, "10.3")
+    assert "ReduceLogSumExp" not in {node.op_type for node in load_graph(out / "model.onnx").graph}
+    rows = np.array([[500, 500], [-np.inf, -np.inf], [-np.inf, 3]], np.float32)
+    result = Session(out / "model.onnx").run({"x": rows})["y"]
+    np.testing.assert_allclose(result, [500 + np.log(2), -np.inf, 3])
 
 
 def test_tensorrt_9_gets_a_reductions_axes_as_an_attribute(tmp_path):
