@@ -18,6 +18,8 @@ def nms_advice(work: Work) -> str:
     nodes = [node for node in graph.all_nodes() if node.op_type == "NonMaxSuppression"]
     if not nodes:
         return ""
+    if work.has_other_axes:  # `detection` needs a fixed size too
+        return "Give the inputs' sizes as numbers under `inputs`, so that the NMS can get a fixed size."
     node, start = nodes[0], _START
     if work.interface.framework != "onnx":  # only there does `outputs` take the names of ONNX tensors
         start += " take its exported.onnx as the `source`, and"

@@ -15,7 +15,7 @@ from converters.cleanup.loops import unroll_loops
 from converters.cleanup.old_opset import raise_opset
 from converters.cleanup.output_shapes import declare_shapes
 from converters.cleanup.padding.repair import padded
-from converters.cleanup.padding.scenes import prove_padded_batch
+from converters.cleanup.padding.scenes import prove_body, prove_padded_batch
 from converters.cleanup.pending_nms import PendingNms, attach_nms, detach_nms
 from converters.cleanup.plugins import declare_plugins
 from converters.cleanup.preprocess import defer_uint8, fold_preprocess, settle_preprocess
@@ -34,6 +34,9 @@ from converters.progress import report
 from converters.settings.cleanup import CleanSettings
 
 CLEAN = "clean.onnx"
+_OUR_FAULT = (
+    "Name the tensors from before the selection in `outputs`, and report the model to Enginery's maintainers."
+)
 
 FIRST: dict[str, Pass] = {
     "functions": inline_functions,
@@ -61,17 +64,18 @@ LAST: dict[str, Pass] = {
 def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
     """Writes clean.onnx and clean.json into `out`."""
     work, nms = _open(exported, settings)
+    opened = work.fork() if ragged(work.model.graph) else None
     for name, rewrite in FIRST.items():
         work.apply(name, rewrite)
     work = make_batchable(work, _repaired)
     if work.scenes is not None and work.batchable:
         work.findings.require(
-            prove_padded_batch(work, sorted({1, max(work.interface.batch.max, 2)})),
-            "Name the tensors from before the selection in `outputs`, and report the model to Enginery's "
-            "maintainers.",
+            prove_padded_batch(work, sorted({1, max(work.interface.batch.max, 2)})), _OUR_FAULT
         )
     for name, rewrite in LAST.items():
         work.apply(name, rewrite)
+    if opened and (layers := _layers_at_the_seam(work)):
+        work.findings.require(prove_body(work, opened, layers), _OUR_FAULT)
     declare_shapes(work)
     if settings.detection:
         nms = append_head(work, settings.detection)
@@ -117,6 +121,11 @@ def _repaired(work: Work) -> Work:
     work = simplified(work)
     work.apply("uint8", widen_uint8)
     return padded(work, source)
+
+
+def _layers_at_the_seam(work: Work) -> list[str]:
+    inputs, padding = {spec.name for spec in work.interface.inputs}, work.interface.padding
+    return [name for name in padding.seam if name not in inputs] if padding else []
 
 
 def _prove(work: Work) -> None:

@@ -70,7 +70,8 @@ def _survivors(
     for value in (still_open, kept):
         value.dtype, value.shape = FLOAT, shape
     body.graph.outputs.extend([again, still_open, kept])
-    rounds = limits.anchors * limits.classes
+    # TensorRT 7 runs them all. Each settles the best open box, so a lone class is full after `kept` rounds.
+    rounds = limits.kept if limits.classes == 1 else limits.anchors * limits.classes
     loop = build.node(
         "Loop", rounds, True, passing, build.op("Mul", passing, 0.0), body=body.graph, outputs=2
     )

@@ -80,9 +80,14 @@ class Judge:
                 found.scores,
             ]
             self._score_cut = found.nms.score_threshold
+        # Padded rows move when one of them is dropped, and padding alone always agrees.
+        padded = interface.padding.outputs if interface.padding else ()
+        plain = [value for value in judged if value.name not in padded]
+        heads = [_last_layers(value, graph) for value in judged if value.name in padded]
+        judged = list(dict.fromkeys([*plain, *(value for group in heads for value in group)]))
         self._outputs = [name_of(value) for value in judged if value.dtype == FLOAT]
-        self._classes = _class_output(graph.outputs) if not found else None
-        logits = [_logits_of(value, graph) for value in judged]
+        self._classes = _class_output(plain) if not found else None
+        logits = [_logits_of(value, graph) for value in plain] + heads
         self._logits = [[name_of(value) for value in group] for group in logits if group]
         for value in (*judged, *(value for group in logits for value in group)):
             if not value.is_graph_output():
@@ -204,15 +209,24 @@ def _selected(output: ir.Value) -> bool:
 
 def _logits_of(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     """The last weighted layers before an output that is squashed, selected or no float; else the output."""
-    ends = {layer.node: layer for layer in layers(graph)}
-    head = upstream([output], lambda node: node not in ends and op(node) != "Shape")
-    heads = [layer for node, layer in ends.items() if node.outputs[0] in head]
+    head = _behind_layers(output, graph)
     squashed = output.dtype != FLOAT or any(op(v.producer()) in _SQUASHING | _SELECTING for v in head)
+    last = _last_layers(output, graph) if squashed else []
+    return last or ([output] if output.dtype == FLOAT else [])
+
+
+def _behind_layers(output: ir.Value, graph: ir.Graph) -> set[ir.Value]:
+    ends = {layer.node for layer in layers(graph)}
+    return upstream([output], lambda node: node not in ends and op(node) != "Shape")
+
+
+def _last_layers(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
+    """Their results, from before any Sigmoid."""
+    head = _behind_layers(output, graph)
+    heads = [layer for layer in layers(graph) if layer.node.outputs[0] in head]
     # A Sigmoid that gates features, as in SiLU, leads back to layers that are not the last.
     feeding = upstream([layer.input for layer in heads], lambda node: True)
     last = [layer for layer in heads if layer.output not in feeding]
-    if not squashed or not last:
-        return [output] if output.dtype == FLOAT else []
     return [
         [node for node in (layer.node, *layer.tail) if op(node) != "Sigmoid"][-1].outputs[0] for layer in last
     ]

@@ -15,7 +15,9 @@ _NEEDS = {
     "agreement": "an output with a score for each class",
     "top1": "class scores, and validation data with labels",
     "top1_drop": "class scores, and validation data with labels",
-    "matched_detections": "NMS in the model, and data in which it detects something",
+    "matched_detections": (
+        "the four standard detection outputs, which padded rows are not, and data that holds detections"
+    ),
 }
 
 

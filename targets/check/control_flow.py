@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.detection.selection import is_nms_loop
+from converters.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault, label
 from targets.check.trace import SCAN_LENGTH, Shape, subgraph_of
@@ -19,6 +20,7 @@ def control_flow(subject: Subject) -> Iterator[Blocker]:
     for node in subject.nodes:
         if node.op_type == "Loop":
             yield from _loop(subject, node)
+            yield from _ignored_condition(subject, node)
         elif (
             node.op_type == "If" and node.op_type in subject.operators and constant_of(node.inputs[0]) is None
         ):
@@ -51,6 +53,25 @@ def _loop(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
             change = f"from {list(first or ())} to {list(later or ())}"
             cause = f"A tensor that this Loop carries changes shape, {change}."
             yield fault(node, "loop", cause, "Carry a tensor of the final size, and write into it.")
+
+
+def _ignored_condition(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
+    """Before 8.0 the parser reads the condition that a Loop starts with, and never the body's."""
+    found, platform, body = subject.largest, subject.platform, subgraph_of(node, "body")
+    again = body.outputs[0]
+    while (copy := again.producer()) and copy.op_type == "Identity":
+        again = required(copy)
+    if platform.at_least("8.0") or input_of(node, 1) is None or again is body.inputs[1]:
+        return
+    cause, count = f"{platform.title} ignores the condition that ends this Loop", found.trip_count(node)
+    if is_nms_loop(node):
+        rounds = int(count.value.flat[0]) if count and count.value is not None else "all its"
+        cause += f", so the model's NMS runs {rounds} rounds where a few would do. It is right, but slow."
+        fix = "Use TensorRT 8, or name the boxes and scores under `outputs` and add `detection:`."
+        yield Blocker(label(node), cause, fix, "warning", "loop")
+    elif found[again].from_data or (count is None and constant_of(again) is None):
+        fix = "Use TensorRT 8, or export the model with a loop of a fixed count."
+        yield fault(node, "loop", f"{cause}, so it would run on.", fix)
 
 
 def _branches(subject: Subject, node: ir.Node) -> Iterator[Blocker]:

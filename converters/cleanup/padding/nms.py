@@ -54,7 +54,7 @@ def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
         raise CannotPad("keeps a number of boxes that depends on the image")
     most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
     if most <= 0:
-        raise CannotPad("keeps no box")
+        raise CannotPad("keeps no box, since its max_output_boxes_per_class is missing or below 1")
     if most > TOPK_LIMIT:
         pad.warnings.append(
             f"NonMaxSuppression node '{node.name}' may keep {most} boxes of a class, but TensorRT sorts at "

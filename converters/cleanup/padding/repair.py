@@ -50,7 +50,10 @@ class _Outputs:
 
 def padded(work: Work, source: ir.Model) -> Work:
     """The work with fixed sizes, proved against `source`; or as it was, with the reason in `unpadded`."""
-    if not work.runs or work.batchable or work.has_other_axes or not ragged(work.model.graph):
+    if not work.runs or work.batchable or not ragged(work.model.graph):
+        return work
+    if work.has_other_axes:
+        work.unpadded = "rows get a fixed size only if the inputs have no dynamic axis besides the batch"
         return work
     if work.settings.detection and any(
         node.op_type == "NonMaxSuppression" for node in source.graph.all_nodes()
@@ -66,8 +69,7 @@ def padded(work: Work, source: ir.Model) -> Work:
     except CannotPad as reason:
         work.unpadded = f"what follows {reason}"
     except EngineryError as error:
-        print(error.cause)
-        work.unpadded = "with a fixed number of rows it gave other results"
+        work.unpadded = f"with a fixed number of rows it gave other results ({error.cause.rstrip('.')})"
     return work
 
 

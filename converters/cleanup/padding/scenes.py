@@ -1,28 +1,24 @@
-"""Proves a padded graph on inputs from which it selects something.
+"""Proves a padded graph on inputs from which it selects something."""
 
-A detector finds nothing in generated pictures, and two empty results always agree. So both graphs are cut
-behind their last weighted layers, and are fed those layers' results with more and more noise.
-"""
-
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.batch.latent import image_values
 from converters.cleanup.lineage import tensors_of
+from converters.cleanup.padding.seam import ENOUGH_SCENES, NOTHING_SELECTED, cut_at, noisy
 from converters.cleanup.runs import Run, batch_of, batched_feeds
-from converters.cleanup.structure import prune, ragged, reads
+from converters.cleanup.structure import ragged, reads
 from converters.cleanup.work import Work
 from converters.compare import compare
 from converters.findings import Check
-from converters.runtime import Arrays, CannotRun, Session
+from converters.runtime import Arrays, CannotRun
 
 BATCH_PROOF = "padded batch"
-_NOTHING = "nothing was selected from any generated input"
+BODY_PROOF = "before the selection"
+_REPLACED = "a later repair replaced a layer at which the graph is cut"
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-_NOISE = (0, 0.25, 0.5, 0.75, 1, 1.4, 2, 2.8, 4, 5.6, 8, 12)
-_ENOUGH_SCENES = 4
 
 
 def seam_of(work: Work, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
@@ -55,10 +51,10 @@ def prove_padding(
     source's results in their new form.
     """
     own = [value.name or "" for value in work.model.graph.outputs if value.name not in tensors_of(source)]
-    before = _cut(source, seen[0], outputs)
-    after = _cut(work.model, seen[0], [*outputs, *own, *counts])
+    before = cut_at(source, seen[0], outputs)
+    after = cut_at(work.model, seen[0], [*outputs, *own, *counts])
     scenes, pairs, rows = [], [], 0
-    for feeds in _noisy(work, seen):
+    for feeds in noisy([run.feeds for run in work.runs], seen):
         try:
             expected = padded(before.run(feeds))
         except CannotRun:  # some exports fail on too few rows
@@ -70,14 +66,14 @@ def prove_padding(
         if selected := sum(int(actual[name].sum()) for name in counts):
             scenes.append(Run(feeds, expected))
             rows += selected
-        if len(scenes) == _ENOUGH_SCENES:
+        if len(scenes) == ENOUGH_SCENES:
             break
     work.scenes = scenes
     check = compare("padding", pairs, work.tolerance)
     if check.status == "failed":
         return check
     if not rows:
-        return Check.not_run("padding", _NOTHING)
+        return Check.not_run("padding", NOTHING_SELECTED)
     return check.model_copy(update={"figures": check.figures | {"selected_rows": rows}})
 
 
@@ -85,15 +81,15 @@ def prove_padded_batch(work: Work, sizes: Collection[int]) -> Check:
     """Different scenes in one batch must each give what the source gives for them alone."""
     scenes = work.scenes or []
     if len(scenes) < 2:
-        return Check.not_run(BATCH_PROOF, _NOTHING)
+        return Check.not_run(BATCH_PROOF, NOTHING_SELECTED)
     tensors, first = tensors_of(work.model), scenes[0]
     if any(name not in tensors for name in first.feeds):
-        return Check.not_run(BATCH_PROOF, "the batch pass replaced a layer at which the graph is cut")
+        return Check.not_run(BATCH_PROOF, _REPLACED)
     pairs = []
     try:
         feeds = [batched_feeds(batch_of(work.runs, count), work.interface) for count in (1, 2)]
         one, two = work.observe([tensors[name] for name in first.feeds], feeds)
-        session = _cut(work.model, one, list(first.outputs))
+        session = cut_at(work.model, one, list(first.outputs))
         for size in sizes:
             members = [scenes[-1 - place % len(scenes)] for place in range(size)]
             actual = session.run(
@@ -111,33 +107,30 @@ def prove_padded_batch(work: Work, sizes: Collection[int]) -> Check:
     return check.model_copy(update={"figures": check.figures | {"largest_batch": max(sizes)}})
 
 
+def prove_body(work: Work, opened: Work, seam: Sequence[str]) -> Check:
+    """Every repair ahead of the seam, at the largest batch. `opened` is the work before any of them.
+
+    Their own checks look at the outputs, which may hold only padding.
+    """
+    old, new = tensors_of(opened.model), tensors_of(work.model)
+    if any(name not in old or name not in new for name in seam):
+        return Check.not_run(BODY_PROOF, _REPLACED)
+    if not opened.runs or (work.batchable and (opened.fixed_batch or 1) > 1):
+        return Check.not_run(BODY_PROOF, "the export does not run on single images")
+    seen = opened.observe([old[name] for name in seam], (run.feeds for run in opened.runs))
+    runs = [Run(run.feeds, arrays) for run, arrays in zip(work.runs, seen, strict=True)]
+    largest = max(work.interface.batch.max, 2)
+    batches = [batch_of(runs, count) for count in ((1, 2, largest) if work.batchable else (1, 1, 1))]
+    feeds = [batched_feeds(members, work.interface) for members in batches]
+    one, two, actual = work.observe([new[name] for name in seam], feeds)
+    expected = {
+        name: _joined([run.outputs[name] for run in batches[-1]], one[name], two[name]) for name in seam
+    }
+    return compare(BODY_PROOF, [(expected, actual)], work.tolerance)
+
+
 def _joined(arrays: list[np.ndarray], one: np.ndarray, two: np.ndarray) -> np.ndarray:
     """Along the axis that is longer for two images than for one. All images share a tensor that has none."""
     axes = np.flatnonzero(np.not_equal(one.shape, two.shape))
-    return np.concatenate([array.reshape(one.shape) for array in arrays], axes[0]) if axes.size else one
-
-
-def _noisy(work: Work, seen: Sequence[Arrays]) -> Iterator[Arrays]:
-    rng = np.random.default_rng(0)
-    for step, strength in enumerate(_NOISE):
-        feeds = work.runs[-1].feeds | seen[step % len(seen)]
-        for name, array in seen[step % len(seen)].items():
-            if array.dtype.kind == "f" and array.size:
-                spread = strength * max(float(array.std(dtype=np.float64)), 1)
-                feeds[name] = np.asarray(array + rng.normal(0, spread, array.shape), array.dtype)
-        yield feeds
-
-
-def _cut(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Session:
-    """The part of the graph behind these tensors. It takes them beside the graph's own inputs."""
-    part = model.clone()
-    graph, tensors = part.graph, tensors_of(part)
-    graph.outputs[:] = [tensors[name] for name in dict.fromkeys(outputs)]
-    for name, array in seam.items():
-        if not (old := tensors[name]).is_graph_input():
-            old.name = f"{name}/cut"
-            new = ir.val(name, ir.DataType.from_numpy(array.dtype))
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            graph.inputs.append(new)
-    prune(part)
-    return Session(part, optimize=False)
+    shaped = [array.reshape(one.shape) for array in arrays]
+    return np.concatenate(shaped, axes[0]) if axes.size else shaped[0]

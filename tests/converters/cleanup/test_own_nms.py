@@ -8,13 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from converters.cleanup import preprocess
 from converters.cleanup.padding import nms
 from converters.detection.selection import is_nms_loop
+from converters.editing import Builder
 from converters.errors import EngineryError
+from converters.graphs import load_graph
+from converters.precision.accuracy import Judge
 from converters.precision.apply import Plan, apply_plan
 from converters.precision.overflow import unsafe_in_fp16
+from converters.probes import probe
 from converters.runtime import Session
+from converters.samples.recorded import generated_samples
+from targets.lowering.proof import prove_lowering
+from targets.prepare import prepare_target
+from targets.settings.graph import PrepareSettings
 from tests.converters.cleanup.graphs import build_engine, clean, write_graph
+from tests.targets.graphs import platform
 
 ROWS = {
     "plain": 64,
@@ -65,6 +75,7 @@ def test_the_endings_that_exporters_write(exports, tmp_path):
         assert cleaned.assert_same_rows(feeds)[-1].any(), name
         assert (cleaned.checks["padding"], cleaned.checks["padded batch"]) == ("passed", "passed"), name
         assert next(iter(build_engine(cleaned.path).values()))[:2] == (-1, rows), name
+        assert cleaned.checks["before the selection"] == "passed", name
         (listed,) = cleaned.interface.padding.rows
         assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), name
         assert {shape[1] for shape in listed.outputs.values()} == {rows}, name
@@ -147,3 +158,84 @@ def test_a_clean_graph_can_be_cleaned_again(tmp_path):
     again = clean(first.path, batch=4)
     np.testing.assert_equal(again.run(crowds(300, 1)), Session(first.path).run(crowds(300, 1)))
     assert any(map(is_nms_loop, again.model.graph))
+
+
+def test_a_wrong_repair_of_the_layers_is_caught_though_the_outputs_hold_only_padding(
+    exports, tmp_path, monkeypatch
+):
+    source, settings = Path(shutil.copy(exports / "yolov7.onnx", tmp_path)), {"std": 255, "fold": True}
+    assert clean(source, preprocess=settings).checks["before the selection"] == "passed"
+    real = preprocess._normalise
+    monkeypatch.setattr(preprocess, "_normalise", lambda build, *rest: halved(build, real(build, *rest)))
+    with pytest.raises(EngineryError, match="before the selection"):
+        clean(source, preprocess=settings)
+
+
+def halved(build, value):
+    readers, result = value.uses(), build.op("Mul", value, 0.5)
+    for node, index in readers:
+        node.replace_input_with(index, result)
+    return result
+
+
+def test_a_dynamic_size_is_named_as_the_obstacle(tmp_path):
+    text = f"(float[1,boxes,5] x) => (int64[] y) {{ {SPLIT} y = NonMaxSuppression(b, s, end, iou) }}"
+    source = write_graph(tmp_path / "m.onnx", text, **NUMBERS)
+    export = {"inputs": {"x": {"shape": ["boxes", 5]}}, "axes": {"boxes": {"min": 10, "max": 20}}}
+    with pytest.raises(EngineryError, match="no dynamic axis besides the batch") as raised:
+        clean(source, export=export)
+    assert "sizes as numbers" in raised.value.fix
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_the_loop_is_right_on_tensorrt_7_which_ignores_its_condition(classes, tmp_path):
+    node = "y = NonMaxSuppression(b, s, most, iou, score)"
+    cleaned = clean(bare(tmp_path, node, anchors=40, classes=classes, most=[5]), batch=4)
+    findings = prepare_target(cleaned.path, None, PrepareSettings(platform=platform("7.1")), tmp_path)
+    assert f"runs {5 if classes == 1 else 120} rounds" in "".join(findings.warnings)
+    lowered = load_graph(tmp_path / "model.onnx")
+    body = next(filter(is_nms_loop, lowered.graph)).attributes["body"].as_graph()
+    body.outputs[0] = Builder(body, "ignored", opset=11).op("Identity", body.inputs[1])
+    np.testing.assert_equal(Session(lowered).run(crowds(40, classes)), cleaned.run(crowds(40, classes)))
+
+
+def test_a_lone_class_needs_no_more_rounds_than_it_keeps_boxes(tmp_path):
+    """Each pile is larger than a round, so every round keeps just one box."""
+    node = "y = NonMaxSuppression(b, s, most, iou)"
+    cleaned = clean(bare(tmp_path, node, anchors=800, most=[3]), batch=1)
+    image = np.float32([[row // 200, 0, row // 200 + 1, 1, 1 - row / 800] for row in range(800)])
+    assert cleaned.assert_same_rows({"x": image[None]})[0][:, 2].tolist() == [0, 200, 400]
+
+
+def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(exports, tmp_path):
+    cleaned = clean(Path(shutil.copy(exports / "yolov7.onnx", tmp_path)))
+    assert not cleaned.run(probe(cleaned.interface, "max", seed=1))[cleaned.interface.outputs[-1].name].any()
+
+    def statuses(op_type=None):
+        model = load_graph(cleaned.path)
+        for node in [node for node in model.graph if node.op_type == op_type][-1:]:
+            after = Builder(model.graph, "wrong", before=list(model.graph)[list(model.graph).index(node) + 1])
+            halved(after, node.outputs[0])
+        return [check.status for check in prove_lowering(cleaned.path, model, cleaned.interface)]
+
+    assert statuses() == ["passed", "passed"]
+    assert statuses("Relu") == ["failed", "passed"]
+    assert statuses("Sigmoid") == ["passed", "failed"]
+
+
+def test_a_lowering_that_never_saw_a_row_is_not_called_proved(tmp_path):
+    nodes = "p = Sigmoid(s) y = NonMaxSuppression(b, p, most, iou, score)"
+    cleaned = clean(bare(tmp_path, nodes, most=[5], score=np.float32([2])))
+    (check,) = prove_lowering(cleaned.path, cleaned.model, cleaned.interface)
+    assert (check.name, check.status) == ("lowered selection", "not_run")
+
+
+def test_the_accuracy_budget_judges_the_layers_and_not_the_padding(exports, tmp_path):
+    cleaned = clean(Path(shutil.copy(exports / "torchvision.onnx", tmp_path)))
+    judge = Judge(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
+    variant = judge.model.clone()
+    relu = next(node for node in variant.graph if node.op_type == "Relu")
+    halved(Builder(variant.graph, "wrong", before=relu.outputs[0].consumers()[0]), relu.outputs[0])
+    figures = judge.figures(variant, "judging")
+    assert figures.sqnr_db == figures.logit_sqnr_db < 40
+    assert figures.agreement is None

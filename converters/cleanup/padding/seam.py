@@ -1,0 +1,46 @@
+"""Runs the end of a graph on inputs from which it selects something.
+
+A detector finds nothing in generated pictures, and two empty results always agree. So a graph is cut behind
+its last weighted layers, and is fed those layers' results with more and more noise.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.lineage import tensors_of
+from converters.cleanup.structure import prune
+from converters.runtime import Arrays, Session
+
+NOTHING_SELECTED = "nothing was selected from any generated input"
+ENOUGH_SCENES = 4
+_NOISE = (0, 0.25, 0.5, 0.75, 1, 1.4, 2, 2.8, 4, 5.6, 8, 12)
+
+
+def noisy(feeds: Sequence[Arrays], seen: Sequence[Arrays]) -> Iterator[Arrays]:
+    """Feeds for a cut graph. `seen` holds the tensors at the cut for each of the graph's own `feeds`."""
+    rng = np.random.default_rng(0)
+    for step, strength in enumerate(_NOISE):
+        seam = seen[step % len(seen)]
+        scene = feeds[step % len(seen)] | seam
+        for name, array in seam.items():
+            if array.dtype.kind == "f" and array.size:
+                spread = strength * max(float(array.std(dtype=np.float64)), 1)
+                scene[name] = np.asarray(array + rng.normal(0, spread, array.shape), array.dtype)
+        yield scene
+
+
+def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Session:
+    """The part of the graph behind these tensors. It takes them beside the graph's own inputs."""
+    part = model.clone()
+    graph, tensors = part.graph, tensors_of(part)
+    graph.outputs[:] = [tensors[name] for name in dict.fromkeys(outputs)]
+    for name, array in seam.items():
+        if not (old := tensors[name]).is_graph_input():
+            old.name = f"{name}/cut"
+            new = ir.val(name, ir.DataType.from_numpy(array.dtype))
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            graph.inputs.append(new)
+    prune(part)
+    return Session(part, optimize=False)
