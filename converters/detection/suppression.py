@@ -16,6 +16,7 @@ from converters.detection.rules import Nms
 from converters.editing import Builder
 
 FLOAT = ir.DataType.FLOAT
+_BODY = "settle_survivors"
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,15 @@ def _overlapping(build: Builder, boxes: ir.Value, threshold: float) -> ir.Value:
     return flags(build, "Greater", intersection, build.op("Mul", union, float(threshold)))
 
 
+def is_settling_loop(node: ir.Node) -> bool:
+    """The Loop of `_survivors`, where extra rounds change nothing."""
+    return node.op_type == "Loop" and _BODY in (node.attributes["body"].as_graph().name or "")
+
+
 def _survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
     state = ir.val(build.name("kept"), FLOAT, [None, 1, count])
     turn = ir.val(build.name("round"), ir.DataType.INT64, [])
-    body = build.subgraph("settle", [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])
+    body = build.subgraph(_BODY, [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])
     kept = body.op("Mul", valid, flags(body, "Less", body.op("MatMul", state, rivals), 0.5))
     moved = body.along("ReduceMax", body.op("Abs", body.op("Sub", kept, state)), [0, 1, 2], keepdims=0)
     again = body.op("Greater", moved, 0.5)

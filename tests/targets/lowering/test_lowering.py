@@ -78,6 +78,11 @@ def test_an_operator_is_kept_where_the_release_has_it(name, op_type, lacking, ha
     assert op_type in op_types(prepared(tmp_path / "new", operators()[name], having)[1] / "model.onnx")
 
 
+def test_plain_nms_on_tensorrt_7_builds_with_a_warning_that_it_runs_every_round(tmp_path):
+    (warning,) = prepared(tmp_path, detector(), "7.1")[2].warnings
+    assert "right, but slow" in warning and "plugin" in warning
+
+
 def test_a_doubling_nearest_resize_stays_a_resize_on_tensorrt_7(tmp_path):
     _, out, _ = prepared(tmp_path, operators()["resize_nearest"], "7.1")
     (resize,) = (node for node in load_graph(out / "model.onnx").graph if node.op_type != "Constant")
