@@ -81,9 +81,15 @@ class Judge:
             ]
             self._score_cut = found.nms.score_threshold
         # Padded rows move when one of them is dropped, and padding alone always agrees.
-        padded = interface.padding.outputs if interface.padding else ()
+        padded, seam = (interface.padding.outputs, interface.padding.seam) if interface.padding else ((), ())
         plain = [value for value in judged if value.name not in padded]
         heads = [_last_layers(value, graph) for value in judged if value.name in padded]
+        self._on_selected_rows = {
+            name_of(value)
+            for group in heads
+            for value in group
+            if set(map(name_of, _behind_layers(value, graph))).isdisjoint(seam)
+        }
         judged = list(dict.fromkeys([*plain, *(value for group in heads for value in group)]))
         self._outputs = [name_of(value) for value in judged if value.dtype == FLOAT]
         self._classes = _class_output(plain) if not found else None
@@ -102,7 +108,8 @@ class Judge:
 
         def worst(groups: Iterable[Sequence[str]]) -> float | None:
             ratios = (
-                sqnr_db((want[name], got[name]) for want, got in pairs for name in names) for names in groups
+                sqnr_db(self._aligned(name, want[name], got[name]) for want, got in pairs for name in names)
+                for names in groups
             )
             return min(ratios, default=None)
 
@@ -113,6 +120,13 @@ class Judge:
             **self._classification(pairs, samples),
             **self._detection(pairs),
         )
+
+    def _aligned(self, name: str, wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A layer behind a selection may get its rows in another order, so each is held to the nearest."""
+        if name not in self._on_selected_rows or not np.isfinite(got).all():
+            return wanted, got
+        rows = got.astype(np.float64)
+        return wanted, got[(np.square(rows).sum(1) - 2 * wanted @ rows.T).argmin(1)]
 
     def _run(
         self, session: Session, samples: Sequence[Sample], activity: str, source: ir.Model | None = None
@@ -133,6 +147,9 @@ class Judge:
     def _row(self, name: str, values: np.ndarray, row: int, rows: int) -> np.ndarray:
         if values.ndim and len(values) % rows == 0:
             values = np.split(values, rows)[row]
+        if name in self._on_selected_rows:
+            length = next((size for size in values.shape[:-1] if size > 1), 1)
+            return values.reshape(length, -1)[:, :: values.size // _MOST_VALUES + 1].copy()
         if name in DETECTION_OUTPUTS or name == self._classes or values.size <= _MOST_VALUES:
             return values.copy()
         step = values.size // _MOST_VALUES + 1

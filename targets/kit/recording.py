@@ -37,6 +37,8 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
     except CannotRun as error:
         reason = str(error).replace(str(prepared), "")
         results, uncompared = [{} for _ in feeds], f"there is nothing to compare it with: {reason}"
+    if not uncompared and interface.padding and not interface.padding.rows and _all_zeros(results):
+        uncompared = "the graph selects nothing from the recorded inputs, so there was nothing to compare"
     (kit / files.RECORDED).mkdir()
     lists = interface.padding.rows if interface.padding and not interface.detects else ()
     return CheckSpec(
@@ -73,6 +75,10 @@ def _score_threshold(record: Prepared, results: list[Arrays]) -> float:
         return record.nms.score_threshold
     scores = [result["detection_scores"] for result in results if result]
     return min((float(found[found > 0].min(initial=1)) for found in scores), default=0)
+
+
+def _all_zeros(results: list[Arrays]) -> bool:
+    return not any(array.any() for outputs in results for array in outputs.values())
 
 
 def _saved(arrays: Arrays, kit: Path, stem: str) -> dict[str, str]:

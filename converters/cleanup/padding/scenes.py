@@ -56,12 +56,12 @@ def prove_padding(
     scenes, pairs, rows = [], [], 0
     for feeds in noisy([run.feeds for run in work.runs], seen):
         try:
-            expected = padded(before.run(feeds))
+            expected = padded(before(feeds))
         except CannotRun:  # some exports fail on too few rows
             continue
         if expected is None or any(np.isinf(array).any() for array in expected.values() if rows):
             continue
-        actual = after.run(feeds)
+        actual = after(feeds)
         pairs.append((expected, actual))
         if selected := sum(int(actual[name].sum()) for name in counts):
             scenes.append(Run(feeds, expected))
@@ -89,10 +89,10 @@ def prove_padded_batch(work: Work, sizes: Collection[int]) -> Check:
     try:
         feeds = [batched_feeds(batch_of(work.runs, count), work.interface) for count in (1, 2)]
         one, two = work.observe([tensors[name] for name in first.feeds], feeds)
-        session = cut_at(work.model, one, list(first.outputs))
+        tail = cut_at(work.model, one, list(first.outputs))
         for size in sizes:
             members = [scenes[-1 - place % len(scenes)] for place in range(size)]
-            actual = session.run(
+            actual = tail(
                 {name: _joined([run.feeds[name] for run in members], one[name], two[name]) for name in one}
             )
             expected = {

@@ -4,14 +4,17 @@ A detector finds nothing in generated pictures, and two empty results always agr
 its last weighted layers, and is fed those layers' results with more and more noise.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.lineage import tensors_of
 from converters.cleanup.structure import prune
+from converters.retyping import to_float32
 from converters.runtime import Arrays, Session
+
+Part = Callable[[Arrays], Arrays]
 
 NOTHING_SELECTED = "nothing was selected from any generated input"
 ENOUGH_SCENES = 4
@@ -31,8 +34,12 @@ def noisy(feeds: Sequence[Arrays], seen: Sequence[Arrays]) -> Iterator[Arrays]:
         yield scene
 
 
-def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Session:
-    """The part of the graph behind these tensors. It takes them beside the graph's own inputs."""
+def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Part:
+    """Runs the part of the graph behind these tensors. It takes them beside the graph's own inputs.
+
+    It runs in float32. ONNX Runtime rounds to float16 only between some nodes, so two sound float16 graphs
+    put other scores over a threshold, and sort them in other ways.
+    """
     part = model.clone()
     graph, tensors = part.graph, tensors_of(part)
     graph.outputs[:] = [tensors[name] for name in dict.fromkeys(outputs)]
@@ -43,4 +50,7 @@ def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Session:
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             graph.inputs.append(new)
     prune(part)
-    return Session(part, optimize=False)
+    to_float32(part, ir.DataType.FLOAT16)
+    session = Session(part, optimize=False)
+    types = {value.name or "": value.dtype.numpy() for value in graph.inputs if value.dtype}
+    return lambda feeds: session.run({name: array.astype(types[name]) for name, array in feeds.items()})

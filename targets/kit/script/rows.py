@@ -42,12 +42,10 @@ def tally_rows(rows: Rows, pairs: List[Tuple[dict, dict]], tolerance: float) -> 
     both = every if len(every) >= _FEWEST_ROWS else np.concatenate([every, seen])
     whole = (both == both.round()).all(0)
     shares = ~whole & (every >= 0).all(0) & (every <= 1).all(0)
-    falling = shares & np.all([(np.diff(image, axis=0) <= 0).all(0) for image in wanted], 0)
-    scores = falling if falling.any() else shares
-    slack = tolerance * np.where(scores, 1, 0.5) * _scales(rows, every, whole, shares)
-
     # The weakest row stands in for the threshold, or in a full list for the bar that its length sets.
     weakest, room = every[~_blank(every)].min(0, initial=1), _table(rows, pairs[0][0]).shape[1]
+    scores = _score_column(wanted, shares, weakest)
+    slack = tolerance * np.where(scores, 1, 0.5) * _scales(rows, every, whole, shares)
     tallies = []
     for own, other in zip(wanted, got):
         paired, lone = _pair(own, other, slack)
@@ -86,6 +84,13 @@ def _blank_behind_the_count(rows: Rows, outputs: Dict[str, Any]) -> bool:
     table = _table(rows, outputs)
     behind = np.arange(table.shape[1]) >= outputs[rows.count or ""].reshape(-1, 1)
     return bool(_blank(table[behind]).all())
+
+
+def _score_column(images: List[Any], shares: Any, weakest: Any) -> Any:
+    """Marks one column of 0..1 if there is any: a sorted one, and the one that a threshold keeps highest."""
+    falling = shares & np.all([(np.diff(image, axis=0) <= 0).all(0) for image in images], 0)
+    best = np.where(falling if falling.any() else shares, weakest, -1).argmax()
+    return shares & (np.arange(len(shares)) == best)
 
 
 def _scales(rows: Rows, every: Any, whole: Any, shares: Any) -> Any:

@@ -77,7 +77,7 @@ class Rows(NamedTuple):
 class CheckSpec(NamedTuple):
     runs: List[Run]
     uncompared: Optional[str]
-    """Why the runs have no outputs, if they have none."""
+    """Why the runs have no outputs to compare, if they have none."""
     timed_shapes: dict
     batch: int
     limits: Limits

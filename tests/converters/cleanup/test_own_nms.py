@@ -239,3 +239,29 @@ def test_the_accuracy_budget_judges_the_layers_and_not_the_padding(exports, tmp_
     figures = judge.figures(variant, "judging")
     assert figures.sqnr_db == figures.logit_sqnr_db < 40
     assert figures.agreement is None
+
+
+def test_the_accuracy_budget_forgives_a_second_stage_the_order_of_its_rows(tmp_path):
+    nodes = """r = NonMaxSuppression(b, s, most, iou) i = Gather<axis=1>(r, last) flat = Squeeze(x, zero)
+        rows = Gather(flat, i) y = MatMul(rows, w)"""
+    text = f"(float[1,50,5] x) => (float[] y) {{ {SPLIT} {nodes} }}"
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text, **NUMBERS, most=[9], last=2, w=(5, 8)))
+    judge = Judge(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
+
+    def decibels(change):
+        variant = judge.model.clone()
+        layer = next(node for node in variant.graph if node.op_type == "MatMul")
+        layer.replace_input_with(0, change(Builder(variant.graph, "changed", before=layer), layer.inputs[0]))
+        return judge.figures(variant, "judging").logit_sqnr_db
+
+    assert decibels(lambda build, rows: build.op("Gather", rows, np.arange(9)[::-1], axis=-2)) > 100
+    assert decibels(lambda build, rows: build.op("Mul", rows, 0.5)) < 10
+
+
+def test_scores_that_tie_only_in_float16_fail_no_proof(tmp_path):
+    text = """(float16[1,2000] x) => (int64[] y) { p = Sigmoid(x) v = Reshape(p, flat) m = Greater(v, half)
+        c = Compress(v, m) n = Shape(c) sorted, y = TopK(c, n) }"""
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text, flat=[-1], half=np.float16(0.8)))
+    assert cleaned.checks["padded batch"] == "passed"
+    findings = prepare_target(cleaned.path, None, PrepareSettings(platform=platform("8.5")), tmp_path)
+    assert (findings.checks[-1].name, findings.checks[-1].status) == ("lowered selection", "passed")

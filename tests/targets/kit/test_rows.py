@@ -90,3 +90,19 @@ def test_the_kit_learns_of_the_rows_from_cleanup(tmp_path):
         judge([(run, run | {"y": -run["y"]}) for run in runs], spec.limits, None, spec.rows).status
         == "failed"
     )
+
+
+def test_only_one_column_of_0_to_1_excuses_a_lost_row():
+    """Each row has the lowest value of some column."""
+    shares = np.tile(0.9 - 0.8 * np.eye(6), (2, 1))
+    assert verdict(padded(shares), padded(NONE), INT8).status == "failed"
+
+
+@pytest.mark.parametrize(("threshold", "compared"), [(0.5, True), (2, False)])
+def test_a_sum_of_no_rows_is_not_compared(threshold, compared, tmp_path):
+    text = """(float[1,50] x) => (float[] y) {
+        v = Squeeze(x, zero) mask = Greater(v, limit) rows = Compress(v, mask) y = ReduceSum(rows) }"""
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text, zero=[0], limit=np.float32(threshold)))
+    prepare_target(cleaned.path, None, PrepareSettings(platform=RTX), tmp_path)
+    spec = record_runs(tmp_path, KitSettings(platform=RTX, builder=BuilderOptions()), tmp_path)
+    assert (spec.uncompared is None) == compared
