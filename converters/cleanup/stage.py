@@ -22,7 +22,7 @@ from converters.cleanup.preprocess import defer_uint8, fold_preprocess, settle_p
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.sequences import dissolve_sequences
 from converters.cleanup.simplify import simplified
-from converters.cleanup.structure import ragged
+from converters.cleanup.structure import selects
 from converters.cleanup.tidy import tidy
 from converters.cleanup.uint8 import widen_uint8
 from converters.cleanup.work import Pass, Work
@@ -64,7 +64,7 @@ LAST: dict[str, Pass] = {
 def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
     """Writes clean.onnx and clean.json into `out`."""
     work, nms = _open(exported, settings)
-    opened = work.fork() if ragged(work.model.graph) else None
+    opened = work.fork() if selects(work.model.graph) else None
     for name, rewrite in FIRST.items():
         work.apply(name, rewrite)
     work = make_batchable(work, _repaired)
@@ -115,7 +115,7 @@ def _open(exported: Path, settings: CleanSettings) -> tuple[Work, PendingNms | N
 
 def _repaired(work: Work) -> Work:
     """The repairs that work from known shapes, so the batch must be settled: fixed, or proved dynamic."""
-    source = work.model.clone() if ragged(work.model.graph) else work.model
+    source = work.model.clone() if selects(work.model.graph) else work.model
     while [name for name, rewrite in CONTROL_FLOW.items() if work.apply(name, rewrite)]:
         pass
     work = simplified(work)

@@ -78,6 +78,11 @@ def ragged(graph: ir.Graph) -> set[ir.Value]:
     return downstream(graph, (value for node in graph for value in sized_by(node, from_values)))
 
 
+def selects(graph: ir.Graph) -> bool:
+    """Whether any size may depend on the values of the inputs, inside a loop too."""
+    return any(node.op_type in DATA_DEPENDENT for node in graph.all_nodes()) or bool(ragged(graph))
+
+
 def sized_by(node: ir.Node, tainted: set[ir.Value]) -> Sequence[ir.Value]:
     """The node's results whose size depends on what these tensors hold."""
     if node.op_type == "If":

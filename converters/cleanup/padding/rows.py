@@ -1,13 +1,16 @@
 """Tells later stages which outputs hold selected rows, so that they can compare those as sets."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.sizes import Dim, Size, room
-from converters.cleanup.structure import downstream
+from converters.cleanup.structure import downstream, ragged
+from converters.editing import required
 from converters.interface import Rows
 
 _FILLING = {"Pad", "Concat", "Slice", "TopK"}
@@ -25,32 +28,49 @@ def counted_rows(count: str, size: Dim, shapes: Mapping[str, Shape]) -> Rows:
 
 def self_padded_rows(pad: Padder, source: ir.Graph) -> Iterator[Rows]:
     """The outputs that the model itself fills to a fixed number of rows. `source` is the graph before."""
-    ends = {value.name: value for value in pad.model.graph.outputs if value not in pad.shapes}
+    ends = {value.name or "": value for value in pad.model.graph.outputs if value not in pad.shapes}
+    filled = _filled(pad, source)
     sizes = {name: pad.numbers[value] for name, value in ends.items() if value in pad.numbers}
-    for length, filled in _filled(pad, source).items():
-        names = [value.name for value in downstream(source, filled) if value.is_graph_output()]
-        shapes = {name or "": pad.shape(ends[name]) for name in list(ends) if name in names}
+    counts = [name for name, dims in sizes.items() if dims.size == 1 and room(dims.item()) in filled]
+    found = []
+    for length in reversed(filled):
+        behind = {value.name for value in downstream(source, filled[length])}
+        shapes = {name: pad.shape(value) for name, value in ends.items() if name in behind}
         lists = {
             name: _around(shape, shape.index(length)) for name, shape in shapes.items() if length in shape
         }
-        counts = [name for name, dims in sizes.items() if dims.size == 1 and room(dims.item()) == length]
         if lists and length > 1:
             ends = {name: value for name, value in ends.items() if name not in lists}
-            yield Rows(count=counts[0] if len(counts) == 1 else None, outputs=lists)
+            found.append(lists)
+    for lists in found:
+        yield Rows(count=counts[0] if len(counts) == len(found) == 1 else None, outputs=lists)
 
 
 def _filled(pad: Padder, source: ir.Graph) -> dict[int, list[ir.Value]]:
-    """By their number of rows, the tensors in which it stops depending on the image."""
-    padded = {value.name: shape for value, shape in pad.shapes.items()}
+    """By their number of rows, the lists of selected rows whose length does not depend on the image."""
     now = {value.name: value for node in pad.model.graph for value in node.outputs}
+    now |= {value.name: value for value in pad.shapes}
+    varying = ragged(source)
     filled: dict[int, list[ir.Value]] = {}
-    for node in reversed(source):
-        result = node.outputs[0].name
-        if node.op_type not in _FILLING or result in padded or result not in now:
+    for node in source:
+        result = now.get(node.outputs[0].name)
+        if (
+            node.op_type not in _FILLING
+            or node.outputs[0] not in varying
+            or not result
+            or result in pad.shapes
+        ):
             continue
-        for shape in (padded[value.name] for value in node.inputs if value and value.name in padded):
-            axis = next(axis for axis, dim in enumerate(shape) if isinstance(dim, Size))
-            filled.setdefault(room(pad.shape(now[result])[axis]), []).extend(node.outputs)
+        shapes = [pad.shapes.get(now[value.name], ()) for value in node.inputs if value and value.name in now]
+        axes = [axis for shape in shapes for axis, dim in enumerate(shape) if isinstance(dim, Size)]
+        if node.op_type == "TopK":  # tf2onnx scatters the rows into a fixed table, and sorts that
+            axes = [node.attributes.get_int("axis", -1)]
+        elif node.op_type == "Pad" and not axes and (data := now.get(required(node).name)):
+            lists = downstream(source, itertools.chain(*filled.values()))
+            grown = np.flatnonzero(np.not_equal(pad.example(data).shape, pad.example(result).shape)).tolist()
+            axes = grown if required(node) in lists else []
+        if axes:
+            filled.setdefault(room(pad.shape(result)[axes[0]]), []).extend(node.outputs)
     return filled
 
 

@@ -1,5 +1,6 @@
 """A model's own NonMaxSuppression, against ONNX Runtime's."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -79,6 +80,22 @@ def test_the_endings_that_exporters_write(exports, tmp_path):
         (listed,) = cleaned.interface.padding.rows
         assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), name
         assert {shape[1] for shape in listed.outputs.values()} == {rows}, name
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tf2onnx"), reason="needs TensorFlow and tf2onnx")
+def test_the_endings_that_tf2onnx_writes(tmp_path):
+    subprocess.run([sys.executable, Path(__file__).with_name("tf_nms_exports.py"), tmp_path], check=True)
+    strengths = np.reshape([0, 3, 6, 20], (4, 1, 1, 1))
+    feeds = {"x": np.float32(np.random.default_rng(0).normal(0, 1, (4, 32, 32, 3)) * strengths)}
+    sources = sorted(tmp_path.glob("*.onnx"))
+    assert len(sources) == 6
+    for source in sources:
+        cleaned = clean(source, batch=4)
+        assert cleaned.assert_same_rows(feeds)[-1].any(), source.stem
+        proofs = {cleaned.checks[name] for name in ("before the selection", "padding", "padded batch")}
+        assert proofs == {"passed"}, source.stem
+        (listed,) = cleaned.interface.padding.rows
+        assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), source.stem
 
 
 def test_boxes_that_are_shifted_by_class_stay_out_of_fp16(exports, tmp_path):
