@@ -25,12 +25,14 @@ from typing import Any
 import numpy as np
 
 SECONDS_A_GRAPH = 120
+_CUBLAS_AND_LT = 0b11
 
 
 class Judge:
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, tactic_sources: int) -> None:
         self.trt = trt = importlib.import_module(module)
         self.rtx = module == "tensorrt_rtx"
+        self.tactic_sources, self.timings = tactic_sources, b""
         self.errors: list[str] = []
         errors = self.errors
 
@@ -74,12 +76,18 @@ class Judge:
                 )
                 profile.set_shape(tensor.name, small, large, large)
         config.add_optimization_profile(profile)
-        if not self.rtx:
-            config.set_tactic_sources(0)
-            config.clear_flag(trt.BuilderFlag.TF32)
-            if any("QUANTIZE" in str(layer.type) for layer in network):
-                config.set_flag(trt.BuilderFlag.INT8)
-        return builder.build_serialized_network(network, config)
+        if self.rtx:
+            return builder.build_serialized_network(network, config)
+        config.set_tactic_sources(self.tactic_sources)
+        config.clear_flag(trt.BuilderFlag.TF32)
+        if any("QUANTIZE" in str(layer.type) for layer in network):
+            config.set_flag(trt.BuilderFlag.INT8)
+        timings = config.create_timing_cache(self.timings)
+        config.set_timing_cache(timings, False)
+        self.errors.clear()  # 8.5 cannot read back some of its own entries
+        engine = builder.build_serialized_network(network, config)
+        self.timings = bytes(timings.serialize())
+        return engine
 
     def _run(self, serialized: Any, arrays: dict[str, np.ndarray]) -> float | str:
         """The largest difference from the recorded outputs, as a share of their largest value."""
@@ -125,7 +133,7 @@ def _work(args: argparse.Namespace) -> None:
     """Answers each line with a line. TensorRT prints too, so the answers get a channel of their own."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    judge = Judge(args.module)
+    judge = Judge(args.module, 0 if args.no_cublas else _CUBLAS_AND_LT)
     for line in sys.stdin:
         name, batch, build = json.loads(line)
         print(json.dumps(judge.verdict(args.folder / f"{name}.onnx", batch, build, args.run)), file=answers)
@@ -170,11 +178,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("verdicts", type=Path, help="graphs that it already holds are not built again")
     parser.add_argument("--module", default="tensorrt")
-    parser.add_argument("--workers", type=int, default=2, help="more only share one GPU's time")
+    parser.add_argument("--workers", type=int, default=2, help="they share one GPU's time")
     parser.add_argument("--seconds", type=float, default=3600)
     parser.add_argument(
         "--build", nargs="*", default=[""], metavar="SET", help="default: all; none: only parse"
     )
+    parser.add_argument("--no-cublas", action="store_true", help="faster, but some matrix products fail")
     parser.add_argument("--run", action="store_true")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

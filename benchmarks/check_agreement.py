@@ -3,22 +3,21 @@
     python -m benchmarks.check_agreement FOLDER [--models MODELS]          # TensorRT-RTX; no GPU needed
 
     python -m benchmarks.check_agreement FOLDER --tensorrt 8.5.3 --write   # a classic release, in three steps
-    python benchmarks/build_verdicts.py FOLDER FOLDER/verdicts.json --build rules --seconds 240  # on its GPU
+    python benchmarks/build_verdicts.py FOLDER FOLDER/verdicts.json --run --workers 10  # on its GPU
     python -m benchmarks.check_agreement FOLDER --tensorrt 8.5.3 --score
-
-That job parses every graph, and then builds only the small ones of `rules`. Add `lowered`, and --run, to
-compare the lowered graphs' engines with the clean graphs too.
 
 The graphs come in sets:
 
-    rules      tests/targets/check/cases.py: written to sit on either side of each rule
-    onnx-a/b   the node tests of the onnx package, dealt alternately
-    lowered    tests/targets/lowering/cases.py, after lowering for the release
-    models     every .onnx file under --models
+    rules         tests/targets/check/cases.py: written to sit on either side of each rule
+    onnx-a/b      the node tests of the onnx package, dealt alternately
+    lowered       tests/targets/lowering/cases.py, after lowering for the release
+    onnx-lowered  those node tests that lowering changes, after it
+    models        every .onnx file under --models; see corpus_graphs.py
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import shutil
 import subprocess
@@ -37,7 +36,7 @@ from converters.errors import EngineryError
 from converters.graphs import load_graph, save_graph
 from converters.interface import Interface
 from converters.probes import probe
-from converters.runtime import Session
+from converters.runtime import CannotRun, Session
 from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.check.blocker import errors_among
@@ -54,7 +53,10 @@ from tests.targets.lowering import cases as lowering
 
 MOST_AN_OPERATOR = 8
 LOWERED_BATCH = 2
+RANDOM = ("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike")
+TOO_LARGE = ("rules.volume", "rules.loop_without_count_too_large")
 TOLERANCE = 2e-3
+MISSED_FAILURE, MISSED_WRONG, FALSE_ALARM = "missed failure", "missed wrong result", "false alarm"
 
 
 def node_tests() -> Iterator[tuple[str, onnx.ModelProto, dict[str, np.ndarray]]]:
@@ -108,6 +110,17 @@ def write_lowered(folder: Path, name: str, model: ir.Model, platform: Platform, 
     return True
 
 
+def record_run(model: ir.Model, path: Path) -> None:
+    """For --run, where the graph reads only floats and ONNX Runtime can run it."""
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    if any(value.dtype != ir.DataType.FLOAT for value in inputs) or path.stem.startswith(TOO_LARGE):
+        return
+    shapes, rng = Sizes.of_bare_graph(model, None).largest, np.random.default_rng(0)
+    feeds = {value.name: rng.normal(size=shapes[value.name]).astype(np.float32) for value in inputs}
+    with contextlib.suppress(CannotRun):
+        np.savez_compressed(path, **feeds, **Session(model).run(feeds))
+
+
 def lowered_node_test(proto: onnx.ModelProto, platform: Platform) -> onnx.ModelProto | None:
     """None unless lowering changes its nodes, and the check then passes it."""
     model = ir.from_proto(proto)
@@ -143,6 +156,7 @@ def write(folder: Path, platform: Platform, models: Path | None) -> None:
                 batches[f"lowered.nms_{form}_{name}"] = LOWERED_BATCH
     for name, model in cases.cases().items():
         save_graph(model, folder / f"rules.{name}.onnx")
+        record_run(model, folder / f"rules.{name}.npz")
         batches[f"rules.{name}"] = cases.BATCH
     for name, proto, arrays in node_tests():
         graphs = {name: proto}
@@ -150,7 +164,8 @@ def write(folder: Path, platform: Platform, models: Path | None) -> None:
             graphs["onnx-lowered." + name.partition(".")[2]] = lowered
         for each, graph in graphs.items():
             onnx.save(graph, folder / f"{each}.onnx")
-            if all(array.dtype.kind in "fiub" and array.size for array in arrays.values()):
+            repeats = not any(node.op_type in RANDOM for node in proto.graph.node)
+            if repeats and all(array.dtype.kind in "fiub" and array.size for array in arrays.values()):
                 np.savez_compressed(folder / f"{each}.npz", **arrays)
             batches[each] = 1
     (folder / "cases.json").write_text(json.dumps(batches))
@@ -167,29 +182,31 @@ def first_error(graph: Path, platform: Platform, batch: int) -> str | None:
     return next((blocker.headline for blocker in errors_among(blockers)), None)
 
 
-def score(folder: Path, platform: Platform, quiet: list[str]) -> None:
+def outcome(verdict: dict, blocked: bool) -> str:
+    """An engine that builds and computes something else counts with those that don't build."""
+    if verdict["built"] is None:  # the builder may still refuse it, so this settles nothing
+        return "only parsed"
+    if verdict.get("crashed"):
+        return "crashed the builder"
+    if not verdict["built"]:
+        return "refused by both" if blocked else MISSED_FAILURE
+    difference = verdict.get("error", "not run")
+    if difference == "not run":
+        return FALSE_ALARM if blocked else "built, not run"
+    if isinstance(difference, str) or difference > TOLERANCE:
+        return "wrong and blocked" if blocked else MISSED_WRONG
+    return FALSE_ALARM if blocked else "right"
+
+
+def score(folder: Path, platform: Platform) -> None:
     verdicts = json.loads((folder / "verdicts.json").read_text())
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for name, batch in json.loads((folder / "cases.json").read_text()).items():
-        group = name.split(".")[0]
-        if name not in verdicts:
-            counts[group]["no verdict"] += 1
-            continue
-        verdict, error = verdicts[name], first_error(folder / f"{name}.onnx", platform, batch)
-        if verdict["built"] is None:  # the builder may still refuse it, so this settles nothing
-            counts[group]["only parsed, " + ("blocked" if error else "passed")] += 1
-            continue
-        outcome = [["missed failure", "refused by both"], ["built by both", "false alarm"]][verdict["built"]][
-            bool(error)
-        ]
-        counts[group][outcome] += 1
-        if "error" in verdict and not error and verdict["error"] != "not run":
-            wrong = isinstance(verdict["error"], str) or verdict["error"] > TOLERANCE
-            counts[f"{group}, run"]["wrong" if wrong else "right"] += 1
-            if wrong and group not in quiet:
-                print(f"wrong result: {name}: {verdict['error']}")
-        if outcome in ("missed failure", "false alarm") and group not in quiet:
-            print(f"{outcome}: {name}: {error or verdict.get('log', 'the builder crashed')}")
+        verdict, error = verdicts.get(name), first_error(folder / f"{name}.onnx", platform, batch)
+        result = outcome(verdict, bool(error)) if verdict else "no verdict"
+        counts[name.split(".")[0]][result] += 1
+        if result in (MISSED_FAILURE, MISSED_WRONG, FALSE_ALARM):
+            print(f"{result}: {name}: {error or verdict.get('error') or verdict['log']}")
     for group, count in counts.items():
         print(
             f"{group:13} {count.total():4} graphs: "
@@ -204,7 +221,6 @@ def main() -> None:
     parser.add_argument("--models", type=Path)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--score", action="store_true")
-    parser.add_argument("--counts-only", nargs="*", default=[], metavar="SET", help="don't name its graphs")
     args = parser.parse_args()
     platform = resolve_platform(PlatformChoice(tensorrt=args.tensorrt))
     if not args.score:
@@ -221,7 +237,7 @@ def main() -> None:
         ]
         subprocess.run(command, check=True)
     if not args.write:
-        score(args.folder, platform, args.counts_only)
+        score(args.folder, platform)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def gather(
         outputs = session.run(batch.feeds)
         if np.isnan(np.concatenate([outputs[tap.means].ravel() for tap in taps])).any():
             refuse_nan(model, interface, batch.samples)
-        return _without_filler(outputs, batch)
+        return _without_filler(outputs, taps, batch)
 
     for pile in _piles(over_batches(measure, samples, interface, "calibrating")):
         for tap in taps:
@@ -54,14 +54,13 @@ def gather(
     return Statistics(len(samples), tensors, bounded_by)
 
 
-def _without_filler(outputs: Arrays, batch: Batch) -> Arrays:
-    """Drops the rows that only fill a fixed batch."""
-    if len(batch.samples) == batch.rows:
-        return outputs
-    return {
-        name: rows if len(rows) % batch.rows else rows[: len(rows) // batch.rows * len(batch.samples)]
-        for name, rows in outputs.items()
-    }
+def _without_filler(outputs: Arrays, taps: Sequence[Tap], batch: Batch) -> Arrays:
+    """Drops the rows that only fill a fixed batch. The peaks keep them, in case axis 0 is not the batch."""
+    if len(batch.samples) < batch.rows:
+        for name in (name for tap in taps for name in (tap.values, tap.means)):
+            if not len(rows := outputs[name]) % batch.rows:
+                outputs[name] = rows[: len(rows) // batch.rows * len(batch.samples)]
+    return outputs
 
 
 def _piles(results: Iterable[Arrays]) -> Iterator[list[Arrays]]:

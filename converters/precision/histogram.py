@@ -76,7 +76,7 @@ class TensorStatistics:
         if not np.isfinite(peaks).all():  # an attention mask, or the log of zero
             self.infinite = True
             values = np.where(np.isfinite(values), values, np.float32(0))
-            peaks = np.where(np.isfinite(peaks), peaks, np.abs(values).max(2))
+            peaks = np.where(np.isfinite(peaks), peaks, np.abs(values).max((0, 2)))
         before = self.first_bin
         np.maximum(self.peaks, peaks.max(0), out=self.peaks)
         first = self.first_bin

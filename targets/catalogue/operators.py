@@ -38,7 +38,7 @@ class Restriction(Versions):
     allowed: Sequence[Any] = ()
     """The values that the attribute, or each of its items, may have."""
     ignored: bool = False
-    """The parser passes over the attribute or the `absent` inputs, so the engine builds and is wrong."""
+    """The parser passes over the attribute, so the engine builds and is wrong."""
     input: int = 0
     """The input that `refuses`, `ranks` and `static` speak of."""
     refuses: Sequence[str] = ()

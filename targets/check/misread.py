@@ -6,7 +6,9 @@ The source is each release's importer in onnx/onnx-tensorrt, read up to 10.1.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
+from onnx_ir.serde import deserialize_attribute
 
 from converters.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
@@ -16,6 +18,8 @@ from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform
 
 _FIRST_UNREAD = "10.2"
+_NEWEST_OPSET = 24
+"""Of any release in the catalogue."""
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
@@ -51,6 +55,20 @@ def _has_no_axes(node: ir.Node) -> bool:
         return bool(node.attributes.get_int("noop_with_empty_axes"))
     axes = constant_of(node.inputs[1])
     return axes is not None and not axes.size
+
+
+def _names_axes_by_input(node: ir.Node) -> bool:
+    if _has_no_axes(node):
+        return bool(node.attributes.get_int("noop_with_empty_axes"))
+    return input_of(node, 1) is not None
+
+
+def _splits_unevenly(node: ir.Node) -> bool:
+    shape = required(node).shape
+    if "num_outputs" not in node.attributes or shape is None:
+        return False
+    size = shape[node.attributes.get_int("axis", 0)]
+    return isinstance(size, int) and size % len(node.outputs) > 0
 
 
 def _rank(node: ir.Node, index: int = 0) -> int | None:
@@ -133,9 +151,14 @@ _NAME_AXES = "Name its axes in the model: in PyTorch, `squeeze(dim)`."
 INDEX_FROM_THE_END = Misreading(
     ("Gather",), _has_negative_constant, f"does not count a negative index from the end, {WRONG}", "8.2"
 )
-NO_AXES = Misreading(
-    ("ReduceLogSum", "ReduceLogSumExp", "ReduceSum"), _has_no_axes, "misreads an empty list of axes", "10.0"
+NO_AXES = Misreading(("ReduceLogSum", "ReduceSum"), _has_no_axes, "misreads an empty list of axes", "10.0")
+AXES_INPUT = Misreading(
+    tuple(f"Reduce{kind}" for kind in ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")),
+    _names_axes_by_input,
+    f"reduces every axis unless an attribute names some, {WRONG}",
+    "10.0",
 )
+UNEVEN = Misreading(("Split",), _splits_unevenly, f"makes equal parts of an uneven size, {WRONG}", "10.0")
 CROPPING = Misreading(("Pad",), _has_negative_constant, "takes no negative amount")
 KERNEL_SHAPE = Misreading(
     ("Conv",),
@@ -208,6 +231,7 @@ _ALL = (
     *(INDEX_FROM_THE_END, NO_AXES, CROPPING, KERNEL_SHAPE, UPPER, SAMPLING_RATIO, GRID_MODE, FLAT_EDGE),
     *(SQUEEZE_ALL, SQUEEZE_DYNAMIC, BACKWARDS, NO_BIAS, FULLY_CONNECTED, VECTOR, LOPSIDED_AVERAGE),
     *(LOPSIDED_VOLUME, LOPSIDED_DEFORMATION, IMPLIED_PADDING, INTEGER_FILL, ODD_POWER, ASYMMETRIC),
+    *(AXES_INPUT, UNEVEN),
 )
 
 
@@ -217,3 +241,22 @@ def misread_nodes(subject: Subject) -> Iterator[Blocker]:
             if node.op_type in subject.operators and each.is_certain(subject.platform, node):
                 cause = f"{subject.platform.title}'s {node.op_type} {each.cause}."
                 yield fault(node, "misread", cause, each.fix)
+
+
+def attributes_from_the_future(subject: Subject) -> Iterator[Blocker]:
+    """No parser refuses an attribute that it has never heard of. Lowering removes all that it can."""
+    for node in subject.nodes:
+        if node.domain or node.op_type not in subject.operators.native:
+            continue
+        if onnx.defs.has(node.op_type, _NEWEST_OPSET):
+            known = onnx.defs.get_schema(node.op_type, _NEWEST_OPSET).attributes
+            for name, now in onnx.defs.get_schema(node.op_type).attributes.items():
+                given = node.attributes.get(name)
+                if given is None or name in known or (subject.platform.opset or 0) > _NEWEST_OPSET:
+                    continue
+                if (
+                    not now.default_value.type
+                    or given.value != deserialize_attribute(now.default_value).value
+                ):
+                    cause = f"{subject.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
+                    yield fault(node, "misread", cause, "Export the model at an earlier opset.")

@@ -66,8 +66,7 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
             yield "constant", f"needs a constant as input {index}", "Give it a fixed value in the model."
     for index in restriction.absent:
         if input_of(node, index) is not None:
-            demand = f"ignores input {index}, {WRONG}" if restriction.ignored else f"takes no input {index}"
-            yield "input", demand, "Export the model without it."
+            yield "input", f"takes no input {index}", "Export the model without it."
     if restriction.outputs and any(value.name for value in node.outputs[restriction.outputs :]):
         yield "output", "has only its first output", "Export the model without the others."
     if restriction.attribute and refused_attribute(node, restriction):

@@ -13,7 +13,7 @@ from targets.check.control_flow import control_flow
 from targets.check.dla import dla_layers
 from targets.check.element_types import element_types, types_without_their_precision
 from targets.check.hardware import hardware_blockers
-from targets.check.misread import misread_nodes
+from targets.check.misread import attributes_from_the_future, misread_nodes
 from targets.check.operators import broken_restrictions, missing_operators
 from targets.check.shapes import (
     input_shapes,
@@ -37,6 +37,7 @@ _RULES = (
     special_cases,
     uneven_resizes,
     misread_nodes,
+    attributes_from_the_future,
     element_types,
     misfits,
     shapes_from_data,

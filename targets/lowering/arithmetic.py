@@ -156,6 +156,15 @@ def _through_integers(build: Builder, node: ir.Node) -> Results:
     return results if node.op_type == "Equal" else [build.cast(result, T.BOOL) for result in results]
 
 
+def _shuffled_as_integers(build: Builder, node: ir.Node) -> Results:
+    """TensorRT 8.5 has no kernel for a shuffle of booleans that it cannot fuse with its neighbours."""
+    (mask,) = operands(node, 1)
+    if mask.dtype != T.BOOL or constant_of(mask) is not None:
+        return None
+    moved = build.op(node.op_type, build.cast(mask, T.INT32), *node.inputs[1:], **settings_of(node))
+    return [build.op("Greater", moved, np.int32(0))]
+
+
 def _whole_number(value: ir.Value) -> ir.Value | int | None:
     if (fixed := constant_of(value)) is not None:
         return int(fixed.item()) if fixed.item() % 1 == 0 else None
@@ -199,6 +208,10 @@ def _moves_booleans(goal: Goal, node: ir.Node) -> bool:
     return any("BOOL" in each.refuses for each in restrictions) and _may_be(node, index, T.BOOL)
 
 
+def _shuffles_booleans(goal: Goal, node: ir.Node) -> bool:
+    return not goal.platform.at_least("10.0") and _may_be(node, 0, T.BOOL)
+
+
 def _bounds_integers(goal: Goal, node: ir.Node) -> bool:
     return (node.op_type == "Relu" or goal.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
 
@@ -227,6 +240,12 @@ _MOVERS = (
 REWRITES = (
     Rewrite(("GreaterOrEqual", "LessOrEqual"), _or_equal),
     Rewrite(("Xor",), _xor),
+    Rewrite(
+        ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
+        _shuffled_as_integers,
+        _shuffles_booleans,
+        "{op} of booleans through int32",
+    ),
     Rewrite(("Sign",), _sign),
     Rewrite(("Round",), _round),
     Rewrite(("IsNaN",), _is_nan),

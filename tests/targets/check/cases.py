@@ -114,6 +114,9 @@ def cases():
         ),
         "constant_integer": one("c = Constant <value_int=3> ()  f = Cast <to=1> (c)  y = Mul(x, f)"),
         "float16_inside": one("h = Cast <to=10> (x)  r = Relu(h)  y = Cast <to=1> (r)"),
+        "split_uneven": one(
+            "y, z = Split <axis=1, num_outputs=2> (x)", output="float[?] y, float[?] z", opset=18
+        ),
         "topk_at_limit": top_k(3840),
         "topk_over_limit": top_k(3841),
         "topk_from_shape": one(

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 
 from converters.graphs import save_graph
@@ -35,7 +36,8 @@ def check(tmp_path, graphs):
         ("topk_from_shape", "constant", "8.5", "8.6"),
         ("topk_smallest", "attribute", "8.4", "8.5"),
         ("shape_start", "attribute", "9.3", "10.0"),
-        ("mean_axes_input", "input", "9.3", "10.0"),
+        ("mean_axes_input", "misread", "9.3", "10.0"),
+        ("split_uneven", "misread", "9.3", "10.0"),
         ("sum_of_nothing", "misread", "8.6", "10.0"),
         ("convolution_computed_weights", "misread", "8.5", "rtx"),
         ("gather_last", "misread", "8.0", "8.2"),
@@ -58,6 +60,12 @@ def check(tmp_path, graphs):
 def test_a_rule_follows_the_release(check, name, rule, refusing, taking):
     assert rule in [blocker.rule for blocker in errors_among(check(name, refusing))]
     assert errors_among(check(name, taking)) == []
+
+
+@pytest.mark.parametrize(("mode", "rules"), [("CRD", ["misread"]), ("DCR", [])])
+def test_an_attribute_that_is_newer_than_the_parser_may_only_have_its_default(check, mode, rules):
+    model = one(f'y = SpaceToDepth <blocksize=2, mode="{mode}"> (x)', opset=onnx.defs.onnx_opset_version())
+    assert [blocker.rule for blocker in errors_among(check(model, "10.3"))] == rules
 
 
 def test_the_per_image_loop_is_named_as_the_cause_of_the_volume(check):

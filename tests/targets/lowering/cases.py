@@ -297,6 +297,7 @@ def operators():
         "boolean_gather": masked(
             "a = Less(x, half)  m = Gather <axis=1> (a, i)", "int64[4] i = {3, 1, 1, 0}"
         ),
+        "boolean_transpose": masked("t = Transpose(x)  a = Less(t, half)  m = Transpose(a)"),
         "sign": case("y = Sign(x)"),
         "trilu": case("y = Trilu <upper=0> (x, k)", constants="int64 k = {1}"),
         "mod": integers("j = Mod(i, four)", "int32 four = {4}"),
