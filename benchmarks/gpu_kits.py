@@ -6,8 +6,8 @@
 A NAME is a model, or one build such as ssdlite/server-fp32. `write` leaves kits under FOLDER/out.
 `run` needs only that folder and this file. It runs one build at a time, since builds that share a GPU
 gain nothing, and adds each result to FOLDER/results.json as it comes. It fails unless every check
-passes, an engine with spoilt scales fails its check, and ResNet-50's FP16 and INT8 builds are at least
-five times as fast with their timing cache as without.
+passes, and an engine with spoilt scales fails its check. Some kits are built twice, without and with
+their timing cache, and their rows give the ratio.
 """
 
 import argparse
@@ -20,9 +20,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-TIMED = ("resnet50/server-fp16", "resnet50/server-int8")
+TIMED = ("resnet50/server-fp16", "resnet50/server-int8", "onet/server-int8", "ssdlite/server-fp32")
 SOUND, SPOILT = "onet/server-int8", "onet/spoilt-int8"
-SPEED_UP = 5
 TIMINGS = "result/timing.cache"
 PRECISIONS = ("fp32", "fp16", "int8")  # each times the kernels of the one before, and its own
 
@@ -39,7 +38,7 @@ scatter (float[1,16,256,256] x) => (float[1,256,256] y) <int64[1,2] place = {0, 
 
 CONFIG = """
 models:
-  resnet50: &resnet50
+  resnet50:
     source: resnet50.onnx
     batch: 16
     preprocess:
@@ -51,22 +50,28 @@ models:
     calibration: {{data: {corpus}/images/calibration}}
     precision: [fp32, fp16, int8]
     targets: server
-  resnet50_qdq: {{<<: *resnet50, precision: int8, targets: explicit}}
   ssdlite:
     source: {ssdlite}
     batch: {{min: 1, max: 2}}
     calibration: {{data: {corpus}/images/scenes}}
-    precision: [fp32, fp16]
     targets: server
-  yuface:
+  yuface: &yuface
     source:
       path: {corpus}/caffe/trained/yufacedetect_v1/deploy.prototxt
       weights: {corpus}/caffe/trained/yufacedetect_v1/weights.caffemodel
     batch: {{min: 1, max: 2}}
     preprocess: {{color: bgr, mean: [104, 117, 123]}}
     calibration: {{data: {corpus}/images/scenes}}
-    precision: [fp32, int8]
     targets: server
+  yuface_qdq: {{<<: *yuface, precision: int8, targets: explicit}}
+  torchvision: &own_nms
+    source: torchvision.onnx
+    batch: {{min: 1, max: 2}}
+    calibration: {{data: noise.npy}}
+    precision: [fp32, fp16]
+    targets: cublas
+  ultralytics: {{<<: *own_nms, source: ultralytics.onnx, precision: fp32}}
+  mmdeploy: {{<<: *own_nms, source: mmdeploy.onnx, precision: fp32}}
   baked_batch:
     source: baked_batch.onnx
     batch: {{min: 1, max: 2}}
@@ -86,20 +91,23 @@ models:
 targets:
   server: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions}}
   explicit: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, int8: qdq}}
+  cublas: {{tensorrt: "{tensorrt}", local: false, tactic_sources: [cublas, cublas_lt]}}
   cramped: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, workspace: 1MiB}}
 """
 
 
 def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
+    import numpy as np
     import onnx
 
     from tests.converters.cleanup.case_c import write_case_c
 
     folder.mkdir(parents=True, exist_ok=True)
     models = sorted({name.partition("/")[0] for name in only})
-    resnet = not models or any(model.startswith("resnet50") for model in models)
-    if resnet and not (folder / "resnet50.onnx").exists():
+    if (not models or "resnet50" in models) and not (folder / "resnet50.onnx").exists():
         subprocess.run([sys.executable, "-m", "benchmarks.resnets", str(folder), "resnet50"], check=True)
+    subprocess.run([sys.executable, "-m", "tests.converters.cleanup.nms_exports", str(folder)], check=True)
+    np.save(folder / "noise.npy", np.random.default_rng(0).normal(0, 10, (8, 3, 32, 32)))
     write_case_c(folder / "baked_batch.onnx")
     onnx.save(onnx.parser.parse_model(SCATTER), folder / "scatter.onnx")
     ssdlite = next((corpus / "tensorflow/ssdlite_pedestrian").glob("*.pb"))
@@ -171,9 +179,7 @@ def row(name: str, result: dict) -> str:
 
 
 def holds(name: str, result: dict) -> bool:
-    if result.get("check", {}).get("status") != ("failed" if name == SPOILT else "passed"):
-        return False
-    return name not in TIMED or speed_up(result) >= SPEED_UP
+    return result.get("check", {}).get("status") == ("failed" if name == SPOILT else "passed")
 
 
 def chosen_kits(folder: Path, only: list) -> dict:

@@ -36,5 +36,9 @@ class Nms(Record):
 
     def candidate_count(self, anchors: int, classes: int) -> int:
         """NMS is exact if no more scores than this pass the threshold, or if these fill the outputs."""
-        wanted = self.candidates or max(1024, 4 * self.max_detections)
+        wanted = self.candidates or candidates_for(self.max_detections)
         return min(wanted, TOPK_LIMIT, classes * min(anchors, self.candidates_per_class or anchors))
+
+
+def candidates_for(detections: int) -> int:
+    return min(max(1024, 4 * detections), TOPK_LIMIT)

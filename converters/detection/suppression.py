@@ -37,20 +37,17 @@ def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> lis
         flags(build, "Greater", area_of(build, _corners(build, clipped)), 0.0) if nms.drop_empty else None
     )
 
-    order = np.arange(found.count, dtype=np.float32)
-    stronger = flags(
-        build, "Less", build.constant(order[None, :, None]), build.constant(order[None, None, :])
-    )
+    ahead = stronger(build, found.count)
     ids = build.cast(found.classes, ir.DataType.INT32)
     same_class = flags(build, "Equal", as_column(build, ids), as_row(build, ids))
-    ahead_in_class = build.op("Mul", stronger, same_class)
+    ahead_in_class = build.op("Mul", ahead, same_class)
 
     valid = as_row(build, flags(build, "Greater", found.scores, float(nms.score_threshold)))
     if filled is not None and nms.clip != "after":
         valid = build.op("Mul", valid, as_row(build, filled))
     overlapping = _overlapping(build, clipped if nms.clip == "before" else found.boxes, nms.iou_threshold)
-    rivals = build.op("Mul", stronger if nms.class_agnostic else ahead_in_class, overlapping)
-    kept = _survivors(build, valid, rivals, found.count)
+    rivals = build.op("Mul", ahead if nms.class_agnostic else ahead_in_class, overlapping)
+    kept = survivors(build, valid, rivals, found.count)
     if nms.max_per_class and nms.max_per_class < found.count:
         rank = build.op("MatMul", kept, ahead_in_class)
         kept = build.op("Mul", kept, flags(build, "Less", rank, nms.max_per_class - 0.5))
@@ -105,12 +102,20 @@ def _overlapping(build: Builder, boxes: ir.Value, threshold: float) -> ir.Value:
     return flags(build, "Greater", intersection, build.op("Mul", union, float(threshold)))
 
 
-def is_settling_loop(node: ir.Node) -> bool:
-    """The Loop of `_survivors`, where extra rounds change nothing."""
+def stronger(build: Builder, count: int) -> ir.Value:
+    """[1,M,M]: 1 where the row's candidate comes before the column's."""
+    order = np.arange(count, dtype=np.float32)
+    return flags(build, "Less", build.constant(order[None, :, None]), build.constant(order[None, None, :]))
+
+
+def is_nms_loop(node: ir.Node) -> bool:
+    """The Loop of `survivors`. It runs until every image is settled, and extra rounds change nothing."""
+    # The name of its body is the mark, since onnxsim drops a node's metadata.
     return node.op_type == "Loop" and _BODY in (node.attributes["body"].as_graph().name or "")
 
 
-def _survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
+def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
+    """Of `valid` [N,1,M], those that no survivor suppresses. In `rivals` [N,M,M] the row suppresses."""
     state = ir.val(build.name("kept"), FLOAT, [None, 1, count])
     turn = ir.val(build.name("round"), ir.DataType.INT64, [])
     body = build.subgraph(_BODY, [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])

@@ -5,7 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from converters.detection.selection import is_nms_loop
+from converters.detection.suppression import is_nms_loop
 from converters.editing import names_in, unique_name
 from converters.findings import Check
 from converters.interface import Interface

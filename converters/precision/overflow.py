@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.detection.nms import DOMAIN
-from converters.detection.selection import is_nms_loop
+from converters.detection.suppression import is_nms_loop
 from converters.editing import constant_of, required
 from converters.interface import Interface
 from converters.precision.structure import (

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.detection.selection import is_nms_loop
-from converters.detection.suppression import is_settling_loop
+from converters.detection.suppression import is_nms_loop
 from converters.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault, label
@@ -65,12 +64,10 @@ def _ignored_condition(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
     if platform.at_least("8.0") or input_of(node, 1) is None or again is body.inputs[1]:
         return
     cause, count = f"{platform.title} ignores the condition that ends this Loop", found.trip_count(node)
-    if is_nms_loop(node) or is_settling_loop(node):
+    if is_nms_loop(node):
         rounds = int(count.value.flat[0]) if count and count.value is not None else "all its"
         cause += f", so the model's NMS runs {rounds} rounds where a few would do. It is right, but slow."
-        fix = "Use TensorRT 8, or name the boxes and scores under `outputs` and add `detection:`."
-        if is_settling_loop(node):
-            fix = "Use TensorRT 8, or a plugin for the target's `nms`."
+        fix = "Use TensorRT 8, or an NMS plugin, which for a model's own NMS takes `detection:`."
         yield Blocker(label(node), cause, fix, "warning", "loop")
     elif found[again].from_data or (count is None and constant_of(again) is None):
         fix = "Use TensorRT 8, or export the model with a loop of a fixed count."

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from converters.cleanup.runs import batched_feeds
 from converters.cleanup.structure import downstream, infer_shapes, integers, stops_on
 from converters.cleanup.work import Work
-from converters.detection.selection import is_nms_loop
+from converters.detection.suppression import is_nms_loop
 from converters.editing import Builder, required
 from converters.runtime import Arrays
 

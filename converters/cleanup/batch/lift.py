@@ -16,7 +16,7 @@ from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
 from converters.cleanup.batch.mixing import CannotBatch
 from converters.cleanup.structure import DATA_DEPENDENT, Dims, forget_shapes, is_standard, reads, subgraphs_of
 from converters.cleanup.work import Change, Work
-from converters.detection.selection import is_nms_loop
+from converters.detection.suppression import is_nms_loop
 from converters.editing import replace_output
 from converters.interface import BATCH
 

@@ -14,7 +14,7 @@ from converters.cleanup.batch.proof import prove_batch
 from converters.cleanup.own_nms import nms_advice
 from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
 from converters.cleanup.work import Work
-from converters.detection.selection import is_nms_loop
+from converters.detection.suppression import is_nms_loop
 from converters.errors import EngineryError
 from converters.interface import BATCH
 from converters.runtime import CannotRun

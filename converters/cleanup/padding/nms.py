@@ -32,8 +32,14 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
         passing = build.op("And", passing, pad.real(shape, 2))
     limits = Limits(classes, room(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
-    picks, counts = best_boxes(build, corners, scores, passing, limits)
-    rows, total = _rows(build, picks, counts, limits)
+    found = best_boxes(build, corners, scores, passing, limits)
+    if limits.candidates < classes * limits.anchors:
+        pad.candidates.append(found.passed)
+        pad.warnings.append(
+            f"NonMaxSuppression node '{node.name}' now looks at an image's best {limits.candidates} scores "
+            f"of {classes * limits.anchors}. Where more than that pass its threshold, the weakest are lost."
+        )
+    rows, total = _rows(build, found.picks, found.counts, limits)
     pad.replace(node, rows)
     pad.rankings[node] = pad.select(node, total, classes * kept)
     pad.record(rows, [pad.rankings[node], 3])
@@ -55,12 +61,6 @@ def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
     most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
     if most <= 0:
         raise CannotPad("keeps no box, since its max_output_boxes_per_class is missing or below 1")
-    if most > TOPK_LIMIT:
-        pad.warnings.append(
-            f"NonMaxSuppression node '{node.name}' may keep {most} boxes of a class, but TensorRT sorts at "
-            f"most {TOPK_LIMIT}. Where more than that survive, the weakest are lost. Limit the number of "
-            "detections in the model to rule that out."
-        )
     return min(most, TOPK_LIMIT)
 
 

@@ -11,7 +11,8 @@ import pytest
 
 from converters.cleanup import preprocess
 from converters.cleanup.padding import nms
-from converters.detection.selection import is_nms_loop
+from converters.detection import selection
+from converters.detection.suppression import is_nms_loop
 from converters.editing import Builder
 from converters.errors import EngineryError
 from converters.graphs import load_graph
@@ -107,7 +108,7 @@ def test_boxes_that_are_shifted_by_class_stay_out_of_fp16(exports, tmp_path):
     }
     constraints = apply_plan(cleaned.model, Plan(precision="fp16", fp32=unsafe), typed=False)
     body = next(filter(is_nms_loop, cleaned.model.graph)).attributes["body"].as_graph()
-    assert {constraints.get(node.name) for node in body if node.op_type in ("Min", "Max")} == {"fp32"}
+    assert {constraints.get(node.name) for node in body if node.op_type == "MatMul"} == {"fp32"}
     assert {"Add", "Sub", "TopK", "Loop"} <= kinds[True] and "Conv" in kinds[False] - kinds[True]
 
 
@@ -132,14 +133,17 @@ def test_a_count_that_is_capped_by_the_number_of_boxes_that_passed_a_mask(tmp_pa
         clean(bare(tmp_path, nodes.replace("Min(n, end)", "Div(n, two)"), flat=[-1]))
 
 
-def test_a_slice_bounds_the_rows_however_many_boxes_pass(tmp_path):
-    """The one box of the second object has the lowest score of 5,000."""
-    nodes = "r = NonMaxSuppression(b, s, most, iou) y = Slice(r, zero, end)"
-    cleaned = clean(bare(tmp_path, nodes, anchors=5000, most=[2**62]), batch=1)
-    image = np.float32([[0, 0, 1, 1, score] for score in np.linspace(1, 0.5, 5000)])
-    image[-1, :4] += 2
-    assert cleaned.assert_same_rows({"x": image[None]})[0][:, 2].tolist() == [0, 4999]
-    assert cleaned.shapes["y"] == ("batch", 99, 3) and "weakest are lost" not in cleaned.warnings
+@pytest.mark.parametrize(("passing", "found"), [(1024, [0, 1023]), (1025, [0])])
+def test_a_box_beyond_the_candidates_is_lost_as_the_warning_says(passing, found, tmp_path):
+    """The one box of the second object has the lowest score that passes."""
+    nodes = "r = NonMaxSuppression(b, s, most, iou, score) y = Slice(r, zero, end)"
+    cleaned = clean(bare(tmp_path, nodes, anchors=5000, most=[2**62], score=np.float32([0.9])), batch=1)
+    assert cleaned.shapes["y"] == ("batch", 99, 3) and "best 1024 scores of 5000" in cleaned.warnings
+    image = np.float32([[0, 0, 1, 1, 0]] * 5000)
+    image[:passing, 4] = np.linspace(1, 0.95, passing)
+    image[passing - 1, :4] += 2
+    results = cleaned.run({"x": image[None]})
+    assert results["y"][0, : results["y_count"].item(), 2].tolist() == found
 
 
 def test_a_sort_of_more_than_tensorrt_can_sort_is_cut_to_the_rows_that_are_read(tmp_path):
@@ -150,13 +154,13 @@ def test_a_sort_of_more_than_tensorrt_can_sort_is_cut_to_the_rows_that_are_read(
     assert build_engine(cleaned.path)["y"] == (-1, 99)
 
 
-def test_more_survivors_than_tensorrt_can_sort_are_a_warning_or_if_seen_a_refusal(tmp_path, monkeypatch):
-    monkeypatch.setattr(nms, "TOPK_LIMIT", 20)
+def test_too_few_candidates_are_a_warning_or_if_plain_inputs_show_it_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "candidates_for", lambda detections: 20)
     node = "y = NonMaxSuppression(b, s, most, iou, score)"
-    rare = clean(bare(tmp_path, node, most=[2**62], score=np.float32([0.97])))
-    assert "the weakest are lost" in rare.warnings
-    with pytest.raises(EngineryError, match="keeps more rows than TensorRT can sort"):
-        clean(bare(tmp_path, node, most=[2**62]))
+    rare = clean(bare(tmp_path, node, classes=2, most=[15], score=np.float32([0.98])))
+    assert "the weakest are lost" in rare.warnings and rare.checks["padding"] == "passed"
+    with pytest.raises(EngineryError, match="it gave other results"):
+        clean(bare(tmp_path, node, classes=2, most=[15]))
 
 
 def test_a_wrong_rewrite_is_caught_though_generated_pictures_show_nothing(exports, tmp_path, monkeypatch):
@@ -209,19 +213,11 @@ def test_the_loop_is_right_on_tensorrt_7_which_ignores_its_condition(classes, tm
     node = "y = NonMaxSuppression(b, s, most, iou, score)"
     cleaned = clean(bare(tmp_path, node, anchors=40, classes=classes, most=[5]), batch=4)
     findings = prepare_target(cleaned.path, None, PrepareSettings(platform=platform("7.1")), tmp_path)
-    assert f"runs {5 if classes == 1 else 120} rounds" in "".join(findings.warnings)
+    assert f"runs {40 * classes} rounds" in "".join(findings.warnings)
     lowered = load_graph(tmp_path / "model.onnx")
     body = next(filter(is_nms_loop, lowered.graph)).attributes["body"].as_graph()
     body.outputs[0] = Builder(body, "ignored", opset=11).op("Identity", body.inputs[1])
     np.testing.assert_equal(Session(lowered).run(crowds(40, classes)), cleaned.run(crowds(40, classes)))
-
-
-def test_a_lone_class_needs_no_more_rounds_than_it_keeps_boxes(tmp_path):
-    """Each pile is larger than a round, so every round keeps just one box."""
-    node = "y = NonMaxSuppression(b, s, most, iou)"
-    cleaned = clean(bare(tmp_path, node, anchors=800, most=[3]), batch=1)
-    image = np.float32([[row // 200, 0, row // 200 + 1, 1, 1 - row / 800] for row in range(800)])
-    assert cleaned.assert_same_rows({"x": image[None]})[0][:, 2].tolist() == [0, 200, 400]
 
 
 def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(exports, tmp_path):
@@ -230,7 +226,7 @@ def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(expor
 
     def statuses(op_type=None):
         model = load_graph(cleaned.path)
-        for node in [node for node in model.graph if node.op_type == op_type][-1:]:
+        for node in [node for node in model.graph if node.op_type == op_type][:1]:
             after = Builder(model.graph, "wrong", before=list(model.graph)[list(model.graph).index(node) + 1])
             halved(after, node.outputs[0])
         return [check.status for check in prove_lowering(cleaned.path, model, cleaned.interface)]

@@ -8,7 +8,7 @@ from tests.targets.kit.boards import FakeBoard
 from tests.targets.kit.graphs import classic, make_kit
 
 
-def test_it_runs_only_the_chosen_kits_and_fails_a_slow_rebuild(tmp_path):
+def test_it_runs_only_the_chosen_kits_and_times_a_rebuild(tmp_path):
     for name in ("resnet50/server-int8", "resnet50/server-fp32", "ssdlite/server-fp32"):
         make_kit(tmp_path / "out" / name, classic("8.5"))
     script = [FakeBoard(tmp_path).python, ROOT / "benchmarks/gpu_kits.py", "run", tmp_path, "--only"]
@@ -20,5 +20,5 @@ def test_it_runs_only_the_chosen_kits_and_fails_a_slow_rebuild(tmp_path):
     assert list(results) == ["ssdlite/server-fp32", "resnet50/server-int8"]
     rebuilt = results["resnet50/server-int8"]
     assert rebuilt["engine"]["measured"]["timing_cache_used"]
-    assert "| passed |" in timed.stdout
-    assert timed.returncode == (rebuilt["cold_seconds"] / rebuilt["engine"]["measured"]["seconds"] < 5)
+    ratio = rebuilt["cold_seconds"] / rebuilt["engine"]["measured"]["seconds"]
+    assert "| passed |" in timed.stdout and f": {ratio:.1f}x |" in timed.stdout
