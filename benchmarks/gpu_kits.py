@@ -53,7 +53,7 @@ models:
   ssdlite:
     source: {ssdlite}
     batch: {{min: 1, max: 2}}
-    calibration: {{data: {corpus}/images/scenes}}
+    validation: {{data: {corpus}/images/scenes}}
     targets: server
   yuface: &yuface
     source:
@@ -67,7 +67,7 @@ models:
   torchvision: &own_nms
     source: torchvision.onnx
     batch: {{min: 1, max: 2}}
-    calibration: {{data: noise.npy}}
+    validation: {{data: noise.npy}}
     precision: [fp32, fp16]
     targets: cublas
   ultralytics: {{<<: *own_nms, source: ultralytics.onnx, precision: fp32}}

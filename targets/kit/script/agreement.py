@@ -191,7 +191,7 @@ def _judge_tally(tally: Tally, limits: Limits, what: str) -> Verdict:
 
 def _too_few(what: str, figures: Dict[str, float]) -> Verdict:
     detail = f"the engine ran, but the recorded inputs gave too few clear {what} to compare; "
-    return Verdict("not_run", detail + "give the model calibration or validation data that has some", figures)
+    return Verdict("not_run", detail + "give the model validation data that has some", figures)
 
 
 def _detections(outputs: Arrays, image: int) -> Any:
