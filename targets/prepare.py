@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from converters.cleanup.lineage import Lineage
 from converters.detection.nms import LOWEST_OPSET, find_nms
+from converters.detection.suppression import is_nms_loop
 from converters.findings import Check, Findings
 from converters.graphs import load_graph, refreshed, save_graph
 from converters.interface import Interface
@@ -26,6 +27,10 @@ MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.c
 NVDLA_TABLE = "nvdla/calibration.json"
 
 _PER_CHANNEL_QDQ_OPSET = 13
+_OWN_NMS_IN_FP16 = (
+    "TensorRT 8.5 has failed to build a model's own NMS with FP16 allowed. If this build fails, use FP32, or "
+    "name the boxes and scores under `outputs` and add `detection:`, which takes the release's NMS plugin."
+)
 _OUR_FAULT = "This is a fault in Enginery, not in your model. Please report it with the stage's log."
 
 
@@ -123,6 +128,8 @@ class _Stage:
         self.findings.warnings += [
             f"{each.headline} {each.fix}" for each in blockers if each.severity == "warning"
         ]
+        if self._risks_own_nms():
+            self.findings.warnings.append(_OWN_NMS_IN_FP16)
         refuse_errors(blockers, self.findings)
         figures = {"nodes": len(subject.nodes)}
         self.findings.checks.append(
@@ -131,6 +138,10 @@ class _Stage:
         used = dict.fromkeys(node.op_type for node in subject.nodes)
         plugins = tuple(op_type for op_type in used if op_type not in subject.operators.native)
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
+
+    def _risks_own_nms(self) -> bool:
+        is_old = not self.platform.at_least("10.0") and self.settings.precision != "fp32"
+        return is_old and self.interface.padding is not None and any(map(is_nms_loop, self.model.graph))
 
     def prove(self) -> None:
         if self.findings.repairs:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from converters.editing import required
 from converters.precision.clips import clipped_below_zero
 from converters.precision.record import Plan
+from converters.precision.scalings import scaled_by_channel
 from converters.precision.structure import (
     AVERAGES,
     POINTWISE,
@@ -161,10 +162,12 @@ def float_by_rule(
         elif op(layer.node) in ("Gemm", "MatMul") and last and macs[layer.name] < sum(macs.values()) / 100:
             kept[layer.name] = "a final matrix product too small to gain from INT8"
     if form == "qdq":
-        clipped = clipped_below_zero(graph)
+        clipped, scaled = clipped_below_zero(graph), scaled_by_channel(graph)
         for node, index in _explicit(graph, tuple(found), ()).edges:
             if required(node, index) in clipped:
                 kept.setdefault(key(node), AFTER_A_CLIP)
+            elif required(node, index) in scaled:
+                kept.setdefault(key(node), "reads a Mul by channel, which TensorRT 8.5 cannot quantize")
     return kept
 
 

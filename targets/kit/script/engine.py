@@ -132,15 +132,25 @@ class _TimingCache:
     """The timing cache. It is only a hint: one that is damaged or another device's is replaced."""
 
     def __init__(self, machine: Machine, config: Any, path: Path) -> None:
-        self._config, self._path = config, path
+        self._log, self._config, self._path = machine.log, config, path
         self.reused = path.is_file() and path.stat().st_size > 0 and self._attach(path.read_bytes())
         if not self.reused:
             self._attach(b"")
         machine.log.clear()
 
+    def _read(self, content: bytes) -> Any:
+        errors = len(self._log.errors)
+        timings = self._config.create_timing_cache(content)
+        return timings if len(self._log.errors) == errors else None
+
     def _attach(self, content: bytes) -> bool:
-        self._timings = self._config.create_timing_cache(content)
+        self._timings = self._read(content)
         return self._timings is not None and bool(self._config.set_timing_cache(self._timings, False))
 
     def save(self) -> None:
-        files.write_whole(self._path, self._timings.serialize())
+        """8.5 cannot read back the timings of some fused nodes, and then drops every other model's too."""
+        content = bytes(self._timings.serialize())
+        if self._read(content) is None:
+            print("TensorRT cannot read the timings of this build back, so they are not kept", flush=True)
+        else:
+            files.write_whole(self._path, content)

@@ -220,6 +220,16 @@ def test_the_loop_is_right_on_tensorrt_7_which_ignores_its_condition(classes, tm
     np.testing.assert_equal(Session(lowered).run(crowds(40, classes)), cleaned.run(crowds(40, classes)))
 
 
+@pytest.mark.parametrize(
+    ("version", "precision", "warned"),
+    [("8.5", "fp16", True), ("8.5", "fp32", False), ("10.3", "fp16", False)],
+)
+def test_fp16_on_an_old_release_is_warned_of(version, precision, warned, tmp_path):
+    cleaned = clean(bare(tmp_path, "y = NonMaxSuppression(b, s, most, iou, score)", anchors=40, most=[5]))
+    settings = PrepareSettings(platform=platform(version), precision=precision)
+    assert ("own NMS" in "".join(prepare_target(cleaned.path, None, settings, tmp_path).warnings)) == warned
+
+
 def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(exports, tmp_path):
     cleaned = clean(Path(shutil.copy(exports / "yolov7.onnx", tmp_path)))
     assert not cleaned.run(probe(cleaned.interface, "max", seed=1))[cleaned.interface.outputs[-1].name].any()

@@ -265,6 +265,25 @@ def test_no_quantize_follows_a_clip_with_a_negative_minimum(tmp_path, data, lowe
         assert "x" in quantized and not quantized & {"clip", "peaks"}
 
 
+@pytest.mark.parametrize(
+    ("offset", "factors", "form", "kept"),
+    [
+        (False, 8, "qdq", {"head_layer"}),
+        (False, 1, "qdq", set()),
+        (True, 8, "qdq", set()),
+        (False, 8, "cache", set()),
+    ],
+)
+def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, factors, form, kept):
+    net = Net()
+    features = net.conv("wide", net.conv("stem", net.x, 3, 16), 16, 8)
+    if offset:
+        features = net.op("moved", "Sub", features, np.linspace(0, 1, 8).reshape(8, 1, 1))
+    scaled = net.op("scaled", "Mul", features, np.linspace(1, 2, factors).reshape(-1, 1, 1))
+    planned = Planned(net.save(tmp_path, net.conv("head", scaled, 8, 2)), data, form, method="minmax")
+    assert set(planned.facts["kept_in_float"]) == kept
+
+
 def test_a_trained_models_own_quantize_after_such_a_clip_is_named(tmp_path):
     model = load_graph(clean := clipped(tmp_path, -1.0))
     ranges = dict.fromkeys(activations(model.graph), 4.0)

@@ -8,6 +8,9 @@ from targets.explain.diagnose import _known, explain
 
 LOGS = {
     "loop-volume": "[E] Error[4]: [graphShapeAnalyzer.cpp::analyzeShapes::2084] Error Code 4: Miscellaneous (IConvolutionLayer expand/Conv2D: tensor volume exceeds 2147483648, dimensions are [1024,96,150,150])",
+    "boolean-shuffle": "[E] 2: [optimizer.cpp::getFormatRequirements::3103] Error Code 2: Internal Error (Assertion !n->candidateRequirements.empty() failed. No supported formats for /Gather_2/Where/Reshape)",
+    "merged-scales": "[E] 2: [graphOptimizer.cpp::mergeScales::884] Error Code 2: Internal Error (Assertion equalOrZero({result.scale.count(), result.shift.count(), result.power.count()}) failed. )",
+    "mask-dimension": "[W] Skipping tactic 0x0 due to exception [myelinTensorSetMaskDimension] Called with too large an index (0).\n[E] 10: Internal Error (Could not find any implementation for node {ForeignNode[a...b]}.)",
     "volume": "[E] [TRT] conv: tensor volume exceeds (2^31)-1, dimensions are [64,256,512,512]",
     "workspace": "[W] [TRT] Skipping tactic 0 due to insufficient memory on requested size of 110933120 detected for tactic 0x0.\n[E] Error[4]: Could not find any implementation for node {ForeignNode[4107...ScatterND_8175]} due to insufficient workspace.",
     "baked-batch": "ERROR: [TRT]: Reshape_230: reshape would change volume\nInstruction: RESHAPE{1 19840 2} {9920 2}",

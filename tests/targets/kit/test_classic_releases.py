@@ -108,6 +108,12 @@ def test_timing_cache_survives_a_failed_build_and_serves_the_next(tmp_path):
     assert (tmp_path / "timing.cache").read_bytes() == b"tt"
 
 
+def test_timings_that_cannot_be_read_back_do_not_replace_those_of_earlier_builds(tmp_path):
+    (tmp_path / "timing.cache").write_bytes(b"t")
+    build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path, unreadable_timings=True).transport())
+    assert (tmp_path / "timing.cache").read_bytes() == b"t"
+
+
 def test_a_plugin_is_held_by_its_outputs_and_a_constraint_that_cannot_be_met_is_a_warning(tmp_path):
     board = FakeBoard(tmp_path, plugin="relu", disobeys=True)
     kit = make_kit(tmp_path, classic("8.5"), precision="fp16", layer_precisions={"relu": "fp32"})

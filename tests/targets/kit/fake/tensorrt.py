@@ -125,7 +125,8 @@ class ITimingCache:
 
 class IBuilderConfig(_Strict):
     def __init__(self):
-        self.flags, self.create_timing_cache = [], ITimingCache
+        self.flags = []
+        self.create_timing_cache = lambda content: None if b"m" in content else ITimingCache(content)
         self.set_flag = lambda flag: self.flags.append(flag.name)
         self.get_flag = lambda flag: flag.name in self.flags
         self.clear_flag = lambda flag: self.flags.append("no " + flag.name)
@@ -169,7 +170,7 @@ class Builder(_Strict):
             if WORLD.get("cache") == "rejected":
                 asked["batch"] = calibrator.get_batch(["image"])
         if "timing_cache" in asked:
-            config.timing_cache.content += b"t"
+            config.timing_cache.content += b"m" if WORLD.get("unreadable_timings") else b"t"
         with open(os.environ["FAKE_WORLD"] + ".builds", "a") as file:  # noqa: PTH123
             file.write(json.dumps(asked, default=str) + "\n")
         time.sleep(WORLD.get("build_seconds", 0))
