@@ -2,7 +2,8 @@
 
     python -m benchmarks.calibration_speed IMAGES FOLDER [--networks resnet18] [--cases calibrate build ...]
 
-IMAGES is one folder of photos. Every case is a whole process, imports included.
+IMAGES is one folder of photos. Every case is a whole process, imports included. Plain inference and
+`calibrate` take turns five times, and their medians count.
 FOLDER keeps the downloaded networks.
 
 calibrate    the Calibrate stage on every image, with none held out
@@ -14,8 +15,10 @@ modelopt     NVIDIA ModelOpt's default INT8 quantisation, in the interpreter tha
 """
 
 import argparse
+import collections
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,6 +29,7 @@ from benchmarks.imagenet import NETWORKS, PREPROCESS, clean_graph
 from converters.precision.statistics import Statistics
 
 PEERS = Path(__file__).with_name("calibration_peers.py")
+ROUNDS = 5
 CASES = ("calibrate", "cuda", "memory", "build", "onnxruntime", "modelopt")
 CALIBRATE = """
 import sys
@@ -33,7 +37,7 @@ from pathlib import Path
 from converters.precision.calibrate import calibrate
 from converters.settings.precision import CalibrateSettings
 clean, data, device, out = sys.argv[1:]
-Path(out).mkdir()
+Path(out).mkdir(exist_ok=True)
 settings = CalibrateSettings(calibration={"data": data, "device": device}, hold_out=False)
 calibrate(Path(clean), settings, Path(out))
 """
@@ -100,14 +104,14 @@ def main() -> None:
         clean = clean_graph(network, options.folder)
         cases = ["plain", *(["plain-cuda"] if "cuda" in options.cases else []), *options.cases]
         with tempfile.TemporaryDirectory() as folder:
-            scratch, plain = Path(folder), 0.0
-            for case in cases:
-                seconds, memory = measure(*command_for(case, clean, options, scratch))
-                plain = plain or seconds
-                print(
-                    f"{network} {case:12} {seconds:6.1f} s {seconds / plain:5.2f}× {memory:6.0f} MiB",
-                    flush=True,
-                )
+            scratch, costs = Path(folder), collections.defaultdict(list)
+            for case in [*cases, *["plain", "calibrate"] * (ROUNDS - 1) * ("calibrate" in cases)]:
+                costs[case].append(measure(*command_for(case, clean, options, scratch)))
+            plain = statistics.median(seconds for seconds, _ in costs["plain"])
+            for case, runs in costs.items():
+                seconds, memory = map(statistics.median, zip(*runs, strict=True))
+                ratio = seconds / plain
+                print(f"{network} {case:12} {seconds:6.1f} s {ratio:5.2f}× {memory:6.0f} MiB", flush=True)
             if {"calibrate", "cuda"} <= set(cases):
                 cpu, cuda = (Statistics.read(scratch / case).peaks for case in ("calibrate", "cuda"))
                 apart = max(abs(cuda[name] / peak - 1) for name, peak in cpu.items())

@@ -10,10 +10,12 @@ import onnx_ir as ir
 import onnxruntime
 
 from converters.errors import EngineryError
-from converters.graphs import save_graph
+from converters.graphs import EXTERNAL_DATA_FROM, save_graph, weight_bytes
 
 Arrays = dict[str, np.ndarray]
 
+# Protobuf copies the weights several times over.
+_WEIGHTS_APART_FROM = 16 << 20
 _CUDA = "CUDAExecutionProvider"
 _CUDA_FIX = "Install onnxruntime-gpu in place of onnxruntime, or set calibration.device to cpu."
 
@@ -75,7 +77,11 @@ class Session:
     def _serialized(self, model: ir.Model) -> Path:
         self._folder = tempfile.TemporaryDirectory(prefix="enginery-")
         path = Path(self._folder.name) / "graph.onnx"
-        save_graph(model, path)
+        if _WEIGHTS_APART_FROM <= weight_bytes(model) < EXTERNAL_DATA_FROM:
+            # The operators' own constants stay inside, where shape inference can read them.
+            ir.save(model, path, external_data="weights", size_threshold_bytes=1 << 16)
+        else:
+            save_graph(model, path)
         return path
 
     def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> Arrays:
