@@ -91,6 +91,8 @@ def cases():
         ),
         "microsoft_fused_conv": one('y = com.microsoft.FusedConv <activation="Relu"> (x, w)', w=(4, 3, 1, 1)),
         "determinant": one("y = Det(x)"),
+        "random_float32": one("r = RandomUniformLike <dtype=1> (x)  y = Add(r, x)"),
+        "random_float64": one("r = RandomUniformLike <dtype=11> (x)  y = Cast <to=1> (r)"),
         "layer_normalization": one("y = LayerNormalization(x, w)", opset=17, w=(8,)),
         "gelu": one("y = Gelu(x)", opset=20),
         "hard_swish": one("y = HardSwish(x)", opset=14),
