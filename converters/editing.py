@@ -29,6 +29,11 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
     node.replace_input_with(index, value)
 
 
+def settings_of(node: ir.Node, *without: str) -> dict[str, Any]:
+    """A node's attributes, to pass on to a new node."""
+    return {name: attribute for name, attribute in node.attributes.items() if name not in without}
+
+
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
     """What an initializer or a Constant node holds; None for anything computed."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)

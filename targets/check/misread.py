@@ -245,18 +245,17 @@ def misread_nodes(subject: Subject) -> Iterator[Blocker]:
 
 def attributes_from_the_future(subject: Subject) -> Iterator[Blocker]:
     """No parser refuses an attribute that it has never heard of. Lowering removes all that it can."""
+    if (subject.platform.opset or 0) > _NEWEST_OPSET:
+        return
     for node in subject.nodes:
-        if node.domain or node.op_type not in subject.operators.native:
+        is_native = not node.domain and node.op_type in subject.operators.native
+        if not is_native or not onnx.defs.has(node.op_type, _NEWEST_OPSET):
             continue
-        if onnx.defs.has(node.op_type, _NEWEST_OPSET):
-            known = onnx.defs.get_schema(node.op_type, _NEWEST_OPSET).attributes
-            for name, now in onnx.defs.get_schema(node.op_type).attributes.items():
-                given = node.attributes.get(name)
-                if given is None or name in known or (subject.platform.opset or 0) > _NEWEST_OPSET:
-                    continue
-                if (
-                    not now.default_value.type
-                    or given.value != deserialize_attribute(now.default_value).value
-                ):
-                    cause = f"{subject.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
-                    yield fault(node, "misread", cause, "Export the model at an earlier opset.")
+        known = onnx.defs.get_schema(node.op_type, _NEWEST_OPSET).attributes
+        for name, now in onnx.defs.get_schema(node.op_type).attributes.items():
+            given = node.attributes.get(name)
+            if given is None or name in known:
+                continue
+            if not now.default_value.type or given.value != deserialize_attribute(now.default_value).value:
+                cause = f"{subject.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
+                yield fault(node, "misread", cause, "Export the model at an earlier opset.")

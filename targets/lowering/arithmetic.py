@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of
+from converters.editing import Builder, constant_of, input_of, settings_of
 from targets.catalogue.operators import operators_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 T = ir.DataType
 

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of
+from converters.editing import Builder, constant_of, settings_of
 from targets.check.deconvolution import implied_totals
 from targets.check.misread import IMPLIED_PADDING, LOPSIDED_VOLUME
 from targets.check.special_cases import is_strided_and_dilated
 from targets.lowering.padding import cropped
-from targets.lowering.rewrite import Goal, Results, Rewrite, mending, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, mending, operands
 
 
 def _spread(build: Builder, node: ir.Node) -> Results:

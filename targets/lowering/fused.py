@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, input_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
+from converters.editing import Builder, input_of, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 
 def _activated(build: Builder, node: ir.Node, x: ir.Value, parameters: list[float]) -> ir.Value:

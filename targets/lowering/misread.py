@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of
+from converters.editing import Builder, constant_of, input_of, settings_of
 from targets.check import misread
 from targets.check.misread import INT32_MAX, INT32_MIN
 from targets.check.special_cases import misses_allow_zero
 from targets.lowering.annotation import traced_shapes
 from targets.lowering.definitions import defaults_of
 from targets.lowering.indices import product, reshaped, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
 
 
 def _lacks_shape_range(goal: Goal, node: ir.Node) -> bool:

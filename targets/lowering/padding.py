@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of
+from converters.editing import Builder, constant_of, input_of, settings_of
 from targets.check.misread import CROPPING, INT32_MAX, INTEGER_FILL
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
 
 
 def _gathered(build: Builder, node: ir.Node) -> Results:

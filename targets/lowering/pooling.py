@@ -7,10 +7,10 @@ overhangs it. With explicit padding there is nothing left to differ on.
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
+from converters.editing import Builder, settings_of
 from targets.check.misread import LOPSIDED_AVERAGE
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
 
 
 def _end_padding(size: int | None, window: int, stride: int, begin: int, end: int) -> int:

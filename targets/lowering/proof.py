@@ -32,7 +32,7 @@ def prove_lowering(
     """
     before = Interface.beside(clean)
     if before.padding:
-        yield from _prove_padded(clean, lowered, before.padding, interface, half)
+        yield from _prove_padded(load_graph(clean), before, lowered, before.padding, interface, half)
         return
     source = load_graph(clean) if before.detects else None
     found = find_nms(source) if source else None
@@ -51,10 +51,9 @@ def prove_lowering(
 
 
 def _prove_padded(
-    clean: Path, lowered: ir.Model, padding: Padding, interface: Interface, half: bool
+    source: ir.Model, before: Interface, lowered: ir.Model, padding: Padding, interface: Interface, half: bool
 ) -> Iterator[Check]:
     """Up to the last weighted layers on generated pictures, and from there on scenes that select rows."""
-    source, before = load_graph(clean), Interface.beside(clean)
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
     kept = tensors_of(source).keys() & tensors_of(lowered).keys()
     seam = padding.seam if kept.issuperset(padding.seam) else inputs

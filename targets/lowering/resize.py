@@ -8,9 +8,9 @@ plain Resize if that picks the same ones; any other becomes a MatMul.
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of
+from converters.editing import Builder, constant_of, input_of, settings_of
 from targets.check.special_cases import fractional_scales, is_whole, resize_mode_refused
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands, settings_of
+from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 _PLAIN = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
@@ -157,8 +156,3 @@ def like(value: ir.Value, numbers: float | np.ndarray) -> np.ndarray:
 def fixed_sizes(value: ir.Value) -> list[int | None]:
     """The size of each axis, or None where it is dynamic. Empty if even the rank is unknown."""
     return [size if isinstance(size, int) else None for size in value.shape or ()]
-
-
-def settings_of(node: ir.Node, *without: str) -> dict[str, Any]:
-    """A node's attributes, to pass on to a new node."""
-    return {name: attribute for name, attribute in node.attributes.items() if name not in without}

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import Size, Unrelated, combine, product
-from converters.editing import Operand, constant_of, replace_value, required
+from converters.editing import Operand, constant_of, replace_value, required, settings_of
 
 _MOST_NUMBERS = 64
 _EACH: dict[str, Callable[..., np.ndarray]] = {
@@ -61,8 +61,7 @@ def follow_count(pad: Padder, node: ir.Node) -> None:
 
 
 def _again(pad: Padder, node: ir.Node, data: Operand) -> ir.Value:
-    settings = {name: attribute.value for name, attribute in node.attributes.items()}
-    return pad.build.op(node.op_type, data, *node.inputs[1:], **settings)
+    return pad.build.op(node.op_type, data, *node.inputs[1:], **settings_of(node))
 
 
 def follow_sizes(pad: Padder, node: ir.Node) -> bool:

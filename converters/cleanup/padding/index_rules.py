@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import CannotPad, Size, room
-from converters.editing import required
+from converters.editing import required, settings_of
 
 
 def gather(pad: Padder, node: ir.Node) -> Shape:
@@ -55,8 +55,7 @@ def scatter_nd(pad: Padder, node: ir.Node) -> None:
             "Where", pad.real([*picks, depth], axis), places, np.eye(depth, dtype=np.int64)[0] * rows
         )
     longer = build.op("Concat", data, build.slice(data, 0, 0, 1), axis=0)
-    settings = {name: attribute.value for name, attribute in node.attributes.items()}
     (result,) = pad.replace(
-        node, build.slice(build.op("ScatterND", longer, places, updates, **settings), 0, 0, rows)
+        node, build.slice(build.op("ScatterND", longer, places, updates, **settings_of(node)), 0, 0, rows)
     )
     pad.record(result, shape)
