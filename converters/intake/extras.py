@@ -8,6 +8,8 @@ import sys
 
 from converters.errors import EngineryError
 
+_PACKAGES = {"tensorflow": "tensorflow tf2onnx tf-keras", "torch": "torch safetensors onnxscript"}
+
 
 def require_extra(extra: str, *modules: str) -> None:
     """Fails unless every module can be imported. It imports none of them."""
@@ -15,6 +17,6 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing:
         raise EngineryError(
             f"Exporting this model needs {' and '.join(missing)}, which {sys.executable} does not have.",
-            f'Run `pip install "enginery[{extra}]"`, or name an environment that has '
+            f"Run `{sys.executable} -m pip install {_PACKAGES[extra]}`, or name an environment that has "
             f"{' and '.join(modules)} in source.python.",
         )

@@ -1,11 +1,11 @@
 """`enginery explain LOG`: the cause and the fix of a trtexec, DeepStream or builder failure."""
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 
 from converters.errors import EngineryError
+from converters.text import decode_text
 from targets.explain.diagnose import error_lines, explain
 
 
@@ -47,6 +47,4 @@ def _read(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
         raise EngineryError(f"Cannot read '{name}': {error.strerror}.", "Name the log's file.") from error
-    # PowerShell's redirection writes UTF-16.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    return decode_text(data)

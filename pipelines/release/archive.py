@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from converters.errors import EngineryError
+from converters.text import decode_text
 from pipelines.hashing import copy_and_digest, digest_of_file, digest_of_stream
 from pipelines.release import lock as locks
 from pipelines.release.lock import Lock, parse_lock, read_lock
@@ -31,7 +32,7 @@ def sums_text(digests: dict[str, str]) -> bytes:
 
 def read_sums(folder: Path) -> dict[str, str]:
     path = folder / SUMS
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []
+    lines = decode_text(path.read_bytes()).splitlines() if path.is_file() else []
     return {line[66:]: line[:64].lower() for line in lines if line[66:]}
 
 

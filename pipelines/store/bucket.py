@@ -30,7 +30,7 @@ class Bucket:
         try:
             self._root = self._fs._strip_protocol(url).rstrip("/")
         except ImportError as error:
-            fix = 'pip install "enginery[s3]"' if url.startswith("s3") else str(error)
+            fix = "Run `pip install s3fs`." if url.startswith("s3") else str(error)
             raise EngineryError(f"The store {url} needs a package that is not installed.", fix) from error
         except ValueError as error:
             raise EngineryError(

@@ -92,6 +92,6 @@ def test_an_install_outside_the_checkout_runs_the_bare_command(repository, tmp_p
     result = run(programs / "enginery", "build", "--config", "extras.yaml", cwd=work)
     assert (
         result.returncode == 1
-        and "enginery[torch]" in result.stdout
-        and "enginery[tensorflow]" in result.stdout
+        and "-m pip install torch " in result.stdout
+        and "-m pip install tensorflow " in result.stdout
     )

@@ -124,7 +124,7 @@ def _keras_for(version: str) -> Any:
 def _refused(path: Path, keras: Any, version: str, error: Exception) -> EngineryError:
     unknown = _UNKNOWN_OBJECT.findall(str(error))
     if str(getattr(keras, "__version__", "2")).startswith("3") != version.startswith("3"):
-        fix = 'Run `pip install "enginery[tensorflow]"`, which brings both Keras 3 and tf_keras.'
+        fix = "Run `pip install keras tf-keras`, which brings both Keras 3 and Keras 2."
     elif unknown:
         return EngineryError(
             f"'{path.name}' uses '{unknown[-1]}', which is not part of Keras.",
