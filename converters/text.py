@@ -1,8 +1,20 @@
 """Turns the bytes of a file that a person saved into text."""
 
+import math
 
-def decode_text(data: bytes) -> str:
-    """The text in UTF-8, UTF-16 or Windows-1252, without a byte-order mark."""
+from converters.errors import EngineryError
+
+
+def decode_text(data: bytes, name: object = "The file", *, stray_bytes: bool = False) -> str:
+    """The text in UTF-8, UTF-16 or Windows-1252, the first that fits, without a byte-order mark.
+
+    `stray_bytes` is for logs, where a few wrong characters do no harm: any bytes are Latin-1.
+    """
     from charset_normalizer import from_bytes  # a rerun with nothing to do should not pay for this import
 
-    return str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best() or "")
+    encodings = ["utf_8", "utf_16", "cp1252", *["latin_1"] * stray_bytes]
+    # The library's own ranking goes by how a text looks, and takes the UTF-8 of "€5" for Windows-1252.
+    fitting = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    if not fitting:
+        raise EngineryError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252.", "Save it as UTF-8.")
+    return str(min(fitting, key=lambda match: encodings.index(match.encoding)))

@@ -7,6 +7,10 @@ from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.intake.files import check_file, truncated
+from converters.text import decode_text
+
+MAX_BYTES = 16 << 20
+MAX_DEPTH = 50
 
 _TOKEN = re.compile(r"""#[^\n]*|\n|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[-+\w.]+|\S""")
 _CLOSING = {"{": "}", "<": ">"}
@@ -57,28 +61,39 @@ def _written(field: Field) -> str:
 
 def read_prototxt(path: Path) -> Message:
     check_file(path)
-    with path.open("rb") as file:
-        if ".caffemodel" in path.suffixes or b"\0" in file.read(4096):
-            raise EngineryError(
-                f"source.path: '{path.name}' is not a prototxt, which is UTF-8 text.",
-                "Give the prototxt in source.path, and the .caffemodel in source.weights.",
-            )
-    return _Parser(path).message(None)
+    wrong_file = EngineryError(
+        f"source.path: '{path.name}' is not a prototxt, which is text in UTF-8, UTF-16 or Windows-1252.",
+        "Give the prototxt in source.path, and the .caffemodel in source.weights.",
+    )
+    if ".caffemodel" in path.suffixes:
+        raise wrong_file
+    if path.stat().st_size > MAX_BYTES:
+        raise EngineryError(
+            f"source.path: '{path.name}' is larger than {MAX_BYTES >> 20} MiB, the limit for a prototxt.",
+            wrong_file.fix,
+        )
+    try:
+        text = decode_text(path.read_bytes(), path.name)
+    except EngineryError:
+        raise wrong_file from None
+    if "\0" in text:
+        raise wrong_file
+    return _Parser(path, text).message(None)
 
 
 def _tokens(text: str) -> Iterator[tuple[str, int]]:
     line = 1
-    for token in _TOKEN.findall(text):
-        if token == "\n":
+    for match in _TOKEN.finditer(re.sub(r"\r\n?", "\n", text)):
+        if (token := match[0]) == "\n":
             line += 1
         elif token[0] != "#":
             yield token, line
 
 
 class _Parser:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: str) -> None:
         self.path = path
-        self.tokens = _tokens(path.read_text("utf-8-sig", "replace"))
+        self.tokens = _tokens(text)
         self.token, self.line = next(self.tokens, ("", 1))
 
     def take(self) -> str:
@@ -89,7 +104,13 @@ class _Parser:
     def skip(self, *tokens: str) -> bool:
         return self.token in tokens and bool(self.take())
 
-    def message(self, closing: str | None) -> Message:
+    def message(self, closing: str | None, depth: int = 0) -> Message:
+        if depth > MAX_DEPTH:
+            raise EngineryError(
+                f"source.path: {self.path.name}, line {self.line}: "
+                f"blocks are nested more than {MAX_DEPTH} levels deep.",
+                "Close each block with `}` before the next layer starts.",
+            )
         fields: list[Field] = []
         while not (self.skip(closing) if closing else not self.token):
             if not self.token.isidentifier():
@@ -99,16 +120,16 @@ class _Parser:
                 raise self.unexpected(f"':' or '{{' after '{name}'")
             if self.skip("["):
                 while not self.skip("]"):
-                    fields.append(self.field(name, line))
+                    fields.append(self.field(name, line, depth))
                     self.skip(",")
             else:
-                fields.append(self.field(name, line))
+                fields.append(self.field(name, line, depth))
             self.skip(",", ";")
         return Message(tuple(fields))
 
-    def field(self, name: str, line: int) -> Field:
+    def field(self, name: str, line: int, depth: int) -> Field:
         if self.token in _CLOSING:
-            return Field(name, self.message(_CLOSING[self.take()]), line)
+            return Field(name, self.message(_CLOSING[self.take()], depth + 1), line)
         parts = []
         while len(self.token) > 1 and self.token[0] in "\"'":
             parts.append(re.sub(r"""\\(["'\\])""", r"\1", self.take()[1:-1]))

@@ -1,6 +1,5 @@
 """Finds the files that a `data:` setting stands for. The scheduler calls this: standard library only."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.errors import EngineryError
+from converters.text import decode_text
 
 IMAGES = frozenset(
     {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
@@ -112,9 +112,7 @@ def class_number(value: float) -> int | None:
 
 
 def _text(listing: Path) -> str:
-    with listing.open("rb") as file:
-        start = file.read(4096)
-    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's > writes
-    if b"\0" in start and not wide:
+    text = decode_text(listing.read_bytes(), listing)
+    if "\0" in text:
         raise EngineryError(f"The data '{listing}' is not a text file, an image or an array.", _FORMS)
-    return listing.read_bytes().decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text

@@ -47,4 +47,4 @@ def _read(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
         raise EngineryError(f"Cannot read '{name}': {error.strerror}.", "Name the log's file.") from error
-    return decode_text(data)
+    return decode_text(data, name, stray_bytes=True)

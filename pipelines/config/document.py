@@ -13,6 +13,7 @@ import yaml
 
 from converters.errors import EngineryError
 from converters.settings.base import Unquoted
+from converters.text import decode_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
@@ -47,29 +48,30 @@ def read_document(path: Path) -> Document:
         raise EngineryError(
             f"{path} is larger than 1 MiB.", "Give the YAML config, or split it into several."
         )
-    document = Document(path)
-    try:
-        _Reader(document, yaml.parse(content, _Loader)).read()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, content, error) from error
-    except yaml.YAMLError as error:
-        line = content[: getattr(error, "position", 0)].count(b"\n") + 1
+    document, text = Document(path), decode_text(content, path.name)
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        line = text.count("\n", 0, control.start()) + 1
         raise EngineryError(
-            f"{path.name}:{line}: this is not UTF-8 text.", "Save the file as UTF-8."
-        ) from error
+            f"{path.name}:{line}: this is not text: it holds the control character {control[0]!r}.",
+            "Remove it, and save the file as UTF-8.",
+        )
+    try:
+        _Reader(document, yaml.parse(text, _Loader)).read()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from error
     return document
 
 
-def _syntax_error(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> EngineryError:
+def _syntax_error(path: Path, content: str, error: yaml.MarkedYAMLError) -> EngineryError:
     line = error.problem_mark.line if error.problem_mark else 0
-    text = b"".join(content.splitlines()[line : line + 1])
-    if b"\t" in text:
+    text = "".join(content.splitlines()[line : line + 1])
+    if "\t" in text:
         fix = "Indent with spaces: YAML allows no tabs."
-    elif "\N{NO-BREAK SPACE}".encode() in content:
+    elif "\N{NO-BREAK SPACE}" in content:
         fix = "The file has non-breaking spaces, as copied text often does. Replace them."
-    elif text.startswith(b"```"):
+    elif text.startswith("```"):
         fix = "Remove the ``` lines: they belong to the page that this was copied from."
-    elif b"\\" in text:
+    elif "\\" in text:
         fix = "Write paths with forward slashes, or in single quotes."
     else:
         fix = "Check the indentation, brackets and quotes on this line and the one above."

@@ -32,7 +32,7 @@ def sums_text(digests: dict[str, str]) -> bytes:
 
 def read_sums(folder: Path) -> dict[str, str]:
     path = folder / SUMS
-    lines = decode_text(path.read_bytes()).splitlines() if path.is_file() else []
+    lines = decode_text(path.read_bytes(), path).splitlines() if path.is_file() else []
     return {line[66:]: line[:64].lower() for line in lines if line[66:]}
 
 

@@ -46,9 +46,10 @@ def refusal(tmp_path, content):
         SOUND.encode("utf-8-sig"),
         SOUND.replace("\n", "\r\n"),
         SOUND.encode("utf-16"),
+        f"# Größe\n{SOUND}".encode("cp1252"),
         f"---\n{SOUND}...\n",
     ],
-    ids=["plain", "bom", "crlf", "utf-16", "markers"],
+    ids=["plain", "bom", "crlf", "utf-16", "cp1252", "markers"],
 )
 def test_a_config_reads_as_it_was_meant(tmp_path, content):
     config = load_config(write(tmp_path, content))
@@ -133,7 +134,8 @@ BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}x]\n" f
         (SOUND.replace("batch: ", "batch:\N{NO-BREAK SPACE}"), "non-breaking"),
         (f"```yaml\n{SOUND}```\n", "Remove the ```"),
         ("models: {}", "no model"),
-        (b"models: {} # caf\xe9", "UTF-8"),
+        (b"models: {} # \x81", "c.yaml is not text in UTF-8"),
+        (b"models: {}\n\0", "c.yaml:2: this is not text"),
         (f"{SOUND}---\n{SOUND}", "second YAML document"),
     ],
     ids=lambda value: value if len(value) < 30 and isinstance(value, str) else "content",

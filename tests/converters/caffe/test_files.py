@@ -34,6 +34,13 @@ def test_every_spelling_of_the_text_format_reads_alike(tmp_path):
     assert str(read(tmp_path, read_prototxt, str(message).encode())) == str(message)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_prototxt_reads_alike_however_it_was_saved(tmp_path, encoding, ending):
+    content = f'# 224×224{ending}name: "Größe"{ending}'.encode(encoding)
+    assert [(f.value, f.line) for f in read(tmp_path, read_prototxt, content).fields] == [("Größe", 2)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -42,6 +49,10 @@ def test_every_spelling_of_the_text_format_reads_alike(tmp_path):
         (b'layer {\n name "a" }', "line 2: expected ':' or '{' after 'name'"),
         (b"layer { }\n}", "line 2: expected a field's name"),
         (b"\n\x03net\0\0", "is not a prototxt"),
+        (b"\n\x03net\x81\x90", "is not a prototxt"),
+        pytest.param(b"a {\n" * 5000, "source.path: file, line 52: .* more than 50 levels", id="deep"),
+        pytest.param(b"a: [{" * 5000, "more than 50 levels", id="deep lists"),
+        pytest.param(b" " * (17 << 20), "source.path: 'file' is larger than 16 MiB", id="large"),
     ],
 )
 def test_a_bad_prototxt_is_named(tmp_path, content, cause):
