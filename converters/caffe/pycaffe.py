@@ -51,7 +51,7 @@ def caffe_results(
 def as_detections(rows: np.ndarray, batch: int, kept: int) -> Arrays:
     """SSD gives rows of image, class, score, x1, y1, x2, y2, and a class of -1 where it found nothing."""
     rows = rows.reshape(-1, 7)
-    table, counts = np.zeros((batch, kept, 7), np.float32), np.zeros(batch, np.float32)
+    table, counts = np.zeros((batch, kept, 7), np.float32), np.zeros((batch, 1), np.float32)
     for image in range(batch):
         own = rows[(rows[:, 0] == image) & (rows[:, 1] >= 0) & rows[:, 1:].any(axis=1)]
         own = own[np.argsort(-own[:, 2], kind="stable")][:kept]

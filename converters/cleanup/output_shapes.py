@@ -3,8 +3,26 @@
 import onnx_ir as ir
 
 from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
-from converters.cleanup.work import Work
-from converters.interface import BATCH
+from converters.cleanup.work import Change, Work
+from converters.editing import Builder, replace_output
+from converters.interface import BATCH, DETECTION_OUTPUTS
+
+
+def count_as_column(work: Work) -> Change | None:
+    """Turns a model's own `num_detections` from [N] into [N, 1]: DeepStream aborts on an output of rank 1."""
+    graph = work.model.graph
+    for old in graph.outputs:
+        name = old.name or ""
+        if name.removesuffix(":0") == DETECTION_OUTPUTS[3] and old.shape is not None and len(old.shape) == 1:
+            break
+    else:
+        return None
+    column = Builder(graph, name).along("Unsqueeze", old, [1])
+    column.shape = ir.Shape([old.shape[0], 1])
+    replace_output(old, column)
+    return Change(
+        f"gave {name} the shape [N, 1]", outputs=lambda arrays: arrays | {name: arrays[name][:, None]}
+    )
 
 
 def declare_shapes(work: Work) -> None:

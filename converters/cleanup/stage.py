@@ -13,7 +13,7 @@ from converters.cleanup.head import append_head
 from converters.cleanup.lineage import Lineage
 from converters.cleanup.loops import unroll_loops
 from converters.cleanup.old_opset import raise_opset
-from converters.cleanup.output_shapes import declare_shapes
+from converters.cleanup.output_shapes import count_as_column, declare_shapes
 from converters.cleanup.padding.repair import padded
 from converters.cleanup.padding.scenes import prove_body, prove_padded_batch
 from converters.cleanup.pending_nms import PendingNms, attach_nms, detach_nms
@@ -77,6 +77,7 @@ def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
     if opened and (layers := _layers_at_the_seam(work)):
         work.findings.require(prove_body(work, opened, layers), _OUR_FAULT)
     declare_shapes(work)
+    work.apply("num_detections", count_as_column)
     if settings.detection:
         nms = append_head(work, settings.detection)
         declare_shapes(work)

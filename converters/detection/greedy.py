@@ -10,7 +10,7 @@ from converters.interface import DETECTION_OUTPUTS
 def greedy_nms(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> dict[str, np.ndarray]:
     """The four detection outputs for boxes [N,A,4] or [N,A,C,4] and scores [N,A,C]."""
     rows = np.zeros((len(scores), nms.max_detections, 6), np.float32)
-    counts = np.zeros(len(scores), np.float32)
+    counts = np.zeros((len(scores), 1), np.float32)
     for image in range(len(scores)):
         found = _one_image(boxes[image], scores[image], nms)
         rows[image, : len(found)], counts[image] = found, len(found)

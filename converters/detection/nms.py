@@ -41,7 +41,7 @@ def append_nms(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> 
     node = build.node(OP_TYPE, boxes, scores, outputs=4, domain=DOMAIN, rules=nms.model_dump_json())
     assert scores.shape is not None
     batch, kept = scores.shape[0] if isinstance(scores.shape[0], int) else BATCH, nms.max_detections
-    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch])
+    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1])
     for value, name, shape in zip(node.outputs, DETECTION_OUTPUTS, shapes, strict=True):
         value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
     boxes.dtype = scores.dtype = ir.DataType.FLOAT

@@ -142,7 +142,7 @@ def _packed(build: Builder, found: _Candidates, kept: ir.Value, nms: Nms) -> lis
     if spare := nms.max_detections - size:
         pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])
         results = [build.op("Pad", result, pad) for result, pad in zip(results, pads, strict=True)]
-    return [*results, build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=0)]
+    return [*results, build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=1)]
 
 
 def _pick_boxes(build: Builder, boxes: ir.Value, index: ir.Value) -> ir.Value:

@@ -174,7 +174,7 @@ def _contract(
         build.op("Where", build.along("Unsqueeze", real, [2]), boxes, 0.0),
         build.op("Where", real, scores, 0.0),
         build.op("Where", real, classes, 0.0),
-        build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=0),
+        build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=1),
     ]
 
 

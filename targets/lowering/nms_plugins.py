@@ -91,8 +91,8 @@ def twin_of(model: ir.Model, candidates: int | None) -> ir.Model:
             shape, boxes = boxes.shape, build.along("Squeeze", boxes, [2])
             boxes.dtype, boxes.shape = T.FLOAT, ir.Shape([*list(shape or ())[:2], 4])
         found_boxes, found_scores, classes, count = suppress(build, boxes, scores, _rules(node, candidates))
-        if node.op_type != BATCHED_STATIC:
-            count = build.along("Unsqueeze", count, [1])
+        if node.op_type == BATCHED_STATIC:
+            count = build.along("Squeeze", count, [1])
         if node.op_type == EFFICIENT:
             classes = build.cast(classes, T.INT32)
         for old, new in zip(

@@ -88,6 +88,7 @@ def _roll_call(ssd: Ssd) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def _batched(ssd: Ssd, results: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     batch = {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+    batch["num_detections"] = batch["num_detections"].reshape(-1, 1)
     if ssd.rules.nms["clip"]:
         # After combined NMS the API leaves a box that is outside the picture inside out. Ours is empty.
         batch["detection_boxes"] = batch["detection_boxes"].clip(0, 1)

@@ -45,7 +45,7 @@ class Ssd:
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
         most = self.rules.nms["max_detections"]
-        return [(most, 4), (most,), (most,), ()]
+        return [(most, 4), (most,), (most,), (1,)]
 
     def facts(self, places: Mapping[str, str], outputs: Sequence[str]) -> dict[str, Any]:
         """The fields of `SsdFacts`. `outputs` are all of the source's."""

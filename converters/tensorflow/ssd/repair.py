@@ -128,7 +128,9 @@ def _check_whole(model: ir.Model, facts: SsdFacts, runs: Sequence[tuple[Arrays, 
                 side[SCORES] + 1
             )  # so that an error counts against 1, not against a tiny best score
             if _COUNT in side:
-                side[_COUNT] = np.minimum(side[_COUNT], (side["detection_scores"] > floor).sum(axis=1))
+                side[_COUNT] = np.minimum(
+                    side[_COUNT], (side["detection_scores"] > floor).sum(1, keepdims=True)
+                )
         if _COUNT in expected:
             expected[_COUNT] = np.minimum(expected[_COUNT], _within_reach(facts, source))
         whole.append((expected, actual))
@@ -164,4 +166,4 @@ def _candidates_needed(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> i
 
 
 def _within_reach(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.array([(ranks <= TOPK_LIMIT).sum() for ranks in _ranks(facts, expected)], np.float32)
+    return np.array([[(ranks <= TOPK_LIMIT).sum()] for ranks in _ranks(facts, expected)], np.float32)

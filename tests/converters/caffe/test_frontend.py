@@ -230,7 +230,7 @@ def test_a_detector_builds_with_the_four_detection_outputs(tmp_path):
         "detection_boxes": (-1, 25, 4),
         "detection_scores": (-1, 25),
         "detection_classes": (-1, 25),
-        "num_detections": (-1,),
+        "num_detections": (-1, 1),
     }
 
 

@@ -35,7 +35,7 @@ def detect(cleaned):
     found = cleaned.run({"x": np.zeros((2, 3, HEIGHT, WIDTH), np.float32)})
     assert tuple(found) == DETECTION_OUTPUTS
     assert (cleaned.checks["detection"], cleaned.checks["nms"]) == ("passed", "passed")
-    count = int(found["num_detections"][1])
+    count = int(found["num_detections"][1, 0])
     return [found[name][1, :count] for name in DETECTION_OUTPUTS[:3]]
 
 
@@ -165,3 +165,14 @@ def test_a_trained_face_detector_finds_faces(corpus, tmp_path):
     found = cleaned.run({"input": np.float32(photos).transpose(0, 3, 1, 2)})
     assert 5 < found["num_detections"].sum() < 100
     assert set(found["detection_classes"][found["detection_scores"] > 0]) == {1}
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_models_own_count_becomes_a_column(batch, tmp_path):
+    text = """(float[1,5] x) => (float[1,5] y, float[1] num_detections) {
+        y = Relu(x) num_detections = ReduceMax<axes=[1], keepdims=0>(x)
+    }"""
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text), batch=batch)
+    x = np.arange(5 * batch, dtype=np.float32).reshape(batch, 5)
+    np.testing.assert_array_equal(cleaned.run({"x": x})["num_detections"], x[:, 4:])
+    assert cleaned.shapes["num_detections"][1:] == (1,)

@@ -63,7 +63,7 @@ def assert_greedy(model, feeds, nms):
         greedy_nms(*feeds.values(), nms).values(), (boxes, scores, classes, counts), strict=True
     ):
         np.testing.assert_array_equal(got, wanted)
-    for image, count in enumerate(counts.astype(int)):
+    for image, count in enumerate(counts[:, 0].astype(int)):
         rows = np.column_stack([boxes[image], scores[image], classes[image]])
         np.testing.assert_array_equal(
             rows[:count], greedy(feeds["boxes"][image], feeds["scores"][image], nms)

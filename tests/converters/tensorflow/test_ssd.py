@@ -29,7 +29,9 @@ def matches_tensorflow(worker, model, result):
     worker.make(
         "small_ssd:detections", model=model, pictures=folder / "pictures.npy", results=folder / "own.npz"
     )
-    check = compare("detections", [(dict(np.load(folder / "own.npz")), result.run(**{name: pictures}))])
+    own = dict(np.load(folder / "own.npz"))
+    own["num_detections"] = own["num_detections"][:, None]
+    check = compare("detections", [(own, result.run(**{name: pictures}))])
     return check.status == "passed" and check.figures["contested_detections"] == 0
 
 

@@ -22,7 +22,7 @@ def detections(*rows, kept=5):
         "detection_boxes": table[..., :4],
         "detection_scores": table[..., 4],
         "detection_classes": table[..., 5],
-        "num_detections": np.float32([len(rows)]),
+        "num_detections": np.float32([[len(rows)]]),
     }
 
 
