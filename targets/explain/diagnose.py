@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from targets.kit.script import causes
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"\[E\]|error|assert|fail|abort", re.IGNORECASE)
-_SUCCESS = re.compile(r"&&&& PASSED|Engine built in|serialize cuda engine to file:.*successfully")
+_RTX = re.compile(r"TensorRT[-_]RTX", re.IGNORECASE)
+_SHARED_SIGNS = {"driver": [causes.NO_DRIVER], "out-of-memory": [causes.DEVICE_FULL]}
 _SYMPTOMS = ("no-implementation", "compiler")
 _LONGEST_LINE = 2000
 _LONGEST_QUOTE = 240
@@ -42,6 +45,8 @@ class _Known:
 @cache
 def _known() -> list[_Known]:
     table = tomllib.loads(Path(__file__).with_name("errors.toml").read_text(encoding="utf-8"))
+    for name, signs in _SHARED_SIGNS.items():
+        table[name]["signs"][:0] = signs
     return [_Known(name, **row) for name, row in table.items()]
 
 
@@ -50,11 +55,13 @@ def _lines(log: str) -> list[str]:
     text = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
     # Beside newlines, a lone carriage return redraws a progress bar, and editors count no line for it.
     lines = text.split("\n" if "\n" in text else "\r")
-    return ["" if _is_routine(line) else line[:_LONGEST_LINE] for line in lines]
+    return causes.relevant(["" if _is_routine(line) else line[:_LONGEST_LINE] for line in lines])
 
 
 def _is_routine(line: str) -> bool:
-    return "[V]" in line and "Skipping" not in line and "xceed" not in line
+    return (
+        "[V]" in line and "Skipping" not in line and "xceed" not in line and not causes.REQUEST.search(line)
+    )
 
 
 def error_lines(log: str) -> list[str]:
@@ -65,8 +72,13 @@ def explain(log: str) -> list[Diagnosis]:
     """Each known fault once, the likeliest root cause first. Empty if the log holds none."""
     lines = _lines(log)
     text = "\n".join(lines)
-    found = [(known, match) for known in _known() if (match := _first(known.signs, text))]
-    if not _SUCCESS.search(text) and all(known.name in _SYMPTOMS for known, _ in found):
+    shortfall = causes.shortfall(text, rtx=bool(_RTX.search(log)))
+    signs = {known.name: _first(known.signs, text) for known in _known()}
+    signs["workspace"] = shortfall.sign if shortfall else None
+    if shortfall and not causes.is_device_full(text):
+        signs["out-of-memory"] = None
+    found = [(known, match) for known in _known() if (match := signs[known.name])]
+    if not causes.was_built(text) and all(known.name in _SYMPTOMS for known, _ in found):
         hinted = [(known, match) for known in _known() if (match := _first(known.hints, text))]
         found = hinted + found
     explained = {name for known, _ in found for name in known.explains}
@@ -75,6 +87,8 @@ def explain(log: str) -> list[Diagnosis]:
         if known.name in explained or (known.fallback and diagnoses):
             continue
         facts = _facts(known, match, text)
+        if shortfall and shortfall.request:
+            facts["mib"] = str(-(-shortfall.request // causes.MIB))
         index = text.count("\n", 0, match.start())
         quote = lines[index].strip()[:_LONGEST_QUOTE]
         diagnoses.append(
@@ -89,8 +103,6 @@ def _facts(known: _Known, match: re.Match[str], text: str) -> dict[str, str]:
     facts: dict[str, str] = {}
     for each in (*details, match):
         facts |= {name: value for name, value in each.groupdict().items() if value}
-    if "bytes" in facts:
-        facts["mib"] = str(-(-int(facts["bytes"]) // 2**20))
     return facts
 
 

@@ -17,14 +17,14 @@ def why_it_failed(job: Job, outcome: Outcome) -> EngineryError:
         failure = files.read_json(job.result / files.FAILURE)
         if failure["fix"]:
             return EngineryError(failure["cause"], failure["fix"])
-        return _explained(failure["cause"], outcome.log)
+        return _explained(failure["cause"], outcome.log, "The log holds all that TensorRT said.")
     if outcome.status == TIMED_OUT:
         return EngineryError(
             f"The build{where} took longer than {transport.timeout} s, and was stopped.",
             "Raise the target's 'timeout', or lower its 'optimization_level'.",
         )
     if outcome.status == CRASHED:
-        return EngineryError(last, crash_fix(-9 if "SIGKILL" in last else outcome.status))
+        return _explained(last, outcome.log, crash_fix(-9 if "SIGKILL" in last else outcome.status))
     if outcome.status in _CANNOT_START:
         keys = "'docker', 'docker_options' and 'python'" if transport.docker else "'python'"
         said = " ".join(outcome.log.strip().splitlines()[-3:])
@@ -37,11 +37,11 @@ def why_it_failed(job: Job, outcome: Outcome) -> EngineryError:
     )
 
 
-def _explained(cause: str, log: str) -> EngineryError:
+def _explained(cause: str, log: str, otherwise: str) -> EngineryError:
     from targets.explain.diagnose import explain
 
-    # Earlier tries failed for want of workspace, which has been mended since.
-    diagnoses = explain(log.rpartition("Building with a workspace")[2])
+    # What a build logged on its way to an engine is no cause of a failure in the check.
+    diagnoses = explain(log.rpartition("Checking the engine")[2])
     if not diagnoses:
-        return EngineryError(cause, "The log holds all that TensorRT said.")
+        return EngineryError(cause, otherwise)
     return EngineryError(f"{cause}\n{diagnoses[0].cause}", diagnoses[0].fix)

@@ -42,6 +42,14 @@ def test_explain_reads_a_file_or_standard_input(encoding, tmp_path, capsys, monk
     assert capsys.readouterr().out == said
 
 
+@pytest.mark.parametrize("stray", [b"\x81\x8d", b"\xff\xfe\x00", "\u20ac".encode()[:2], b"\x00\x1b\x90"])
+def test_explain_reads_a_log_with_stray_bytes(stray, tmp_path, capsys):
+    log = b"[I] name: %s\n[E] Reshape_3: reshape would change volume %s\n" % (stray, stray)
+    (tmp_path / "log").write_bytes(log)
+    assert run(explain, tmp_path / "log") == 0
+    assert capsys.readouterr().out.startswith("Line 2: [E] Reshape_3")
+
+
 def test_explain_says_when_it_does_not_know(tmp_path, capsys):
     (tmp_path / "log").write_bytes(b"\xff\x00 fine\n[E] the frobnicator melted\n")
     assert run(explain, tmp_path / "log") == 1

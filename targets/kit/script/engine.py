@@ -7,6 +7,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from . import files, workspace
 from .calibration import CacheReader
+from .causes import TRYING, first_cause
 from .configure import configure, set_workspace
 from .constraints import relax
 from .failure import Failure
@@ -82,7 +83,7 @@ def _parse(machine: Machine, builder: Any, spec: BuildSpec, model: Path) -> Tupl
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         for error in errors:
             machine.log.hear("E", error)
-        reason = (errors or machine.log.errors or ["it has no outputs"])[0]
+        reason = first_cause(errors or machine.log.errors) or "it has no outputs"
         raise Failure(f"TensorRT cannot parse the graph: {reason}")
     return network, parser
 
@@ -96,7 +97,7 @@ def _build_until_it_fits(
     tried = [room.first]
     warnings: List[str] = []
     while True:
-        print(f"Building with a workspace of {workspace.in_mib(tried[-1])}", flush=True)
+        print(TRYING + workspace.in_mib(tried[-1]), flush=True)
         set_workspace(machine, config, tried[-1])
         log.clear()
         with log.listening():
@@ -106,7 +107,7 @@ def _build_until_it_fits(
         if plan is not None:
             return plan, tried, warnings
         larger = workspace.enlarged(tried[-1], room.most, log.errors, log.notes, spec.rtx)
-        reason = (log.errors or ["it gave no reason"])[0]
+        reason = first_cause(log.errors) or "it gave no reason"
         if larger:
             tried.append(larger)
         elif relax(machine, config):

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator, List
 
+from .causes import REQUEST
+
 _LEVELS = "FEWIV"
-_REQUEST = re.compile(r"requested size of|mem budget of")
-_WORTH_KEEPING = re.compile(_REQUEST.pattern + r"|Scratch Memory|GpuLayer\]|^Layer\(", re.M)
+_WORTH_KEEPING = re.compile(REQUEST.pattern + r"|Scratch Memory|GpuLayer\]|^Layer\(", re.M)
 _OLD_LINE = re.compile(r"\[TensorRT\] (INTERNAL ERROR|INTERNAL_ERROR|ERROR|WARNING|INFO|VERBOSE): (.*)")
 
 
@@ -33,7 +34,7 @@ class Log:
         elif level == "W" or _WORTH_KEEPING.search(message):
             self.notes += message.strip().splitlines()  # the list of layers is one message
         # The sizes that tactics asked for are verbose messages, yet they explain a failed build.
-        if level in self._shown or _REQUEST.search(message):
+        if level in self._shown or REQUEST.search(message):
             self._stdout.write(f"[{level}] {message.rstrip()}\n")
 
     def _listener(self, trt: Any) -> Any:

@@ -4,16 +4,13 @@ import re
 from pathlib import Path
 from typing import List, NamedTuple, Optional
 
+from .causes import MIB, shortfall
 from .cuda import Gpu
 from .failure import Failure
 
-MIB, GIB = 1 << 20, 1 << 30
+GIB = 1 << 30
 MEMINFO = Path("/proc/meminfo")
 
-_TOO_SMALL = re.compile(
-    r"insufficient workspace|within workspace limit|increasing the workspace|mem budget", re.I
-)
-_REQUEST = re.compile(r"requested size of (\d+)|mem budget of \d+\. Need (\d+)")
 _SCRATCH = re.compile(r"Scratch Memory: (\d+)")
 
 
@@ -51,16 +48,10 @@ def _power_of_two(size: int) -> int:
 
 def enlarged(size: int, most: int, errors: List[str], notes: List[str], rtx: bool) -> Optional[int]:
     """The workspace for the next try, or None if this build failed for another reason."""
-    requests = [int("".join(groups)) for line in notes + errors for groups in _REQUEST.findall(line)]
-    # Tactics of earlier layers were skipped too, but those layers had others. The last one is the culprit.
-    request = next((request for request in reversed(requests) if request > size), None)
-    said = "\n".join(errors)
-    # RTX allocates nothing while it builds: there, "out of memory" at the workspace's size means the limit.
-    exhausted = rtx and f"OutOfMemory (Requested size was {size} bytes" in said
-    if not (
-        exhausted or _TOO_SMALL.search(said) or (request and "Could not find any implementation" in said)
-    ):
+    found = shortfall("\n".join(notes + ["[E] " + error for error in errors]), size, rtx)
+    if not found:
         return None
+    request = found.request
     if size >= most:
         wish = f"; TensorRT asked for {in_mib(request)}" if request else ""
         raise Failure(

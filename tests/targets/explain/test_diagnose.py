@@ -33,6 +33,12 @@ LOGS = {
     "branches": "Error Code 4: Internal Error (If_12_OutputLayer: IIfConditionalOutputLayer inputs must have the same shape.)",
     "loop-state": "[Recurrence]: IRecurrenceLayer must have inputs with same shape.",
     "quantization": '[6] Assertion failed: shiftIsAllZeros(zeroPoint) && "TensorRT only supports symmetric quantization."',
+    "integer-bias": "[E] ITensor::getDimensions: Error Code 4: API Usage Error (bias: input has type Int32 but must have type FP8, FP4, Int4, Int8, or UInt8.",
+    "int8-flag": "[E] Error Code 4: Internal Error (Int8 precision has been set for a layer or layer output, but int8 is not configured in the builder)",
+    "no-fp8": "[E] Error Code 9: API Usage Error (Networks with FP8 Q/DQ layers require hardware with FP8 support.)",
+    "calibrated-topk": "[TRT] [E] [checkSanity.cpp::checkLinks::218] Error Code 2: Internal Error (Assertion item.second != nullptr failed. region should have been removed from Graph::regions)",
+    "scatter-reduction": 'In node 3 with name: put and operator: ScatterND (importScatterND): UNSUPPORTED_NODE_ATTR: Assertion failed: !attrs.count("reduction"): Attribute reduction is not supported.',
+    "invalid-node": "[E] In node 0 with name: a and operator: Abs (parseNode): INVALID_NODE: Invalid Node - a\nITensor::getDimensions: Error Code 4: API Usage Error (a: takes no such tensor. In checkType at /x.cpp:4)",
     "type": "Unsupported ONNX data type: INT16 (5)",
     "pooling": "This version of TensorRT does not support dilations other than 1.",
     "channels": "conv1: kernel weights has count 864 but 86400 was expected",
@@ -141,3 +147,25 @@ def test_separate_faults_are_all_told():
 )
 def test_it_does_not_guess(log):
     assert explain(log) == []
+
+
+NO_DRIVER = "[E] [checkMacros.cpp::catchCudaError::250] Error Code 1: Cuda Runtime (cudaError 35: CUDA driver version is insufficient for CUDA runtime version)\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "names"),
+    [
+        (f"{NO_DRIVER}[E] Error Code 2: Builder creation failed\n{NO_DRIVER}", ["driver"]),
+        (f"{LOGS['integer-bias']}\n{NO_DRIVER}", ["integer-bias"]),
+        (NO_DRIVER + LOGS["refused-node"], ["refused-node"]),
+        (f"[E] Error Code 2: Assertion frobnicator != nullptr failed.\n{NO_DRIVER}", []),
+    ],
+)
+def test_the_driver_is_blamed_only_where_nothing_else_failed_first(log, names):
+    assert [each.name for each in explain(log)] == names
+
+
+def test_only_a_kits_last_try_counts():
+    log = f"Building with a workspace of 1 MiB\n{LOGS['workspace']}\nBuilding with a workspace of 106 MiB\n"
+    assert explain(log + "Checking the engine") == []
+    assert [(each.name, each.number) for each in explain(log + LOGS["topk"])] == [("topk", 5)]

@@ -8,6 +8,7 @@ import pytest
 
 from converters.errors import EngineryError
 from targets.build import describe_engine, judge, read_finished_kit
+from targets.explain.diagnose import explain
 from targets.kit.identity import engine_identity
 from targets.kit.script.cuda import CudaError, Gpu
 from targets.platform import Platform
@@ -61,6 +62,39 @@ def test_workspace_is_not_raised_past_its_limit(tmp_path):
     with pytest.raises(EngineryError, match="larger workspace than 32 MiB") as raised:
         build(kit)
     assert "workspace_max" in raised.value.fix
+
+
+# With weights in the graph, the compiler's budget is a little more than the workspace.
+WEIGHTED_SCATTER = """
+g (float[1,3,512,512] image, int64[1,100,3] places, float[1,100,512] updates) => (float[1,4,512,512] y)
+<int64[1] zero = {0}, int64[1] one = {1}, int64[1] three = {3}> {
+    features = Conv <pads = [1,1,1,1]> (image, weight)
+    active = Relu (features)
+    joined = Concat <axis = 1> (active, features, active, features)
+    scattered = ScatterND (joined, places, updates)
+    soft = Softmax <axis = 1> (scattered)
+    part = Slice (soft, zero, three, one)
+    y = Conv <pads = [1,1,1,1]> (part, weight)
+}"""
+
+
+def test_the_compilers_out_of_memory_is_retried_with_what_it_needs(tmp_path):
+    kit = make_kit(tmp_path, text=WEIGHTED_SCATTER, builder={"workspace": "1MiB", "workspace_max": "2GiB"})
+    log = subprocess.check_output([sys.executable, kit / "build.py"], text=True)
+    tried = describe_engine(kit / "result/engine.json").measurements["build"]["workspaces"]
+    assert tried[:3] == [MIB, 4 * MIB, 16 * MIB]
+    assert explain(log) == []
+    (diagnosis,) = explain("Building with".join(log.split("Building with")[:4]))
+    assert "OutOfMemory" in log and f"asked for {tried[3] // MIB} MiB" in diagnosis.cause
+
+
+def test_a_parsers_refusal_is_not_blamed_on_the_driver(tmp_path):
+    text = """g (float[1,2] x) => (float[1,2] y)
+    <int32[2] bias = {1, 2}, float scale = {0.5}, int32 zero = {0}> {
+        wide = DequantizeLinear (bias, scale, zero)  y = Add (x, wide) }"""
+    with pytest.raises(EngineryError, match="wants the bias in float") as raised:
+        build(make_kit(tmp_path, text=text))
+    assert "driver" not in raised.value.cause + raised.value.fix
 
 
 def test_a_graph_that_the_parser_rejects_names_the_operator(tmp_path):
