@@ -23,7 +23,8 @@ def compare(
 
     The four detection outputs are matched as sets; `nms` tells which detections sit on a threshold.
     """
-    worst, compared, detections = 0.0, 0, None
+    worst, detections = 0.0, None
+    compared: dict[str, bool] = {}
     for expected, actual in runs:
         as_sets = DETECTION_OUTPUTS if holds_detections(expected) else ()
         for output, wanted in expected.items():
@@ -37,14 +38,21 @@ def compare(
                     f"output '{output}' differs by {error:.3g} of its largest value; {tolerance:g} is allowed"
                 )
                 return Check(name=name, status="failed", detail=detail, figures={"relative_error": error})
-            worst, compared = max(worst, error), compared + int(np.isfinite(wanted).sum())
+            worst = max(worst, error)
+            if wanted.size:
+                compared[output] = compared.get(output, False) or bool(np.isfinite(wanted).any())
         if as_sets:
             detections = (detections or Agreement()) + match_exactly(expected, actual, tolerance, nms)
     if detections is not None:
-        return _judge_detections(name, detections, worst)
-    if not compared:
+        check = _judge_detections(name, detections, worst)
+    elif compared:
+        check = Check(name=name, status="passed", figures={"relative_error": worst})
+    else:
         return Check.not_run(name, "the outputs held no finite value to compare")
-    return Check(name=name, status="passed", figures={"relative_error": worst})
+    # NaN on both sides is no agreement, however well the other outputs do.
+    if check.status == "passed" and (blank := [output for output, any_ in compared.items() if not any_]):
+        return Check.not_run(name, f"output '{blank[0]}' held no finite value to compare")
+    return check
 
 
 def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:

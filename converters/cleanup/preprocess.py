@@ -10,9 +10,12 @@ from converters.graphs import ir_dtype
 from converters.intake.ends import adapter_name
 from converters.interface import Input, Interface
 from converters.runtime import Arrays
-from converters.settings.preprocess import Preprocess
+from converters.settings.preprocess import Preprocess, as_typed
 
 _PIXELS = (0.0, 255.0)
+_UNIT = (0.0, 1.0)
+# No data set's deviation on 0..1 is this small, but a factor such as 1/255 or Caffe's 0.017 is.
+_A_FACTOR = 0.05
 
 
 def defer_uint8(
@@ -128,7 +131,38 @@ def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Pre
             f"preprocess.color is bgr, but input '{spec.name}' of a TensorFlow SSD takes RGB.",
             "Remove the key.",
         )
+    if asked and not _folds_unit_input(spec, asked):
+        _refuse_unit_scale(asked)
     return wanted.model_copy(update={"color": color})
+
+
+def _for_unit_scale(preprocess: Preprocess) -> bool:
+    """Whether `mean` or `std` was written for pixels of 0..1."""
+    return 0 < max(map(abs, preprocess.mean)) < 1 or max(preprocess.std) < 1
+
+
+def _folds_unit_input(spec: Input, preprocess: Preprocess) -> bool:
+    """Whether the config says that the engine takes 0..1, and normalises that in its graph."""
+    in_unit = max(map(abs, preprocess.mean)) <= 1 and max(preprocess.std) <= 1
+    return preprocess.fold and spec.range == _UNIT and in_unit and _for_unit_scale(preprocess)
+
+
+def _refuse_unit_scale(asked: Preprocess) -> None:
+    if not _for_unit_scale(asked):
+        return
+    mean, std = np.array(asked.mean), np.array(asked.std)
+    small_mean = 0 < np.abs(mean).max() <= 1
+    if std.max() < _A_FACTOR and not small_mean:
+        mistake, std = "`std` looks like a factor to multiply by", 1 / std
+    else:
+        mistake = "these numbers are for pixels of 0..1, as in PyTorch"
+        mean, std = mean * 255 if small_mean else mean, std * 255 if std.max() <= 1 else std
+    folded = " For an engine that takes 0..1, keep them and give the input `range: [0, 1]`." * asked.fold
+    raise EngineryError(
+        f"`preprocess` computes (pixel - mean) / std on pixels of 0..255, but has "
+        f"{as_typed(asked.mean, asked.std)}: {mistake}.",
+        f"Write {as_typed(mean, std)}.{folded}",
+    )
 
 
 def _normalises(preprocess: Preprocess | None) -> bool:
@@ -158,5 +192,6 @@ def _normalise(build: Builder, pixels: ir.Value, spec: Input, as_uint8: bool) ->
 
 def _taking_pixels(spec: Input) -> Input:
     assert spec.preprocess is not None
-    identity = spec.preprocess.model_copy(update={"mean": (0.0,), "std": (1.0,)})
-    return spec.model_copy(update={"preprocess": identity, "range": None})
+    std = 255.0 if _folds_unit_input(spec, spec.preprocess) else 1.0
+    left = spec.preprocess.model_copy(update={"mean": (0.0,), "std": (std,)})
+    return spec.model_copy(update={"preprocess": left, "range": None})

@@ -7,6 +7,7 @@ from converters.cleanup.batch.reshapes import settle_reshapes
 from converters.cleanup.batch.routes import make_batchable
 from converters.cleanup.branches import resolve_branches
 from converters.cleanup.dead_ends import drop_dead_outputs, drop_unread_inputs
+from converters.cleanup.finite import refuse_broken_results, refuse_broken_weights
 from converters.cleanup.float64 import narrow_float64
 from converters.cleanup.functions import inline_functions
 from converters.cleanup.head import append_head
@@ -67,7 +68,10 @@ def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
     opened = work.fork() if selects(work.model.graph) else None
     for name, rewrite in FIRST.items():
         work.apply(name, rewrite)
+    refuse_broken_weights(work.model)
+    refuse_broken_results(work)
     work = make_batchable(work, _repaired)
+    refuse_broken_weights(work.model)  # folding shows more, as the root of a negative variance
     if work.scenes is not None and work.batchable:
         work.findings.require(
             prove_padded_batch(work, sorted({1, max(work.interface.batch.max, 2)})), _OUR_FAULT

@@ -1,5 +1,6 @@
 """How a picture becomes a model's input."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -21,9 +22,9 @@ class Preprocess(Settings):
     color: Choice[Literal["rgb", "bgr", "gray"]] | None = None
     """The channel order. Default: `gray` for one channel, otherwise `rgb`."""
     mean: Many[float] = (0.0,)
-    """One number, or one per channel in `color` order."""
+    """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
     std: Many[PositiveFloat] = (1.0,)
-    """One number, or one per channel in `color` order."""
+    """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
     fold: bool = False
     """Moves the arithmetic into the graph, which then takes pixels of 0..255."""
 
@@ -34,3 +35,13 @@ class Preprocess(Settings):
             if len(values) not in allowed:
                 raise ValueError(f"{key} has {len(values)} numbers; give one, or one per channel")
         return self
+
+
+def as_typed(mean: Iterable[float], std: Iterable[float]) -> str:
+    """The two keys as a config writes them."""
+
+    def numbers(values: Iterable[float]) -> str:
+        texts = [f"{value:g}" for value in values]
+        return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
+
+    return f"`mean: {numbers(mean)}, std: {numbers(std)}`"

@@ -23,3 +23,5 @@ def test_differences_count_against_the_largest_value(actual, status):
 def test_nothing_finite_is_no_proof():
     outputs = {"y": np.float32([np.nan])}
     assert compare("same", [(outputs, outputs)]).status == "not_run"
+    outputs["sound"] = np.float32([1])
+    assert compare("same", [(outputs, outputs)]).status == "not_run"
