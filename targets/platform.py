@@ -46,6 +46,14 @@ class Platform(Record):
         return self.builder != "nvdla" and self.at_least("11")
 
     @property
+    def has_fp8(self) -> bool | None:
+        """Whether the GPU computes in FP8. None where the target doesn't say which GPU it has."""
+        if self.compute_capability:
+            return numbers(self.compute_capability) >= (8, 9)
+        # Thor, the first board with FP8, came after the releases that have TensorRT 10.7.
+        return False if self.shared_memory and not self.at_least("10.8") else None
+
+    @property
     def too_old(self) -> bool:
         return self.builder == "tensorrt" and self.version < OLDEST_TENSORRT[:1]
 

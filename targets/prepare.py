@@ -13,6 +13,7 @@ from converters.graphs import load_graph, refreshed, save_graph
 from converters.interface import Interface
 from targets.check.blocker import refuse_errors
 from targets.check.hardware import hardware_blockers
+from targets.check.quantized import QDQ, is_fp8
 from targets.check.report import check_subject
 from targets.check.subject import Sizes, Subject
 from targets.lowering.float16 import has_float16, widen_float16
@@ -63,7 +64,10 @@ class _Stage:
         self.is_half = has_float16(self.model)
         # The float graph of plain operators. It is the model itself until the two part ways.
         self.reference = self.model
-        self.prepared = Prepared(precision=settings.precision, typed=self.platform.strongly_typed)
+        # A builder that picks precisions itself is not allowed FP8, so such a graph carries its own.
+        self.has_fp8 = any(map(is_fp8, self.model.graph.all_nodes()))
+        typed = self.platform.strongly_typed or (self.has_fp8 and self.platform.at_least("10.0"))
+        self.prepared = Prepared(precision=settings.precision, typed=typed)
         self.plan = None
         self.judged: set[str] = set()
         if plan:
@@ -138,6 +142,8 @@ class _Stage:
         used = dict.fromkeys(node.op_type for node in subject.nodes)
         plugins = tuple(op_type for op_type in used if op_type not in subject.operators.native)
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
+        if not self.has_fp8 and any(op_type in QDQ for op_type in used):
+            self._record(int8="qdq")
 
     def _risks_own_nms(self) -> bool:
         is_old = not self.platform.at_least("10.0") and self.settings.precision != "fp32"

@@ -22,6 +22,7 @@ class Prepared(Record):
     typed: bool
     """Whether the graph's types carry the precision. If not, builder flags do, and INT8 allows FP16 too."""
     int8: Literal["cache", "qdq"] | None = None
+    """A model's own Q/DQ nodes make it `qdq` in any precision."""
     layer_precisions: dict[str, Literal["fp32", "fp16"]] = Field(default_factory=dict)
     """Nodes of model.onnx that the builder must keep in a higher precision."""
     dla: int | None = None

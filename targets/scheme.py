@@ -2,7 +2,7 @@
 
 from converters.settings.precision import Scheme
 from targets.check.blocker import refuse_errors
-from targets.check.hardware import hardware_blockers, int8_form
+from targets.check.hardware import TOPK_OPERATORS, fails_on_calibrated_topk, hardware_blockers, int8_form
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 
@@ -15,4 +15,6 @@ def scheme_for(platform: Platform, options: GraphOptions, precision: str) -> Sch
     if precision == "fp16":
         return Scheme(precision="fp16")
     form = int8_form(platform, options)
+    if options.int8 is None and options.dla is None and fails_on_calibrated_topk(platform):
+        return Scheme(precision="int8", form=form, qdq_for=TOPK_OPERATORS)
     return Scheme(precision="int8", form="nvdla" if platform.builder == "nvdla" else form)

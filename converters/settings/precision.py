@@ -68,3 +68,5 @@ class Scheme(Settings):
     precision: Literal["fp16", "int8"]
     form: Literal["cache", "qdq", "nvdla"] | None = None
     """INT8 only. For `nvdla` no weight may change, and no layer can be kept in float."""
+    qdq_for: tuple[str, ...] = ()
+    """Operators with which a graph takes Q/DQ in place of `form`."""

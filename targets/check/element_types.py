@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from targets.check.blocker import Blocker
+from targets.check.quantized import QDQ
 from targets.check.subject import LOWERED, Subject, fault
 
 T = ir.DataType
@@ -18,7 +19,6 @@ _SINCE = {
     T.FLOAT4E2M1: "10.8",
     T.FLOAT8E8M0: "10.12",
 }
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 _CAST = "Use float32, float16, int32 or bool there."
 
 
@@ -37,7 +37,7 @@ def element_types(subject: Subject) -> Iterator[Blocker]:
         weights = [value for value in node.inputs if value is not None and value.is_initializer()]
         if cause := next(filter(None, (_lacks(subject, value) for value in (*weights, *node.outputs))), None):
             yield fault(node, "type", cause, _CAST)
-        elif node.op_type not in _QDQ and any(subject.largest[value].dtype == T.INT8 for value in weights):
+        elif node.op_type not in QDQ and any(subject.largest[value].dtype == T.INT8 for value in weights):
             yield fault(node, "type", "TensorRT takes an int8 constant only into DequantizeLinear.", _CAST)
         elif subject.platform.at_least("8.5") and _computes_on_uint8(subject, node):
             cause = "TensorRT has uint8 only as an input or output, next to a cast from or to float."
@@ -53,7 +53,7 @@ def types_without_their_precision(subject: Subject, precision: str) -> Iterator[
         if precision == "fp32" and node.op_type == "Cast" and node.attributes.get_int("to") == T.FLOAT16:
             yield fault(node, "type", f"{title} takes no cast to float16 in an FP32 build.", LOWERED)
     for value in subject.model.graph.inputs:
-        is_plain = not any(node.op_type in _QDQ for node in value.consumers())
+        is_plain = not any(node.op_type in QDQ for node in value.consumers())
         if value.dtype == T.INT8 and is_plain and not value.is_initializer():
             cause = f"{title} takes an int8 input only into DequantizeLinear."
             yield Blocker(value.name or "", cause, _CAST, rule="type")
@@ -72,7 +72,7 @@ def _computes_on_uint8(subject: Subject, node: ir.Node) -> bool:
     writes = [value for value in node.outputs if subject.largest[value].dtype == T.UINT8]
     if not reads and not writes:
         return False
-    if node.op_type == "Shape" or (node.op_type in _QDQ and subject.platform.at_least("10.10")):
+    if node.op_type == "Shape" or (node.op_type in QDQ and subject.platform.at_least("10.10")):
         return False
     if node.op_type != "Cast":
         return True

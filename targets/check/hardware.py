@@ -7,6 +7,14 @@ from targets.check.blocker import Blocker
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 
+TOPK_OPERATORS = ("ArgMax", "ArgMin", "Hardmax", "Nms", "TopK")
+"""What becomes a TopK layer. `Nms` is the clean graph's own node, which lowering may write with one."""
+
+
+def fails_on_calibrated_topk(platform: Platform) -> bool:
+    """Reported on 10.3, as `checkLinks::218`, and gone in 10.7. Q/DQ does not pass through that code."""
+    return platform.builder == "tensorrt" and platform.at_least("10.0") and not platform.at_least("10.7")
+
 
 def int8_form(platform: Platform, options: GraphOptions) -> Literal["cache", "qdq"]:
     return options.int8 or ("qdq" if platform.strongly_typed else "cache")

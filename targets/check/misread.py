@@ -14,6 +14,7 @@ from converters.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
 from targets.check.deconvolution import is_padded_otherwise
 from targets.check.operators import WRONG
+from targets.check.quantized import QDQ
 from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform
 
@@ -28,12 +29,13 @@ class Misreading:
     op_types: tuple[str, ...]
     shows: Callable[[ir.Node], bool]
     cause: str
-    before: str = _FIRST_UNREAD
+    before: str | None = _FIRST_UNREAD
+    """None for a fault that TensorRT-RTX, the newest parser, still has."""
     since: str = "7.0"
     fix: str = LOWERED
 
     def is_certain(self, platform: Platform, node: ir.Node) -> bool:
-        return not platform.at_least(self.before) and self.is_possible(platform, node)
+        return not (self.before and platform.at_least(self.before)) and self.is_possible(platform, node)
 
     def is_possible(self, platform: Platform, node: ir.Node) -> bool:
         return self.concerns(platform, node) and self.shows(node)
@@ -42,7 +44,7 @@ class Misreading:
         """By operator and release alone. A fault that 10.1 still has may be in any later parser."""
         if node.domain or node.op_type not in self.op_types or not platform.at_least(self.since):
             return False
-        return self.before == _FIRST_UNREAD or not platform.at_least(self.before)
+        return not self.before or self.before == _FIRST_UNREAD or not platform.at_least(self.before)
 
 
 def _has_negative_constant(node: ir.Node) -> bool:
@@ -145,6 +147,15 @@ def _is_linear_and_asymmetric(node: ir.Node) -> bool:
     return modes == ["linear", "asymmetric"]
 
 
+def _has_idle_pads(node: ir.Node) -> bool:
+    return "pads" in node.attributes and node.attributes.get_string("auto_pad", "").startswith("SAME")
+
+
+def _scales_by_default_axis(node: ir.Node) -> bool:
+    scales = constant_of(input_of(node, 1))
+    return "axis" not in node.attributes and scales is not None and scales.size > 1
+
+
 _FIX_SIZES = "Give its input a fixed height and width, and `enginery build` rewrites it."
 _NAME_AXES = "Name its axes in the model: in PyTorch, `squeeze(dim)`."
 
@@ -227,11 +238,34 @@ ASYMMETRIC = Misreading(
     "7.1",
     _FIX_SIZES,
 )
+# The changelog of 10.9 has "Fixed support for opset 18+ ScatterND".
+IDLE_REDUCTION = Misreading(
+    ("ScatterND",),
+    lambda node: node.attributes.get_string("reduction") == "none",
+    "refuses the attribute `reduction`, even as none",
+    "10.9",
+    "10.0",
+)
+IDLE_PADS = Misreading(
+    ("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"),
+    _has_idle_pads,
+    "refuses `pads` beside `auto_pad`, even as zeros",
+    None,
+)
+IDLE_AXIS = Misreading(
+    QDQ,
+    lambda node: "axis" in node.attributes and _rank(node) == 0,
+    "refuses an `axis` of a scalar",
+    since="8.2",
+)
+CHANNEL_AXIS = Misreading(
+    QDQ, _scales_by_default_axis, f"takes `axis` for 0 by default, {WRONG}", since="8.0"
+)
 _ALL = (
     *(INDEX_FROM_THE_END, NO_AXES, CROPPING, KERNEL_SHAPE, UPPER, SAMPLING_RATIO, GRID_MODE, FLAT_EDGE),
     *(SQUEEZE_ALL, SQUEEZE_DYNAMIC, BACKWARDS, NO_BIAS, FULLY_CONNECTED, VECTOR, LOPSIDED_AVERAGE),
     *(LOPSIDED_VOLUME, LOPSIDED_DEFORMATION, IMPLIED_PADDING, INTEGER_FILL, ODD_POWER, ASYMMETRIC),
-    *(AXES_INPUT, UNEVEN),
+    *(AXES_INPUT, UNEVEN, IDLE_REDUCTION, IDLE_PADS, IDLE_AXIS, CHANNEL_AXIS),
 )
 
 

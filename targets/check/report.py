@@ -15,6 +15,7 @@ from targets.check.element_types import element_types, types_without_their_preci
 from targets.check.hardware import hardware_blockers
 from targets.check.misread import attributes_from_the_future, misread_nodes
 from targets.check.operators import broken_restrictions, missing_operators
+from targets.check.quantized import calibrated_topk, own_quantization
 from targets.check.shapes import (
     input_shapes,
     memory,
@@ -35,6 +36,7 @@ _RULES = (
     missing_operators,
     broken_restrictions,
     special_cases,
+    own_quantization,
     uneven_resizes,
     misread_nodes,
     attributes_from_the_future,
@@ -71,6 +73,7 @@ def check_subject(subject: Subject, precision: str) -> list[Blocker]:
     if subject.platform.opset is not None:
         blockers += [blocker for rule in _RULES for blocker in rule(subject)]
         blockers += types_without_their_precision(subject, precision)
+        blockers += calibrated_topk(subject, precision)
     return _gathered(blockers)
 
 

@@ -58,7 +58,8 @@ def _precision(spec: BuildSpec, version: Version) -> list[str]:
     words = ["--noTF32"] if not spec.tf32 and version >= (7, 1) else []
     if spec.typed:
         return words + (["--stronglyTyped"] if (10,) <= version < (11,) else [])
-    words += {"fp32": [], "fp16": ["--fp16"], "int8": ["--fp16", "--int8"]}[spec.precision]
+    words += ["--fp16"] * (spec.precision != "fp32")
+    words += ["--int8"] * (spec.precision == "int8" or spec.int8 is not None)
     if spec.int8 == "cache":
         words.append(f"--calib={files.CALIBRATION}")
     if spec.constraints and _names_layers(spec, version):

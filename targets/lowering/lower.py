@@ -11,6 +11,7 @@ from targets.check.subject import Sizes
 from targets.lowering import (
     activations,
     arithmetic,
+    bias,
     deconvolution,
     definitions,
     einsum,
@@ -33,6 +34,7 @@ from targets.platform import Platform
 
 # The first that fits a node is used, so ONNX's general definitions come last.
 _REWRITES = (
+    *bias.REWRITES,
     *activations.REWRITES,
     *normalization.REWRITES,
     *fused.REWRITES,

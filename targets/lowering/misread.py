@@ -3,6 +3,7 @@
 Most of these would build without a word, and compute something else.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -71,9 +72,16 @@ def _with_defaults(build: Builder, node: ir.Node) -> Results:
     return [build.op(node.op_type, *node.inputs, **attributes)]
 
 
-def _with_default_mode(build: Builder, node: ir.Node) -> Results:
-    """Linear is the default under either name."""
-    return [build.op("GridSample", *node.inputs, **settings_of(node, "mode"))]
+def _without(attribute: str) -> Callable[[Builder, ir.Node], Results]:
+    def rewritten(build: Builder, node: ir.Node) -> Results:
+        settings = settings_of(node, attribute)
+        return build.node(node.op_type, *node.inputs, outputs=len(node.outputs), **settings).outputs
+
+    return rewritten
+
+
+def _with_channel_axis(build: Builder, node: ir.Node) -> Results:
+    return [build.op(node.op_type, *node.inputs, axis=1, **settings_of(node))]
 
 
 def _as_matrix(build: Builder, node: ir.Node) -> Results:
@@ -190,5 +198,10 @@ REWRITES = (
     mending(misread.ODD_POWER, _of_magnitudes, "GlobalLpPool's absolute value written out"),
     Rewrite(("ReduceLogSumExp",), _shifted_log_sum_exp, _always, "ReduceLogSumExp less its largest value"),
     Rewrite(("Reshape",), _with_defaults, _needs_allow_zero, _DEFAULTS),
-    Rewrite(("GridSample",), _with_default_mode, _names_linear_anew, "GridSample's mode left to its default"),
+    mending(misread.IDLE_REDUCTION, _without("reduction"), "{op}'s reduction left to its default"),
+    mending(misread.IDLE_PADS, _without("pads"), "{op}'s pads left to its auto_pad"),
+    mending(misread.IDLE_AXIS, _without("axis"), "{op} of a scalar without its axis"),
+    mending(misread.CHANNEL_AXIS, _with_channel_axis, _DEFAULTS),
+    # Linear is the default under either name.
+    Rewrite(("GridSample",), _without("mode"), _names_linear_anew, "GridSample's mode left to its default"),
 )

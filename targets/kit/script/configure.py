@@ -50,7 +50,7 @@ def _set_precision(machine: Machine, network: Any, config: Any, spec: BuildSpec)
     if version < (11,) and not spec.typed:
         if spec.precision != "fp32":
             config.set_flag(trt.BuilderFlag.FP16)
-        if spec.precision == "int8":
+        if spec.precision == "int8" or spec.int8:
             config.set_flag(trt.BuilderFlag.INT8)
         if spec.constraints:
             constrain(machine, network, config, spec.constraints)

@@ -37,10 +37,10 @@ def classic(version, **fields):
     return Platform(builder="tensorrt", tensorrt=version, **fields)
 
 
-def prepare(folder, text=CNN, batch=None, seed=0, picture=None, cache=None, **record):
+def prepare(folder, text=CNN, batch=None, seed=0, picture=None, cache=None, opset=13, **record):
     """Writes what PrepareTarget would. `picture` holds the first input's layout and preprocess."""
     folder.mkdir(parents=True)
-    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13, "custom": 1]>' + text)
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "custom": 1]>' + text)
     if "weight" in text:
         weight = np.random.default_rng(seed).normal(size=(4, 3, 3, 3)).astype(np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "weight"))

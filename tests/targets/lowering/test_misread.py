@@ -14,6 +14,7 @@ from converters.settings.shapes import Span
 from targets.check.report import check_graph
 from targets.prepare import prepare_target
 from targets.settings.graph import GraphOptions, PrepareSettings
+from tests.converters.cleanup.graphs import build_engine
 from tests.targets.graphs import platform, prepared, saved
 from tests.targets.lowering.cases import case, deconvolution, misread, operators, resize
 
@@ -36,6 +37,40 @@ def only(op_type, folder, model, version, **more):
 def test_an_attribute_is_kept_only_where_it_is_read(name, op_type, attribute, misreading, reading, tmp_path):
     assert attribute not in only(op_type, tmp_path / "old", operators()[name], misreading).attributes
     assert attribute in only(op_type, tmp_path / "new", operators()[name], reading).attributes
+
+
+def scatter(reduction, op_type="ScatterND"):
+    where = np.array([[0]] if op_type == "ScatterND" else [[0, 0, 0, 0]])
+    nodes = f'y = {op_type} <reduction="{reduction}"> (x, where, new)'
+    return case(nodes, "float[2,4]", opset=18, where=where, new=(1, 4))
+
+
+@pytest.mark.parametrize("version", ["10.0", "10.3", "10.7", "10.8"])
+def test_a_reduction_of_none_is_dropped_where_it_is_refused(version, tmp_path):
+    assert not only("ScatterND", tmp_path, scatter("none"), version).attributes
+    assert "even as none" in faults(tmp_path / "clean.onnx", version)[0].cause
+    assert not faults(tmp_path / "clean.onnx", "10.9")
+
+
+@pytest.mark.parametrize(
+    ("op_type", "version", "said"),
+    [
+        ("ScatterND", "8.5", "would be wrong"),
+        ("ScatterND", "10.3", "not add"),
+        ("ScatterND", "rtx", "not add"),
+        ("ScatterElements", "8.5", "not add"),
+    ],
+)
+def test_a_real_reduction_is_refused(op_type, version, said, tmp_path):
+    with pytest.raises(EngineryError, match=said):
+        prepared(tmp_path, scatter("add", op_type), version)
+
+
+def test_pads_beside_auto_pad_are_dropped(tmp_path):
+    model = case('y = MaxPool <kernel_shape=[3,3], auto_pad="SAME_UPPER", pads=[0,0,0,0]> (x)')
+    assert "pads" not in only("MaxPool", tmp_path, model, "rtx").attributes
+    assert faults(tmp_path / "clean.onnx", "rtx")
+    assert build_engine(tmp_path / "out" / "model.onnx")
 
 
 def faults(path, version):
