@@ -18,6 +18,7 @@ from targets.check.report import check_subject
 from targets.check.subject import Sizes, Subject
 from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
+from targets.lowering.negative_indices import count_from_start
 from targets.lowering.nms import candidate_count, lower_nms
 from targets.lowering.nms_plugins import plugin_nodes, twin_of
 from targets.lowering.rewrite import kept_in_fp32
@@ -84,6 +85,7 @@ class _Stage:
         lineage = Lineage(model)
         lowest = _PER_CHANNEL_QDQ_OPSET if self.plan and self.plan.form == "qdq" else LOWEST_OPSET
         repairs += widen_float16(model, self.platform, settings.precision)
+        repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
         if found := find_nms(model):
             assert found.scores.shape is not None
@@ -109,8 +111,8 @@ class _Stage:
         typed = self.prepared.typed
         plan = without_new_layers(self.plan, self.model.graph, self.judged)
         plan = top_up(plan, self.reference, self.interface, self.settings.data)
-        coordinates = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels")
-        self.plan = plan = plan.model_copy(update={"fp32": plan.fp32 | coordinates})
+        too_fine = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels, or a long sum")
+        self.plan = plan = plan.model_copy(update={"fp32": plan.fp32 | too_fine})
         if typed or plan.tuned or plan.form == "qdq":
             self._part_ways()
         constraints = apply_plan(self.model, plan, typed=typed)

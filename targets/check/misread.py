@@ -6,6 +6,7 @@ The source is each release's importer in onnx/onnx-tensorrt, read up to 10.1.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
@@ -95,9 +96,11 @@ def _squeezes_all_of_dynamic(node: ir.Node) -> bool:
 def _slices_backwards(node: ir.Node) -> bool:
     """But for the reversal of a whole axis, which the parser knows by its bounds."""
     starts, ends, steps = (constant_of(input_of(node, index)) for index in (1, 2, 4))
-    if starts is None or ends is None or steps is None:
+    if steps is None:
         return False
-    is_reversal = (starts == -1) & (ends <= INT32_MIN) & (steps == -1)
+    is_reversal = np.zeros(steps.shape, bool)
+    if starts is not None and ends is not None:
+        is_reversal = (starts == -1) & (ends <= INT32_MIN) & (steps == -1)
     return bool(((steps < 0) & ~is_reversal).any())
 
 
@@ -275,6 +278,31 @@ def misread_nodes(subject: Subject) -> Iterator[Blocker]:
             if node.op_type in subject.operators and each.is_certain(subject.platform, node):
                 cause = f"{subject.platform.title}'s {node.op_type} {each.cause}."
                 yield fault(node, "misread", cause, each.fix)
+
+
+def misread_values(subject: Subject) -> Iterator[Blocker]:
+    """Misreadings that show only in traced values and shapes, or in the graph's opset."""
+    platform, traces = subject.platform, (subject.smallest, subject.largest)
+
+    def is_computed_negative(node: ir.Node, index: int) -> bool:
+        values = (each.input(node, index).value for each in traces)
+        is_negative = any(value is not None and (value < 0).any() for value in values)
+        return is_negative and constant_of(input_of(node, index)) is None
+
+    for node in subject.nodes:
+        if INDEX_FROM_THE_END.concerns(platform, node) and is_computed_negative(node, 1):
+            yield fault(node, "misread", f"{platform.title}'s Gather {INDEX_FROM_THE_END.cause}.", LOWERED)
+        elif BACKWARDS.concerns(platform, node) and (
+            is_computed_negative(node, 4) or subject.largest.input(node, 4).from_data
+        ):
+            cause = f"{platform.title}'s Slice {BACKWARDS.cause}, and this step is computed."
+            yield fault(node, "misread", cause, "Give it a fixed step, or use TensorRT 7.2 or later.")
+        elif node.op_type in ("Softmax", "LogSoftmax") and not platform.at_least("8.0"):
+            rank, axis = len(subject.largest.input(node, 0).shape or ()), node.attributes.get_int("axis")
+            is_last = axis in (-1, rank - 1) or (axis is None and rank == 2)
+            if subject.model.opset_imports[""] >= 13 and not is_last:
+                cause = f"{platform.title}'s {node.op_type} spans every axis from `axis` on, {WRONG}."
+                yield fault(node, "misread", cause, LOWERED)
 
 
 def attributes_from_the_future(subject: Subject) -> Iterator[Blocker]:

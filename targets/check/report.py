@@ -13,7 +13,7 @@ from targets.check.control_flow import control_flow
 from targets.check.dla import dla_layers
 from targets.check.element_types import element_types, types_without_their_precision
 from targets.check.hardware import hardware_blockers
-from targets.check.misread import attributes_from_the_future, misread_nodes
+from targets.check.misread import attributes_from_the_future, misread_nodes, misread_values
 from targets.check.operators import broken_restrictions, missing_operators
 from targets.check.quantized import calibrated_topk, own_quantization
 from targets.check.shapes import (
@@ -39,6 +39,7 @@ _RULES = (
     own_quantization,
     uneven_resizes,
     misread_nodes,
+    misread_values,
     attributes_from_the_future,
     element_types,
     misfits,

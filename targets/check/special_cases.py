@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.detection.rules import TOPK_LIMIT
 from converters.editing import constant_of, input_of
 from targets.check.blocker import Blocker
-from targets.check.subject import LOWERED, Subject, fault, label
+from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform
 
 Found = Iterator[tuple[str, str, str]]
@@ -73,10 +73,10 @@ def is_whole(size: int, scale: float) -> bool:
 
 
 def uneven_resizes(subject: Subject) -> Iterator[Blocker]:
-    cause = "Resize's scale can give a size that is not whole, and TensorRT may then shift the pixels."
+    cause = "Resize's scale can give a size that is not whole, and TensorRT then shifts the pixels."
     fix = (
         "Resize to sizes: in PyTorch, with `recompute_scale_factor=True`. "
-        "At a fixed height and width, `enginery build` rewrites it."
+        "`enginery build` rewrites it at a fixed height and width, or for a scale such as 0.5 or 1.25."
     )
     for node in subject.nodes:
         if node.op_type != "Resize" or not (scales := fractional_scales(node)):
@@ -85,7 +85,7 @@ def uneven_resizes(subject: Subject) -> Iterator[Blocker]:
         if not low or not high:
             continue
         if any(low[axis] != high[axis] or not is_whole(low[axis] or 0, by) for axis, by in scales.items()):
-            yield Blocker(label(node), cause, fix, "warning", "attribute")
+            yield fault(node, "attribute", cause, fix)
 
 
 def _resize(subject: Subject, node: ir.Node) -> Found:

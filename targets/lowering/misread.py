@@ -16,7 +16,16 @@ from targets.check.special_cases import misses_allow_zero
 from targets.lowering.annotation import traced_shapes
 from targets.lowering.definitions import defaults_of
 from targets.lowering.indices import product, reshaped, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
+from targets.lowering.rewrite import (
+    Goal,
+    Results,
+    Rewrite,
+    fixed_sizes,
+    keep_in_fp32,
+    like,
+    mending,
+    operands,
+)
 
 
 def _lacks_shape_range(goal: Goal, node: ir.Node) -> bool:
@@ -102,16 +111,23 @@ def _with_axes(build: Builder, node: ir.Node) -> Results:
 
 def _reversed_then_forwards(build: Builder, node: ir.Node) -> Results:
     """Place `i` of an axis is place `-1 - i` of its reversal, whichever end it is counted from."""
-    starts, ends, axes, steps = (np.asarray(constant_of(input_of(node, index))) for index in range(1, 5))
-    if node.inputs[3] is None:
-        axes = np.arange(len(steps))
-    elif not axes.ndim:
+    steps = np.asarray(constant_of(node.inputs[4]))
+    axes = np.arange(len(steps)) if node.inputs[3] is None else constant_of(node.inputs[3])
+    if axes is None:
         return None
     back = steps < 0
     whole = [[each] * int(back.sum()) for each in (-1, INT32_MIN, -1)]
     turned = build.op("Slice", node.inputs[0], *whole[:2], axes[back].tolist(), whole[2])
-    bounds = (np.where(back, -1 - each, each).clip(INT32_MIN, INT32_MAX) for each in (starts, ends))
-    return [build.op("Slice", turned, *(each.tolist() for each in (*bounds, axes, np.abs(steps))))]
+
+    def mirrored(bound: ir.Value) -> ir.Value:
+        if (fixed := constant_of(bound)) is not None:
+            return build.constant(np.where(back, -1 - fixed, fixed).clip(INT32_MIN, INT32_MAX).tolist())
+        wide = bound if bound.dtype == ir.DataType.INT64 else build.cast(bound, ir.DataType.INT64)
+        both = build.op("Concat", wide, build.op("Sub", [-1], wide), axis=0)
+        return build.op("Gather", both, (np.arange(len(back)) + len(back) * back).tolist())
+
+    bounds = map(mirrored, operands(node, 3)[1:])
+    return [build.op("Slice", turned, *bounds, axes.tolist(), np.abs(steps).tolist())]
 
 
 def _fully_connected(build: Builder, node: ir.Node) -> Results:
@@ -153,6 +169,21 @@ def _shifted_log_sum_exp(build: Builder, node: ir.Node) -> Results:
 
     powers = build.op("Exp", build.op("Sub", x, peak(keepdims=1)))
     return [build.op("Add", build.op("ReduceLogSum", powers, *axes, **settings), peak())]
+
+
+def _shifted_log_softmax(build: Builder, node: ir.Node) -> Results:
+    """The parser takes Log of Softmax, which is infinite wherever a probability rounds to zero."""
+    (x,) = operands(node, 1)
+    axis, rank = node.attributes.get_int("axis", -1 if build.opset >= 13 else 1), len(fixed_sizes(x))
+    if build.opset >= 13 or axis == -1:
+        axes = [axis % rank if rank else axis]
+    elif rank:
+        axes = list(range(axis % rank, rank))
+    else:
+        return None
+    shifted = build.op("Sub", x, build.along("ReduceMax", x, axes))
+    total = build.along("ReduceSum", build.op("Exp", shifted), axes)
+    return [keep_in_fp32(build.op("Sub", shifted, build.op("Log", total)))]
 
 
 def _always(goal: Goal, node: ir.Node) -> bool:
@@ -197,6 +228,7 @@ REWRITES = (
     mending(misread.VECTOR, _product_of_matrices, "MatMul's vector as a matrix", by_shape=True),
     mending(misread.ODD_POWER, _of_magnitudes, "GlobalLpPool's absolute value written out"),
     Rewrite(("ReduceLogSumExp",), _shifted_log_sum_exp, _always, "ReduceLogSumExp less its largest value"),
+    Rewrite(("LogSoftmax",), _shifted_log_softmax, _always, "LogSoftmax less its largest value"),
     Rewrite(("Reshape",), _with_defaults, _needs_allow_zero, _DEFAULTS),
     mending(misread.IDLE_REDUCTION, _without("reduction"), "{op}'s reduction left to its default"),
     mending(misread.IDLE_PADS, _without("pads"), "{op}'s pads left to its auto_pad"),

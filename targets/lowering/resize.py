@@ -3,16 +3,23 @@
 Along each axis, every mode is a fixed linear map. ONNX Runtime is asked for that map by resizing an identity
 matrix, so no mode is implemented a second time here. A map that only picks pixels becomes a Gather, or a
 plain Resize if that picks the same ones; any other becomes a MatMul.
+
+A dynamic axis has no fixed map. It is extended to a length that gives a whole size, resized, and cut back.
 """
+
+from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.editing import Builder, constant_of, input_of, settings_of
 from targets.check.special_cases import fractional_scales, is_whole, resize_mode_refused
+from targets.lowering.indices import counting, shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 _PLAIN = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_FINEST_SCALE = 64
+"""The largest denominator of a scale on a dynamic axis, which is extended by up to that many pixels."""
 
 
 def _linear_map(
@@ -116,6 +123,38 @@ def _uneven_as_maps(build: Builder, node: ir.Node) -> Results:
     return _as_maps(build, node)
 
 
+def _extended(build: Builder, node: ir.Node) -> Results:
+    """Every mode reads past the end as the last pixel, so more copies of that pixel change nothing."""
+    (x,), given, scales = operands(node, 1), node.attributes, constant_of(input_of(node, 2))
+    transform = given.get_string("coordinate_transformation_mode", "half_pixel")
+    sizes = sizes_of(build, x)
+    if scales is None or len(scales) != len(sizes) or "axes" in given or given.get_int("exclude_outside"):
+        return None
+    ratios = [Fraction(float(scale)) for scale in scales]
+    uneven = [axis for axis, ratio in enumerate(ratios) if ratio.denominator > 1]
+    if transform not in ("asymmetric", "half_pixel", "pytorch_half_pixel") or given.get_int("antialias"):
+        return None
+    if all(isinstance(sizes[axis], int) for axis in uneven):
+        return None
+    if max(ratio.denominator for ratio in ratios) > _FINEST_SCALE:
+        return None
+    whole, ends = [], []
+    for axis, (size, ratio) in enumerate(zip(sizes, ratios, strict=True)):
+        up, down = ratio.numerator, ratio.denominator
+        if down == 1:
+            whole.append(size * up if isinstance(size, int) else build.op("Mul", size, up))
+            continue
+        blocks = build.op("Div", build.op("Add", size, down - 1), down)
+        places = counting(build, build.op("Mul", blocks, down))
+        last = build.op("Sub", size, 1)
+        x = build.op("Gather", x, build.op("Where", build.op("Less", places, size), places, last), axis=axis)
+        whole.append(build.op("Mul", blocks, up))
+        ends.append(build.op("Div", build.op("Mul", size, up), down))
+    blank = np.array([], np.float32) if build.opset < 13 else None
+    resized = build.op("Resize", x, blank, blank, shape_of(build, whole), **settings_of(node))
+    return [build.op("Slice", resized, [0] * len(uneven), shape_of(build, ends), uneven)]
+
+
 def _may_be_uneven(goal: Goal, node: ir.Node) -> bool:
     return bool(fractional_scales(node))
 
@@ -149,5 +188,6 @@ REWRITES = (
     Rewrite(
         ("Resize",), _uneven_as_maps, _may_be_uneven, "Resize to a size that is not whole", "lower_resize"
     ),
+    Rewrite(("Resize",), _extended, _may_be_uneven, "Resize to a size that is not whole", "lower_resize"),
     Rewrite(("Resize",), _on_all_axes, _names_axes, "Resize's `axes` written out", "lower_resize"),
 )

@@ -1,6 +1,7 @@
 """ONNX Runtime reads these nodes rightly, so only their form can show that a parser will."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from converters.editing import constant_of
@@ -131,7 +132,8 @@ def test_a_resize_that_cannot_be_rewritten_is_named(tmp_path):
         model = case(nodes, "float[batch,4,7,side]", "float[batch,4,7,w]", scales)
         return prepared(tmp_path / folder, model, version, axes={"side": Span(min=4, max=8)})[2]
 
-    assert "may then shift the pixels" in dynamic("halved", "10.3", "", 0.5).warnings[0]
+    with pytest.raises(EngineryError, match="shifts the pixels"):
+        dynamic("thinned", "10.3", "", 0.7)
     assert not dynamic("doubled", "10.3", "", 2).warnings
     with pytest.raises(EngineryError, match="aligns the corners"):
         dynamic("asymmetric", "7.1", ', coordinate_transformation_mode="asymmetric"', 2)
@@ -214,3 +216,88 @@ def test_a_float16_model_gets_the_types_that_its_builder_takes(
     assert [each.dtype for each in (*interface.inputs, *interface.outputs)] == [bindings] * 2
     clip = next(node for node in load_graph(out / "model.onnx").graph if node.op_type == "Clip")
     assert constant_of(clip.inputs[2]).dtype == inside
+
+
+def agree(folder, feeds, *more):
+    """Holds the lowered graph to the clean one's result. Returns its tensors that `more` names."""
+    lowered = load_graph(folder / "out" / "model.onnx")
+    values = ir.convenience.create_value_mapping(lowered.graph)
+    lowered.graph.outputs.extend(values[name] for name in more)
+    expected, actual = (Session(each).run(feeds) for each in (folder / "clean.onnx", lowered))
+    np.testing.assert_allclose(actual["y"], expected["y"], atol=1e-5)
+    return [actual[name] for name in more]
+
+
+def noise(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.75, 1.5])
+@pytest.mark.parametrize(
+    ("attributes", "version"),
+    [
+        ('mode="linear"', "rtx"),
+        ('mode="cubic", coordinate_transformation_mode="pytorch_half_pixel"', "10.3"),
+        ('nearest_mode="floor", coordinate_transformation_mode="asymmetric"', "7.1"),
+    ],
+)
+def test_a_dynamic_axis_is_resized_to_a_whole_size_and_cut_back(attributes, version, scale, tmp_path):
+    nodes, scales = f"y = Resize <{attributes}> (x, , s)", f"float[4] s = {{1, 1, 1.5, {scale}}}"
+    model = case(nodes, "float[batch,4,7,side]", "float[batch,4,10,w]", scales)
+    node = only("Resize", tmp_path, model, version, axes={"side": Span(min=4, max=11)})
+    assert node.inputs[3] is not None
+    for side in range(4, 12):
+        agree(tmp_path, {"x": noise(1, 4, 7, side)})
+    assert version != "rtx" or build_engine(tmp_path / "out" / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        "m = ReduceMax <keepdims=0> (x)  n = Tanh(m)  u = Ceil(n)  v = Neg(u)  i = Cast <to=7> (v)",
+        "h = Shape(x)  n = Gather(h, zero)  i = Sub(zero, n)",
+    ],
+    ids=["from the data", "from a size"],
+)
+def test_a_computed_index_is_counted_from_the_start(index, tmp_path):
+    def model():
+        nodes = f"{index}  y = Gather <axis=-1> (x, i)"
+        return case(nodes, output="float[batch,4,7]", constants="int64 zero = {0}", opset=13)
+
+    counted = only("Gather", tmp_path, model(), "8.0").inputs[1].name
+    assert agree(tmp_path, {"x": noise(1, 4, 7, 8)}, counted) == [7]
+    assert bool(faults(tmp_path / "clean.onnx", "8.0")) == ("Shape" in index)
+    assert not prepared(tmp_path / "new", model(), "8.2")[2].repairs
+
+
+def test_an_index_that_cannot_be_negative_is_left(tmp_path):
+    nodes = "m = ArgMax <axis=1> (x)  n = Add(m, one)  i = Squeeze(n, one)  y = Gather(w, i)"
+    model = case(nodes, "float[batch,3]", "float[batch]", "int64[1] one = {1}", 13, w=(4,))
+    assert not prepared(tmp_path, model, "8.0")[2].repairs
+
+
+def test_a_backward_slice_with_computed_bounds_goes_forwards(tmp_path):
+    nodes = (
+        "h = Shape(x)  n = Gather(h, axes)  starts = Sub(n, less)  y = Slice(x, starts, ends, axes, steps)"
+    )
+    given = {"axes": [3, 2], "less": [2, 6], "ends": [0, 5], "steps": [-2, 1]}
+    arrays = {name: np.array(items) for name, items in given.items()}
+    model = case(nodes, "float[batch,4,7,side]", "float[batch,4,4,w]", opset=11, **arrays)
+    node = only("Slice", tmp_path, model, "7.1", axes={"side": Span(min=4, max=9)})
+    assert constant_of(node.inputs[4]).tolist() == [2, 1]
+    assert faults(tmp_path / "clean.onnx", "7.1")
+    for side in range(4, 10):
+        agree(tmp_path, {"x": noise(1, 4, 7, side)})
+
+
+@pytest.mark.parametrize(("opset", "version"), [(11, "7.2"), (13, "7.2"), (13, "10.3"), (20, "rtx")])
+def test_log_softmax_takes_no_logarithm_of_a_probability(opset, version, tmp_path):
+    logarithm = only("Log", tmp_path, case("y = LogSoftmax <axis=1> (x)", opset=opset), version)
+    (sums,) = agree(tmp_path, {"x": 200 * noise(1, 4, 7, 8)}, logarithm.inputs[0].name)
+    assert sums.min() >= 1
+
+
+def test_a_bare_softmax_of_opset_13_is_misread_by_7(tmp_path):
+    path = saved(case("y = Softmax <axis=1> (x)", opset=13), tmp_path / "model.onnx")
+    assert "spans every axis" in faults(path, "7.2")[0].cause
+    assert not faults(path, "8.0")
