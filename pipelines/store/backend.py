@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, NamedTuple, Protocol
 
+DOWNLOADS = 3
+"""How often an entry is read before a wrong hash is taken for damage, and not for a fault of the link."""
+
 
 class Entry(NamedTuple):
     name: str
@@ -18,7 +21,8 @@ class Backend(Protocol):
 
     def write(self, name: str, content: bytes) -> None: ...
 
-    def open(self, name: str) -> IO[bytes]: ...
+    def copy(self, name: str, digest: str, destination: IO[bytes]) -> bool:
+        """Fills an empty file with the entry. False if that is missing or has another hash."""
 
     def take(self, path: str, name: str, digest: str) -> None:
         """Puts a local file in. The file may be gone afterwards."""

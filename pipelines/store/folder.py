@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from pipelines.atomic import write_bytes
+from pipelines.hashing import copy_and_digest
 from pipelines.store.backend import Entry
 from pipelines.store.memo import Memo
 
@@ -48,7 +49,7 @@ class Folder:
 
     def read(self, name: str) -> bytes | None:
         try:
-            with self.open(name) as file:
+            with open(f"{self._root}/{name}", "rb", buffering=0) as file:
                 return file.read()
         except FileNotFoundError:
             return None
@@ -56,8 +57,12 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         write_bytes(f"{self._root}/{name}", content)
 
-    def open(self, name: str) -> IO[bytes]:
-        return open(f"{self._root}/{name}", "rb", buffering=0)
+    def copy(self, name: str, digest: str, destination: IO[bytes]) -> bool:
+        with contextlib.suppress(FileNotFoundError), open(f"{self._root}/{name}", "rb", buffering=0) as file:
+            if copy_and_digest(file, destination) == digest:
+                return True
+        self.delete(name)
+        return False
 
     def take(self, path: str, name: str, digest: str) -> None:
         destination = f"{self._root}/{name}"

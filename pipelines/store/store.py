@@ -12,8 +12,8 @@ from typing import Any
 
 from converters.errors import EngineryError, TransientError
 from pipelines.atomic import replacing
-from pipelines.hashing import copy_and_digest, digest_of, digest_of_file
-from pipelines.store.backend import Backend
+from pipelines.hashing import digest_of, digest_of_file
+from pipelines.store.backend import DOWNLOADS, Backend
 from pipelines.store.folder import Folder, file_lock, is_locked
 from pipelines.store.memo import Memo
 from pipelines.store.records import FORMAT, Done, Failure, File, Result, seal, unseal
@@ -64,7 +64,11 @@ class Store:
 
     def read(self, name: str) -> Any:
         """A record, or None if it is missing or damaged."""
-        return unseal(self.backend.read(f"{name}.json"))
+        for _ in range(DOWNLOADS):
+            content = self.backend.read(f"{name}.json")
+            if (record := unseal(content)) is not None or content is None:
+                return record
+        return None
 
     def write(self, name: str, record: Any) -> None:
         self.backend.write(f"{name}.json", seal(record))
@@ -111,16 +115,9 @@ class Store:
 
     def copy_out(self, file: File, destination: str) -> None:
         """A copy, never a link, so that nothing done to it can harm the store."""
-        name = blob_name(file.sha256)
-        damaged = Damaged(f"The stored copy of {os.path.basename(destination)} is damaged.", "Run again.")
-        try:
-            source = self.backend.open(name)
-        except FileNotFoundError as error:
-            raise damaged from error
-        with source, replacing(destination) as copy:
-            if copy_and_digest(source, copy) != file.sha256:
-                self.backend.delete(name)
-                raise damaged
+        with replacing(destination) as copy:
+            if not self.backend.copy(blob_name(file.sha256), file.sha256, copy):
+                raise Damaged(f"The stored copy of {os.path.basename(destination)} is damaged.", "Run again.")
             if file.executable:
                 mode = os.fstat(copy.fileno()).st_mode
                 os.fchmod(copy.fileno(), mode | (mode & 0o444) >> 2)

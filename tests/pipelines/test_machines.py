@@ -1,9 +1,5 @@
 """Several workers, each with its own local folders, around a real luigid and a real S3 server on loopback."""
 
-import os
-import shutil
-import socket
-import subprocess
 import uuid
 from pathlib import Path
 
@@ -11,19 +7,7 @@ import fsspec
 import pytest
 
 from tests.pipelines.project import BIN, Project, pretend_installed, wait_for
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def serve(command, folder, port, **options):
-    with (folder / "server.log").open("w") as log:
-        server = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log, **options)
-    wait_for(lambda: listening(port) or server.poll() is not None)
-    assert server.poll() is None, (folder / "server.log").read_text()
-    return server
+from tests.pipelines.servers import serve
 
 
 @pytest.fixture
@@ -36,35 +20,6 @@ def luigid(tmp_path, free_port):
         port,
     )
     yield f"http://127.0.0.1:{port}"
-    server.kill()
-    server.wait()
-
-
-@pytest.fixture(scope="module")
-def s3_server(tmp_path_factory, free_port):
-    weed = os.environ.get("ENGINERY_WEED") or shutil.which("weed")
-    if not weed:
-        pytest.skip("needs SeaweedFS: put `weed` on PATH, or set ENGINERY_WEED")
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    command = [weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", "-filer", "-s3"]
-    command += [
-        "-master.volumeSizeLimitMB=16",
-        "-volume.max=100",
-        "-master.telemetry=false",
-        "-s3.port.iceberg=0",
-    ]
-    for part in ("master", "volume", "filer", "s3"):
-        command += [
-            f"-{part}.port={port if part == 's3' else free_port()}",
-            f"-{part}.port.grpc={free_port()}",
-        ]
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret"}
-    server = serve(command, folder, port, env=os.environ | keys)
-    yield keys | {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
     server.kill()
     server.wait()
 
