@@ -11,11 +11,13 @@ from converters.detection.suppression import is_nms_loop
 from converters.findings import Check, Findings
 from converters.graphs import load_graph, refreshed, save_graph
 from converters.interface import Interface
+from targets.bundles.servers import deepstream_release
 from targets.check.blocker import refuse_errors
 from targets.check.hardware import hardware_blockers
 from targets.check.quantized import QDQ, is_fp8
 from targets.check.report import check_subject
 from targets.check.subject import Sizes, Subject
+from targets.lowering.bindings import lower_shapes_for_nvinfer, lower_types_for_nvinfer
 from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
 from targets.lowering.negative_indices import count_from_start
@@ -49,6 +51,8 @@ def prepare_target(
         stage.apply_plan()
         stage.check()
         stage.prove()
+        if settings.deepstream:
+            stage.shape_for_nvinfer()
     stage.write()
     return stage.findings
 
@@ -87,6 +91,8 @@ class _Stage:
         repairs += widen_float16(model, self.platform, settings.precision)
         repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
+        if settings.deepstream:
+            repairs += lower_types_for_nvinfer(model, deepstream_release(self.platform))
         if found := find_nms(model):
             assert found.scores.shape is not None
             self._record(nms=found.nms, class_count=found.scores.shape[-1] + found.nms.class_offset)
@@ -162,6 +168,15 @@ class _Stage:
 
             check = check_applied(self.reference, self.plan, self.interface, typed=self.prepared.typed)
             self.findings.require(check, _OUR_FAULT)
+
+    def shape_for_nvinfer(self) -> None:
+        """After the proofs, which compare shapes. It only adds axes of size 1."""
+        release = deepstream_release(self.platform)
+        if self.reference is not self.model:
+            lower_shapes_for_nvinfer(self.reference, self.interface, release)
+        if repairs := lower_shapes_for_nvinfer(self.model, self.interface, release):
+            self.findings.repairs += repairs
+            self.interface = refreshed(self.interface, self.model)
 
     def write_nvdla_tables(self, exported: Path | None) -> None:
         from converters.precision.apply import cache_text, nvdla_table

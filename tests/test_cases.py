@@ -1,6 +1,5 @@
 """The five cases of docs/cases.md, each from the config printed there."""
 
-import configparser
 import json
 import re
 from pathlib import Path
@@ -17,6 +16,7 @@ from tests.converters.caffe import face_network
 from tests.converters.cleanup.case_c import write_case_c
 from tests.converters.tensorflow.worker import Worker
 from tests.pipelines.project import Project, write_pictures
+from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads, read
 from tests.targets.kit.graphs import SCATTER, prepare
 
 PAGE = Path(__file__).parents[1] / "docs/cases.md"
@@ -30,10 +30,9 @@ def case(letter, folder, **rtx):
     return project.target(tensorrt="rtx", **rtx)
 
 
-def nvinfer(build):
-    config = configparser.ConfigParser()
-    config.read(build.folder / "deepstream/config_infer.txt")
-    return config["property"]
+def nvinfer(build, release):
+    assert_nvinfer_loads(build.folder / "deepstream", release)
+    return read(build.folder / "deepstream/config_infer.txt")["property"]
 
 
 def operators(build):
@@ -63,7 +62,7 @@ def test_a_tf1_saved_model_ssd_on_an_orin_nano(tmp_path, corpus, worker):
     orin, desktop = case("A", tmp_path).built().builds
     assert (orin.status, desktop.status) == ("kit", "built")
     assert "EfficientNMS_TRT" in operators(orin) and "Loop" not in operators(orin)
-    config = nvinfer(orin)
+    config = nvinfer(orin, "7.1")
     assert (config["infer-dims"], config["network-input-order"], config["network-mode"]) == (
         "3;300;300",
         "0",
@@ -93,13 +92,14 @@ def test_a_workspace_that_is_too_small(tmp_path):
 
 def test_a_baked_in_batch(tmp_path):
     source = write_case_c(tmp_path / "detector.onnx")
-    project = case("C", tmp_path, bundles="deepstream")
+    project = case("C", tmp_path)
     server, desktop = project.built().builds
-    assert nvinfer(server)["model-engine-file"] == "model.onnx_b2_gpu0_fp32.engine"
-    assert nvinfer(server)["output-tensor-meta"] == "1"
-    assert (
-        desktop.folder / "deepstream/model.onnx_b2_gpu0_fp32.engine"
-    ).read_bytes() == desktop.engine.read_bytes()
+    config = nvinfer(server, "5.1")
+    assert (config["model-engine-file"], config["output-tensor-meta"]) == (
+        "model.onnx_b2_gpu0_fp32.engine",
+        "1",
+    )
+    assert desktop.status == "built"
     outputs = project.read("faces/server-fp32/manifest.json")["interface"]["outputs"]
     assert sorted(output["shape"] for output in outputs) == [["batch", 9920, n] for n in (2, 2, 5, 5, 15, 15)]
 

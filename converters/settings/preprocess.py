@@ -16,7 +16,7 @@ class Preprocess(Settings):
     crop_ratio: float = Field(0.875, gt=0, le=1)
     """The share of the short side that `crop` keeps."""
     pad: int = Field(114, ge=0, le=255)
-    """The pixel value of the letterbox's bars."""
+    """The pixel value of the letterbox's bars. For a model with a DeepStream bundle the default is 0."""
     filter: Choice[Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]] = "bilinear"
     """The resampling filter."""
     color: Choice[Literal["rgb", "bgr", "gray"]] | None = None

@@ -16,6 +16,7 @@ from pipelines.config.document import Document, Location, read_document
 from pipelines.config.load import validate
 from pipelines.config.schema import Config, ModelSettings, TargetSettings
 from pipelines.hashing import digest_of
+from targets.bundles.servers import as_nvinfer_pads, require_loadable
 from targets.catalogue.lookup import resolve_platform
 from targets.platform import Platform
 from targets.scheme import scheme_for
@@ -78,6 +79,9 @@ class _Compiler:
         return number
 
     def model(self, name: str, model: ModelSettings) -> dict[str, Any]:
+        targets = [self._config.targets[target] for target in model.targets or self._config.targets]
+        if any("deepstream" in target.bundles for target in targets):
+            model = model.model_copy(update={"preprocess": as_nvinfer_pads(model.preprocess)})
         where = self.where[name] = {}
         for location, path in _paths(model.model_dump()):
             where.setdefault(str(path), self._document.where(("models", name, *location)))
@@ -119,6 +123,7 @@ class _Compiler:
         slices: dict[str, Slice] = {}
         scheme = problem = None
         try:
+            require_loadable(target.bundles, platform, builder)
             scheme = scheme_for(platform, options, precision)
         except EngineryError as error:
             problem = [error.cause, error.fix]
@@ -132,6 +137,7 @@ class _Compiler:
                 precision=precision,
                 plugin_ops=model.plugin_ops,
                 data=data if precision == "int8" else None,
+                deepstream="deepstream" in target.bundles,
             )
         )
         if platform.builder != "nvdla":

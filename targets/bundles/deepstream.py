@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from targets.bundles.keyfile import Group, key_file
+from targets.bundles.nvinfer_bindings import require_bindings
 from targets.bundles.nvinfer_input import input_properties
 from targets.bundles.nvinfer_output import parsing_for
 from targets.bundles.subject import Subject
@@ -40,7 +41,9 @@ class DeepStreamBundle:
 def plan_deepstream(subject: Subject) -> DeepStreamBundle:
     warnings: list[str] = []
     settings = subject.settings
-    feeding, parsing = input_properties(subject, warnings), parsing_for(subject, warnings)
+    feeding = input_properties(subject, warnings)
+    require_bindings(subject)
+    parsing = parsing_for(subject, warnings)
     properties = {"gpu-id": 0, "gie-unique-id": 1} | _engine(subject, warnings) | feeding | parsing.properties
     texts = {}
     if parsing.labels:
@@ -79,17 +82,16 @@ def _engine(subject: Subject, warnings: list[str]) -> Group:
         )
     if prepared.dla is not None:
         properties |= {"enable-dla": 1, "use-dla-core": prepared.dla}
-    if prepared.layer_precisions:
+    if subject.deepstream < (8, 0) and any(":" in node for node in prepared.layer_precisions):
+        # These releases end a layer's name at its first colon. A rebuild keeps it in FP32 with all the rest.
+        properties["network-mode"] = _MODES["fp32"]
+    elif prepared.layer_precisions:
         # nvinfer's INT8 mode doesn't allow FP16, and TensorRT refuses a layer in a precision not allowed.
         properties["layer-device-precision"] = [
             f"{node}:fp32:gpu" for node in sorted(prepared.layer_precisions)
         ]
     if settings.builder.workspace:
         properties["workspace-size"] = math.ceil(settings.builder.workspace / 2**20)
-    if settings.platform.builder == "rtx":
-        warnings.append(
-            "DeepStream cannot load a TensorRT-RTX engine: it will build its own from model.onnx."
-        )
     return properties
 
 
@@ -110,7 +112,7 @@ def _app(subject: Subject) -> dict[str, Group]:
         "source0": {
             "enable": 1,
             "type": 3,
-            "uri": subject.settings.model.deepstream.source,
+            "uri": subject.settings.model.deepstream.source.replace("%", "%%"),  # a printf format
             "num-sources": batch,
         },
         "streammux": {"batch-size": batch, "batched-push-timeout": 40000} | frame,

@@ -5,22 +5,28 @@ from converters.interface import Input
 from converters.settings.preprocess import Preprocess
 from targets.bundles.keyfile import Group
 from targets.bundles.subject import Subject
-from targets.platform import numbers
 
 _COLORS = {"rgb": 0, "bgr": 1, "gray": 2}
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "area": 3, "lanczos": 4}
-_ON_THE_GPU = 1  # a Jetson otherwise scales on its VIC, where the higher numbers mean other filters
+_ON_THE_GPU = 1
+_VIC_RATIO, _LARGEST_FRAME = 16, (2160, 3840)
+_ON_OBJECTS = "2"
 
 
 def input_properties(subject: Subject, warnings: list[str]) -> Group:
     """nvinfer computes `net-scale-factor` × (pixel - offset)."""
     picture = _picture(subject)
-    shape = subject.interface.shape_at(picture, "opt")[1:]
-    channels, height, width = shape if picture.layout == "nchw" else (shape[2], *shape[:2])
+    channels, height, width = picture_size(subject)
     if channels not in (1, 3):
         raise EngineryError(
             f"nvinfer feeds 1 or 3 channels, but the input '{picture.name}' has {channels}.",
             "Remove 'deepstream' from this target's bundles.",
+        )
+    if not picture.preprocess and picture.range and tuple(picture.range) != (0, 255):
+        raise EngineryError(
+            f"nvinfer would feed pixels of 0..255, but the range of '{picture.name}' is "
+            f"{list(picture.range)}.",
+            "Give the model the `preprocess` that it was trained with.",
         )
     if not picture.preprocess:
         warnings.append("The model has no 'preprocess', so nvinfer is set to feed it raw pixels of 0..255.")
@@ -37,11 +43,28 @@ def input_properties(subject: Subject, warnings: list[str]) -> Group:
         "offsets": (preprocess.mean * channels)[:channels],
         "scaling-filter": _FILTERS[preprocess.filter],
     }
-    if preprocess.filter not in ("nearest", "bilinear"):
+    if not _suits_the_vic(subject, preprocess):
         properties["scaling-compute-hw"] = _ON_THE_GPU
-    if not _before_6(subject):
+    if subject.deepstream >= (6, 0):
         properties["network-input-order"] = int(picture.layout == "nhwc")
     return properties | _resizing(subject, preprocess, warnings)
+
+
+def picture_size(subject: Subject) -> tuple[int, ...]:
+    """The channels, height and width that nvinfer feeds."""
+    picture = _picture(subject)
+    shape = subject.interface.shape_at(picture, "opt")[1:]
+    return shape if picture.layout == "nchw" else (shape[2], *shape[:2])
+
+
+def _suits_the_vic(subject: Subject, preprocess: Preprocess) -> bool:
+    """A Jetson's default scaler has two of the filters, and fails beyond 16 times either way."""
+    sides = zip(_LARGEST_FRAME, picture_size(subject)[1:], strict=True)
+    return (
+        preprocess.filter in ("nearest", "bilinear")
+        and all(frame <= _VIC_RATIO * side for frame, side in sides)
+        and str(subject.settings.model.deepstream.properties.get("process-mode")) != _ON_OBJECTS
+    )
 
 
 def _picture(subject: Subject) -> Input:
@@ -57,7 +80,7 @@ def _picture(subject: Subject) -> Input:
             f"nvinfer feeds float32, but the input '{picture.name}' is {picture.dtype}.",
             f"Set inputs.{picture.name}.dtype: float32.",
         )
-    if picture.layout == "nhwc" and _before_6(subject):
+    if picture.layout == "nhwc" and subject.deepstream < (6, 0):
         raise EngineryError(
             f"DeepStream before 6 feeds only NCHW, but '{picture.name}' is NHWC.",
             f"Set inputs.{picture.name}.layout: nchw.",
@@ -72,18 +95,19 @@ def _picture(subject: Subject) -> Input:
 
 def _resizing(subject: Subject, preprocess: Preprocess, warnings: list[str]) -> Group:
     if preprocess.resize == "crop":
-        warnings.append("nvinfer cannot crop the centre: it will stretch each frame or object to the input.")
+        raise EngineryError(
+            "nvinfer cannot crop the centre, so the engine would see other pictures than were measured.",
+            "Set preprocess.resize: stretch, which is what nvinfer does.",
+        )
     if preprocess.resize != "letterbox":
         return {"maintain-aspect-ratio": 0}
     if preprocess.pad:
-        warnings.append(
-            f"nvinfer pads with black, not {preprocess.pad}. Set preprocess.pad: 0 to calibrate alike."
+        raise EngineryError(
+            f"nvinfer pads with black, but preprocess.pad is {preprocess.pad}, so the engine would see other "
+            "pictures than were measured.",
+            "Remove preprocess.pad, or set it to 0.",
         )
-    if _before_6(subject):
+    if subject.deepstream < (6, 0):
         warnings.append("Before DeepStream 6, nvinfer pads on the right and below, not on both sides.")
         return {"maintain-aspect-ratio": 1}
     return {"maintain-aspect-ratio": 1, "symmetric-padding": 1}
-
-
-def _before_6(subject: Subject) -> bool:
-    return numbers(subject.settings.platform.deepstream or "6") < (6,)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from converters.errors import EngineryError
-from converters.interface import BATCH, DETECTION_OUTPUTS, Tensor
+from converters.interface import DETECTION_OUTPUTS, Tensor
 from targets.bundles.keyfile import Group
+from targets.bundles.nvinfer_scores import require_scores, segmentation_properties
 from targets.bundles.subject import Subject
 
 _STOCK_PARSER = "NvDsInferParseCustomTfSSD"
@@ -28,7 +29,6 @@ class Parsing:
 
 
 def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
-    _require_batch_first(subject)
     options = subject.settings.model.deepstream
     network = options.network or _network(subject)
     properties: Group = {"network-type": _NETWORK_TYPES[network]}
@@ -37,6 +37,11 @@ def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
             raise EngineryError(
                 "deepstream.parser needs deepstream.parser_library, and a network other than 'other'.",
                 "Name the library that holds the function, or remove 'parser'.",
+            )
+        if network == "segmentation" and subject.deepstream < (8, 0):
+            raise EngineryError(
+                "DeepStream before 8 has no custom segmentation parsers: it would ignore deepstream.parser.",
+                "Remove 'parser', or set deepstream.network: other and read the raw tensors in a probe.",
             )
         properties[_PARSER_KEYS[network]] = options.parser
     if options.parser_library:
@@ -51,7 +56,13 @@ def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
         warnings += subject.unused_labels()
     properties["output-tensor-meta"] = 1
     if network != "other":
-        properties[f"{network}-threshold"] = _THRESHOLD if options.threshold is None else options.threshold
+        properties[f"{network}-threshold"] = _THRESHOLD
+    if network == "segmentation" and not options.parser:
+        properties |= segmentation_properties(subject)
+    elif network == "segmentation" and labels:
+        properties["num-detected-classes"] = len(labels)
+    if network != "other" and options.threshold is not None:
+        properties[f"{network}-threshold"] = options.threshold
     return Parsing(properties, [";".join(labels)] if labels and network == "classifier" else labels)
 
 
@@ -71,6 +82,7 @@ def _has_classes_first(output: Tensor) -> bool:
 def _require_class_vectors(subject: Subject) -> None:
     outputs = subject.interface.outputs
     for output in outputs:
+        require_scores(subject, output)
         if not _has_classes_first(output):
             raise EngineryError(
                 f"nvinfer's classifier reads float32 of shape [batch, classes], but '{output.name}' is "
@@ -131,22 +143,3 @@ def _one_for_each_class(subject: Subject, labels: list[str]) -> list[str]:
             "Give one name a line for every class, and no other lines.",
         )
     return labels
-
-
-def _require_batch_first(subject: Subject) -> None:
-    """nvinfer takes every tensor's first axis for the batch, and sizes its buffers by the others."""
-    interface = subject.interface
-    batch = interface.batch
-    sized_by_input = any(isinstance(dim, str) for spec in interface.inputs for dim in spec.shape[1:])
-    for output in interface.outputs:
-        first = output.shape[:1]
-        if first != (BATCH,) and not (batch.min == batch.max and first == (batch.max,)):
-            problem = "doesn't start with the batch"
-        elif not sized_by_input and any(isinstance(dim, str) for dim in output.shape[1:]):
-            problem = "has a size that depends on the data"
-        else:
-            continue
-        raise EngineryError(
-            f"nvinfer cannot use the output '{output.name}': its shape {list(output.shape)} {problem}.",
-            "Leave it out of the model's 'outputs', or name a tensor from before the step that reshapes it.",
-        )

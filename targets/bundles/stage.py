@@ -6,6 +6,7 @@ from typing import Protocol
 
 from converters.findings import Findings
 from targets.bundles.deepstream import plan_deepstream
+from targets.bundles.servers import require_loadable
 from targets.bundles.subject import Subject
 from targets.bundles.triton import plan_triton
 from targets.settings.bundles import BundleSettings
@@ -40,5 +41,6 @@ def write_bundles(prepared: Path, engine: Path | None, settings: BundleSettings,
 def _plan(prepared: Path, settings: BundleSettings) -> dict[str, Bundle]:
     if not settings.target.bundles:
         return {}
+    require_loadable(settings.target.bundles, settings.platform, settings.builder)
     subject = Subject.read(prepared, settings)
     return {name: _PLANNERS[name](subject) for name in sorted(settings.target.bundles)}

@@ -1,5 +1,6 @@
 """A model repository that `tritonserver --model-repository` serves."""
 
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ class TritonBundle:
 def plan_triton(subject: Subject) -> TritonBundle:
     settings, interface = subject.settings, subject.interface
     batched = _batches(subject)
+    _require_bindings(subject)
     lines = [f"# Start the server with {option}" for option in _server_options(subject)]
     lines += [
         f"name: {_quoted(settings.name)}",
@@ -68,9 +70,27 @@ def plan_triton(subject: Subject) -> TritonBundle:
         lines += _block(
             "dynamic_batching", [f"max_queue_delay_microseconds: {settings.model.triton.queue_delay_us}"]
         )
-    rtx = "Triton's TensorRT backend cannot load a TensorRT-RTX engine: give the server a classic target."
-    warnings = [rtx] * (settings.platform.builder == "rtx") + subject.unused_labels()
-    return TritonBundle(subject, "\n".join(lines) + "\n", warnings)
+    return TritonBundle(subject, "\n".join(lines) + "\n", subject.unused_labels())
+
+
+def _require_bindings(subject: Subject) -> None:
+    """The backend has bfloat16 from 24.06, on TensorRT 10.1, and sizes that depend on data from 23.09."""
+    interface, platform = subject.interface, subject.settings.platform
+    sized_by_input = any(isinstance(dim, str) for spec in interface.inputs for dim in spec.shape[1:])
+    for tensor in (*interface.inputs, *interface.outputs):
+        unsized = any(isinstance(dim, str) and not subject.span(dim) for dim in tensor.shape)
+        if not tensor.shape:
+            problem = "it has no axis"
+        elif tensor.dtype not in _TYPES or (tensor.dtype == "bfloat16" and not platform.at_least("10.1")):
+            problem = f"that release has no {tensor.dtype}"
+        elif unsized and not sized_by_input and not platform.at_least("8.6"):
+            problem = f"its shape {list(tensor.shape)} has a size that depends on the data"
+        else:
+            continue
+        raise EngineryError(
+            f"Triton cannot serve '{tensor.name}' on {platform.title}: {problem}.",
+            "Leave it out of the model's 'outputs', or give it a batch axis, a fixed size and a common type.",
+        )
 
 
 def _batches(subject: Subject) -> bool:
@@ -84,6 +104,8 @@ def _server_options(subject: Subject) -> list[str]:
     settings = subject.settings
     carried = [f"<repository>/{settings.name}/{Path(name).name}" for name in plugin_names(settings.builder)]
     libraries = [*settings.builder.plugins, *carried]
+    if libraries and not settings.platform.at_least("8.5"):  # the option came with Triton 22.09
+        return [f"LD_PRELOAD={shlex.quote(':'.join(libraries))}"]
     options = [f"plugins={_quoted(';'.join(libraries))}"] if libraries else []
     options += ["version-compatible=true"] * settings.builder.version_compatible
     return [f"--backend-config=tensorrt,{option}" for option in options]
@@ -91,12 +113,7 @@ def _server_options(subject: Subject) -> list[str]:
 
 def _fields(subject: Subject, tensor: Tensor, batched: bool) -> list[str]:
     narrowed = tensor.dtype == "int64" and not subject.settings.platform.at_least("9")
-    kind = _TYPES.get("int32" if narrowed else tensor.dtype)
-    if not kind or not tensor.shape:
-        raise EngineryError(
-            f"Triton cannot serve '{tensor.name}', a {tensor.dtype} tensor of shape {list(tensor.shape)}.",
-            "Leave it out of the model's 'outputs', or give it a batch axis and a type that TensorRT has.",
-        )
+    kind = _TYPES["int32" if narrowed else tensor.dtype]
     spans = [subject.span(dim) for dim in tensor.shape[batched:]]
     dims = [span.max if span and span.min == span.max else -1 for span in spans]
     fields = [f"name: {_quoted(tensor.name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]

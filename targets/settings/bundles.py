@@ -19,7 +19,7 @@ class DeepStream(Settings):
     parser_library: Word | None = None
     """The library that holds `parser`, by its path on the board."""
     threshold: float | None = Field(None, ge=0, le=1)
-    """The lowest score that is shown. Default: all that the graph's NMS keeps, or else 0.25."""
+    """The lowest score that is shown. Default: all that NMS keeps, a pixel's best class, or else 0.25."""
     source: Word = "file:///opt/nvidia/deepstream/deepstream/samples/streams/sample_720p.mp4"
     """The video that the app config plays."""
     properties: dict[str, FreeForm] = Field(default_factory=dict)

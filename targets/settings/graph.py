@@ -36,3 +36,5 @@ class PrepareSettings(Settings):
     plugin_ops: dict[str, PluginOp] = Field(default_factory=dict)
     data: InputPath | None = None
     """INT8 only: the calibration data, for the ranges of tensors that lowering makes."""
+    deepstream: bool = False
+    """Whether nvinfer will load the engine, and so must be able to bind its inputs and outputs."""

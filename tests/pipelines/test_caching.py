@@ -80,13 +80,17 @@ def test_another_method_keeps_the_statistics_and_targets_share_a_plan(project, e
     assert tasks_run(project.built()) == {"PlanPrecision", "PrepareTarget", "BuildEngine"}
 
 
-def test_a_bundle_setting_does_not_rebuild_the_engine(project):
+def test_a_bundle_setting_does_not_rebuild_the_engine(project, tmp_path):
+    board = FakeBoard(tmp_path)
+    target = {"tensorrt": "8.5", "python": str(board.python)}
     (project.folder / "labels.txt").write_text("a\nb\nc\nd\n")
-    project.add(labels="labels.txt").target(tensorrt="rtx", bundles="triton").built()
+    project.add(labels="labels.txt").target(**target, bundles="triton").built()
     folder = project.out / "tiny/desktop-fp32"
     assert (folder / "triton/tiny/1/model.plan").read_bytes() == (folder / "model.engine").read_bytes()
     (project.folder / "labels.txt").write_text("w\nx\ny\nzebra\n")
-    assert not ran(project.target(tensorrt="rtx", bundles="deepstream").built())
+    assert not ran(project.built())
+    project.target(**target, bundles="deepstream").built()
+    assert len(board.builds) == 1
     assert "zebra" in (folder / "deepstream/labels.txt").read_text()
     assert not (folder / "triton").exists()
 

@@ -5,12 +5,13 @@ import shutil
 import pytest
 
 from tests.pipelines.project import ran, write_model
+from tests.targets.kit.boards import FakeBoard
 
 
 @pytest.fixture
 def finished(project, tmp_path):
     """A kit that was carried off and run."""
-    (build,) = project.add().target(tensorrt="rtx", local=False, bundles="triton").built().builds
+    (build,) = project.add().target(tensorrt="rtx", local=False).built().builds
     assert (build.status, build.engine, build.verified) == ("kit", None, False)
     assert not list(project.out.rglob("*.engine"))
     shutil.copytree(build.folder / "kit", tmp_path / "carried")
@@ -24,12 +25,21 @@ def test_importing_completes_the_build_and_gc_keeps_it(project, enginery, finish
     status, printed = enginery("import", finished, "--store", project.store)
     assert status == 0 and project.report()["builds"][0]["status"] == "built", printed
     engine = (finished / "result/model.engine").read_bytes()
-    assert (project.out / "tiny/desktop-fp32/triton/tiny/1/model.plan").read_bytes() == engine
     assert not ran(project.built())
 
     assert enginery("gc", "--max-size", "0", "--store", project.store)[0] == 0
     shutil.rmtree(project.out)
     assert project.built().builds[0].engine.read_bytes() == engine
+
+
+def test_importing_puts_the_engine_into_the_bundles(project, enginery, tmp_path):
+    (build,) = project.add().target(tensorrt="8.5", local=False, bundles="triton").built().builds
+    kit = shutil.copytree(build.folder / "kit", tmp_path / "carried")
+    assert project.run(FakeBoard(tmp_path).python, kit / "build.py")[0] == 0
+    assert enginery("import", kit, *project.options)[0] == 0
+    assert (build.folder / "triton/tiny/1/model.plan").read_bytes() == (
+        kit / "result/model.engine"
+    ).read_bytes()
 
 
 def test_a_kit_is_taken_back_into_an_emptied_store(project, enginery, finished):

@@ -19,8 +19,8 @@ ARCHIVE = "release/enginery-1.0.tar.gz"
 
 def full_project(folder):
     project = Project(folder).add(precision=["fp32", "int8"])
-    project.target(tensorrt="rtx", bundles=["deepstream", "triton"])
-    return project.target("xavier", board="jetson-xavier-nx", release="jetpack-5.1", precision="int8")
+    xavier = {"board": "jetson-xavier-nx", "release": "jetpack-5.1", "bundles": ["deepstream", "triton"]}
+    return project.target("xavier", **xavier, precision="int8")
 
 
 @pytest.fixture(scope="module")

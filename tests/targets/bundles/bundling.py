@@ -1,11 +1,13 @@
 from converters.settings.preprocess import Preprocess
+from targets.bundles.servers import deepstream_release
 from targets.bundles.stage import check_bundles, write_bundles
 from targets.settings.bundles import BundleSettings
+from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads
 from tests.targets.kit.graphs import classic, prepare
 
 DETECTOR = """
 detector (float[batch,3,300,300] image) => (float[batch,9,4] detection_boxes, float[batch,9] detection_scores,
-    float[batch,9] detection_classes, float[batch] num_detections) {
+    float[batch,9] detection_classes, float[batch,1] num_detections) {
     detection_boxes, detection_scores, detection_classes, num_detections = custom.Detect (image)
 }"""
 
@@ -30,4 +32,6 @@ def bundle(folder, kind, platform=None, labels=None, model=None, builder=None, e
     (folder / "engine").write_bytes(b"the engine")
     (folder / "out").mkdir()
     findings = write_bundles(prepared, folder / "engine" if engine else None, settings, folder / "out")
+    if kind == "deepstream":
+        assert_nvinfer_loads(folder / "out" / kind, "{}.{}".format(*deepstream_release(settings.platform)))
     return folder / "out" / kind, findings.warnings

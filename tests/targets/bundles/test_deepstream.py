@@ -1,13 +1,14 @@
-import configparser
-
 import numpy as np
 import pytest
 
 from converters.detection.rules import Nms
 from converters.errors import EngineryError
+from targets.catalogue.tables import load_catalogue
 from tests.targets.bundles.bundling import DETECTOR, bundle, picture
+from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads, read
 from tests.targets.kit.graphs import RTX, classic
 
+RELEASES = load_catalogue().releases
 NHWC = "g (float[batch,20,30,3] image) => (float[batch,20,30,3] y) { y = Relu (image) }"
 CLASSES_LAST = "g (float[batch,3,4,4] x) => (float[batch,1,1,2] y) { y = custom.F (x) }"
 SSD = {
@@ -17,10 +18,15 @@ SSD = {
 }
 
 
-def read(path):
-    config = configparser.ConfigParser(interpolation=None)
-    config.read_string(path.read_text())
-    return {name: dict(config[name]) for name in config.sections()}
+def masks(output, op="custom.F", release="7.1", **options):
+    return {
+        "text": f"g (float[batch,3,32,48] x) => ({output} y) {{ v = {op} (x)  y = Identity (v) }}",
+        "platform": classic("10.3", deepstream=release),
+        "model": {"deepstream": {"network": "segmentation"} | options},
+    }
+
+
+MASKS = masks("float[batch,5,32,48]")
 
 
 def properties(tmp_path, **case):
@@ -95,7 +101,7 @@ def test_a_rebuild_by_deepstream_would_make_the_same_network(tmp_path):
     folder, warnings = bundle(
         tmp_path,
         "deepstream",
-        picture=picture(resize="letterbox"),
+        picture=picture(resize="letterbox", pad=0),
         precision="int8",
         int8="cache",
         cache="TRT-8502-EntropyCalibration2\n",
@@ -116,7 +122,7 @@ def test_a_rebuild_by_deepstream_would_make_the_same_network(tmp_path):
     }
     assert (folder / "calibration.cache").exists()
     assert "LD_PRELOAD='/opt/my plugin.so' deepstream-app" in (folder / "app.txt").read_text()
-    assert "pads with black, not 114" in warnings[0]
+    assert not warnings
 
 
 def test_a_classifier_has_its_labels_on_one_line_and_keeps_a_blank_one_s_place(tmp_path):
@@ -132,6 +138,54 @@ def test_labels_may_come_as_deepstream_s_own_classifiers_have_them(tmp_path):
 
 def test_classes_on_an_axis_that_nvinfer_does_not_read_are_attached_raw(tmp_path):
     assert properties(tmp_path, text=CLASSES_LAST, labels="a\nb\n")["network-type"] == "100"
+
+
+@pytest.mark.parametrize(
+    ("case", "order", "classes", "threshold"),
+    [
+        (masks("float[batch,5,32,48]", release="5.0"), None, "5", "0"),
+        (masks("float[batch,32,48,5]", release="5.1"), "1", "5", "0"),
+        (masks("float[batch,150,8,12]"), "0", "150", "0"),
+        (masks("float[batch,8,12,150]", threshold=0.4), "1", "150", "0.4"),
+        (masks("float[batch,32,48,1]", "Sigmoid", release="9.1"), "1", "1", "0.5"),
+        (masks("float[batch,2,7,7]") | {"labels": "a\nb"}, "0", "2", "0"),
+        (masks("float[batch,7,7,6]", properties={"segmentation-output-order": 1}), "1", "6", "0"),
+    ],
+)
+def test_a_segmenter_s_config_tells_where_its_classes_are(tmp_path, case, order, classes, threshold):
+    config = properties(tmp_path, **case)
+    keys = ("segmentation-output-order", "num-detected-classes", "segmentation-threshold")
+    assert [config.get(key) for key in keys] == [order, classes, threshold]
+
+
+@pytest.mark.parametrize("release", sorted({row.deepstream for row in RELEASES.values() if row.deepstream}))
+@pytest.mark.parametrize(
+    "case",
+    [SSD, {}, {"labels": "a\nb\nc\nd"}, {"picture": picture(resize="letterbox", pad=0)}, MASKS],
+    ids=["detector", "raw", "classifier", "letterbox", "segmenter"],
+)
+def test_each_release_loads_each_kind_of_bundle(tmp_path, release, case):
+    folder, _ = bundle(tmp_path, "deepstream", **case | {"platform": classic("8.5", deepstream=release)})
+    assert_nvinfer_loads(folder, release)
+
+
+def test_objects_and_small_inputs_are_scaled_on_the_gpu(tmp_path):
+    assert properties(tmp_path / "small")["scaling-compute-hw"] == "1"
+    secondary = {"deepstream": {"properties": {"process-mode": 2}}}
+    assert properties(tmp_path / "objects", model=secondary, **SSD)["scaling-compute-hw"] == "1"
+
+
+def test_a_uri_comes_whole_through_printf(tmp_path):
+    uri = "rtsp://me:p%40ss@camera/my%20door%s"
+    folder, _ = bundle(tmp_path, "deepstream", model={"deepstream": {"source": uri}})
+    assert read(folder / "app.txt")["source0"]["uri"] % () == uri
+
+
+@pytest.mark.parametrize(("release", "mode", "layers"), [("7.1", "0", None), ("8.0", "2", "exp:0:fp32:gpu")])
+def test_a_rebuild_keeps_a_layer_with_a_colon_in_its_name_in_fp32(tmp_path, release, mode, layers):
+    platform = classic("10.3", deepstream=release)
+    config = properties(tmp_path, platform=platform, precision="fp16", layer_precisions={"exp:0": "fp32"})
+    assert (config["network-mode"], config.get("layer-device-precision")) == (mode, layers)
 
 
 def test_your_own_parser_and_properties(tmp_path):
@@ -153,9 +207,7 @@ def test_your_own_parser_and_properties(tmp_path):
 @pytest.mark.parametrize(
     ("case", "said"),
     [
-        ({"platform": RTX}, "cannot load a TensorRT-RTX engine"),
         ({"labels": "a\nb\nc\n"}, "has 3 names, but 'scores' has 4 values"),
-        ({"picture": picture(resize="crop")}, "cannot crop"),
         ({"picture": {"layout": "nchw"}}, "raw pixels"),
         ({"precision": "int8", "int8": "qdq"}, "cannot build it again"),
         (
@@ -174,6 +226,28 @@ def test_what_deepstream_does_differently_is_a_warning(tmp_path, case, said):
     [
         ({"picture": picture(std=[58.4, 57.1, 57.4])}, r"(?s)one scale factor.*preprocess\.fold: true"),
         ({"picture": {}}, "'image' is not one"),
+        ({"platform": RTX}, "cannot load a TensorRT-RTX engine"),
+        ({"picture": picture(resize="crop")}, "cannot crop"),
+        ({"picture": picture(resize="letterbox", pad=114)}, "pads with black"),
+        ({"picture": {"layout": "nchw", "range": (-1, 1)}}, "would feed pixels of 0..255"),
+        ({"batch": 2048}, "up to 1024"),
+        ({"text": NHWC, "picture": picture("nhwc"), "platform": classic("7.2.1")}, "layout: nchw"),
+        (SSD | {"text": DETECTOR.replace("[batch,1]", "[batch]")}, "no axis but the batch"),
+        (
+            {
+                "text": "g (float[batch,3,4,4] x, float[batch] k) => (float[batch,2] y) { y = F (x, k) }",
+                "model": {"deepstream": {"parser_library": "/opt/mine.so"}},
+            },
+            "cannot use the input 'k'",
+        ),
+        (masks("float[batch,2]", "LogSoftmax", network="classifier"), "before the LogSoftmax"),
+        (masks("float[batch,1,32,48]", "ArgMax"), "holds class ids"),
+        (masks("int32[batch,5,32,48]"), "float32 class scores"),
+        (masks("float[batch,32,48]"), "float32 class scores"),
+        (masks("float[batch,32,48,5]", release="5.0"), "would read the rows"),
+        (masks("float[batch,5,8,12]", release="8.0"), "at the input's size"),
+        (masks("float[batch,7,7,7]"), "which axis holds the classes"),
+        (masks("float[batch,5,32,48]", parser="Mine", parser_library="/m.so"), "no custom segmentation"),
         ({"picture": picture() | {"dtype": "uint8"}}, "feeds float32"),
         (
             {"text": NHWC, "picture": picture("nhwc"), "platform": classic("7.2", deepstream="5.1")},
@@ -188,12 +262,12 @@ def test_what_deepstream_does_differently_is_a_warning(tmp_path, case, said):
             "depends on the data",
         ),
         (
-            {"text": "g (float[1,3,4,4] x, float[1] k) => (float[1] y) { y = custom.F (x, k) }"},
+            {"text": "g (float[1,3,4,4] x, float[1,1] k) => (float[1,1] y) { y = custom.F (x, k) }"},
             "also has 'k'",
         ),
         (SSD | {"labels": "cat\n"}, "from 1 to 2, but 'labels' has 1"),
         (SSD | {"labels": "none\nbackground\ncat\ndog\n"}, "from 1 to 2, but 'labels' has 4"),
-        (SSD | {"text": DETECTOR.replace("float[batch] num", "int32[batch] num")}, "reads only float32"),
+        (SSD | {"text": DETECTOR.replace("float[batch,1] num", "int32[batch,1] num")}, "reads only float32"),
         ({"text": CLASSES_LAST, "model": {"deepstream": {"network": "classifier"}}}, "batch, classes"),
         ({"labels": "a\nb\n", "model": {"deepstream": {"network": "classifier"}}}, "has 2 names"),
         ({"labels": "\n"}, "holds no labels"),

@@ -3,6 +3,7 @@
 import pytest
 from google.protobuf import text_format
 
+from converters.errors import EngineryError
 from tests.targets.bundles.bundling import DETECTOR, bundle
 from tests.targets.kit.graphs import classic
 
@@ -29,7 +30,7 @@ def test_a_classifier_is_batched_by_the_server(tmp_path):
 
 
 def test_one_number_a_sample_is_reshaped(tmp_path):
-    count = config_of(bundle(tmp_path, "triton", text=DETECTOR)[0]).output[3]
+    count = config_of(bundle(tmp_path, "triton", text=DETECTOR.replace("[batch,1]", "[batch]"))[0]).output[3]
     assert (count.name, count.dims, count.HasField("reshape"), count.reshape.shape) == (
         "num_detections",
         [1],
@@ -57,6 +58,26 @@ def test_types_are_the_engine_s_and_names_stay_text(tmp_path, version, kind):
     config = config_of(bundle(tmp_path, "triton", classic(version), text=text, picture={"name": name})[0])
     assert (config.input[0].name, schema.DataType.Name(config.input[0].data_type)) == (name, kind)
     assert config.output[0].dims == [-1]
+
+
+@pytest.mark.parametrize(
+    ("version", "output", "said"),
+    [
+        ("8.5", "float[batch,found]", "depends on the data"),
+        ("10.0", "bfloat16[batch,2]", "has no bfloat16"),
+        ("10.3", "float", "no axis"),
+        ("9.2", "float[batch,2]", "cannot load a TensorRT 9.2"),
+    ],
+)
+def test_what_the_backend_cannot_bind_is_refused(tmp_path, version, output, said):
+    with pytest.raises(EngineryError, match=said):
+        text = f"g (float[batch,7] x) => ({output} y) {{ y = custom.F (x) }}"
+        bundle(tmp_path, "triton", classic(version), text=text, picture={})
+
+
+def test_a_server_with_no_option_for_plugins_preloads_them(tmp_path):
+    folder, _ = bundle(tmp_path, "triton", classic("8.2"), builder={"plugins": "/opt/mine.so"})
+    assert "with LD_PRELOAD=/opt/mine.so\n" in (folder / "faces/config.pbtxt").read_text()
 
 
 def test_the_server_s_options_are_told(tmp_path):
