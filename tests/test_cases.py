@@ -46,6 +46,7 @@ def assert_detects_like_tensorflow(worker, source, pictures, folder):
     )
     truth, session = dict(np.load(folder / "truth.npz")), Session(folder / "out/ssd/clean.onnx")
     assert truth["num_detections"].min() > 0
+    truth["num_detections"] = truth["num_detections"].reshape(-1, 1)
     found = session.run({"image_tensor": pictures.transpose(0, 3, 1, 2).astype(np.float32)})
     assert compare("tensorflow", [(truth, found)], 1e-3).status == "passed"
 
