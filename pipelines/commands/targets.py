@@ -37,7 +37,8 @@ def _span(catalogue: Catalogue, name: str) -> str:
     board = catalogue.boards[name]
     if not board.shared_memory:
         return "-" if board.builder == "nvdla" else "any `tensorrt`"
-    names = [each for each in releases_for(catalogue, board) if catalogue.releases[each].socs] or ["any"]
+    rows = ((each, catalogue.releases[each]) for each in releases_for(catalogue, board))
+    names = [each for each, row in rows if row.socs and row.shared_memory] or ["any `tensorrt`"]
     return " to ".join(dict.fromkeys((names[0], board.last_release or names[-1])))
 
 

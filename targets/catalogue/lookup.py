@@ -26,7 +26,7 @@ def resolve_platform(choice: PlatformChoice, additions: CatalogueAdditions | Non
         raise _no_version(catalogue, board_name, board)
     version, row = _tensorrt(catalogue, version)
     shared_memory = board.shared_memory or bool(release and release.shared_memory)
-    if version == "rtx" and shared_memory:
+    if version == "rtx" and shared_memory and _is_embedded(catalogue, board):
         raise EngineryError(
             f"TensorRT-RTX's engines do not run on {board_name or release_name}.",
             "Remove `tensorrt: rtx`, and name the board's `release`.",
@@ -44,10 +44,20 @@ def resolve_platform(choice: PlatformChoice, additions: CatalogueAdditions | Non
         deepstream=release.deepstream if release else None,
         precisions=board.precisions,
         opset=row.opset if row else None,
-        builds_for_dla=bool(row and row.dla),
+        builds_for_dla=bool(row and _builds_for_dla(row, version, board_name)),
         operators=row.operators if row else (),
         upgrade=None if row else _upgrade(catalogue, board, release),
     )
+
+
+def _is_embedded(catalogue: Catalogue, board: Board) -> bool:
+    """Whether its TensorRT comes with its system. A DGX Spark shares its memory, but takes any."""
+    return any(catalogue.releases[name].shared_memory for name in releases_for(catalogue, board))
+
+
+def _builds_for_dla(row: TensorrtVersion, version: str, board_name: str | None) -> bool:
+    has_patch = all(patch >= row.dla_from_patch for patch in numbers(version)[2:])
+    return row.dla and has_patch and (not row.dla_boards or board_name in (None, *row.dla_boards))
 
 
 def _refuse_newer_than_board(catalogue: Catalogue, name: str | None, board: Board, version: str) -> None:
@@ -187,7 +197,7 @@ def _nvdla(catalogue: Catalogue, choice: PlatformChoice, name: str | None, board
 
 
 def _no_version(catalogue: Catalogue, board_name: str | None, board: Board) -> EngineryError:
-    if board_name is None or not board.shared_memory:
+    if board_name is None or not (board.shared_memory and _is_embedded(catalogue, board)):
         return EngineryError(
             "The target does not say which TensorRT it has.",
             'Give it `tensorrt: rtx`, a version such as `tensorrt: "10.3"`, or a `board` and its `release`.',

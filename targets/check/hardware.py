@@ -72,8 +72,8 @@ def _dla(platform: Platform, options: GraphOptions, precision: str) -> Iterator[
         cores = " or ".join(f"`dla: {core}`" for core in range(platform.dla_cores))
         yield Blocker("", f"{machine} has no DLA core {options.dla}.", f"Set {cores}.", rule="dla")
     if not platform.builds_for_dla:
-        fix = "Remove `dla`, or use a release with TensorRT 10.7 or earlier, or 11.4.1 or later."
-        yield Blocker("", f"{platform.title} does not build for the DLA.", fix, rule="dla")
+        fix = "Remove `dla`, or use a release with TensorRT 10.7 or earlier, or 11.4.1 on a Jetson AGX Orin."
+        yield Blocker("", f"{platform.title} does not build for the DLA of {machine}.", fix, rule="dla")
     if precision == "fp32":
         fix = "Give this target `precision: [fp16, int8]`, or remove `dla`."
         yield Blocker("", "The DLA computes only in FP16 and INT8.", fix, rule="dla")

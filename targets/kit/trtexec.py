@@ -106,6 +106,7 @@ def _device(spec: BuildSpec, version: Version) -> list[str]:
     words = [f"{flag}={library}" for library in spec.plugins + spec.kit_plugins]
     if spec.dla is not None:
         words += [f"--useDLACore={spec.dla}"] + ["--allowGPUFallback"] * spec.gpu_fallback
+        words += ["--adjustForDLA"] * (version >= (11, 4))
     if spec.rtx and spec.compute_capability:
         words.append(f"--computeCapabilities={spec.compute_capability.replace('.', '')}")
     return words

@@ -140,9 +140,8 @@ def _affine_grid(build: Builder, node: ir.Node) -> Results:
 
 
 def _lacks_sampling(goal: Goal, node: ir.Node) -> bool:
-    """Only RTX samples a volume."""
     is_volume = len(fixed_sizes(operands(node, 1)[0])) == 5
-    return goal.lacks(node) or (is_volume and goal.platform.builder != "rtx")
+    return goal.lacks(node) or (is_volume and not goal.platform.at_least("11.2"))
 
 
 REWRITES = (

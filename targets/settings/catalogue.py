@@ -65,6 +65,10 @@ class TensorrtVersion(Row):
     """The highest ONNX opset."""
     dla: bool = False
     """Whether it builds for the DLA."""
+    dla_boards: Many[Choice[str]] = ()
+    """The only boards whose DLA it builds for. Default: all."""
+    dla_from_patch: NonNegativeInt = 0
+    """The first patch release that builds for the DLA."""
     operators: Many[str] = ()
     """ONNX operators that it has beyond those of the packaged table."""
 

@@ -76,6 +76,8 @@ def _parse(machine: Machine, builder: Any, spec: BuildSpec, model: Path) -> Tupl
         parser.set_flag(
             trt.OnnxParserFlag.NATIVE_INSTANCENORM
         )  # the plugin needs cuDNN, which is not portable
+    if version >= (11, 4) and spec.dla is not None:
+        parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
     with machine.log.listening():
         # Only with the file's path does the parser find weights that lie beside it.
         parsed = parser.parse_from_file(str(model)) if version >= (8,) else parser.parse(model.read_bytes())

@@ -11,6 +11,8 @@ from .failure import Failure
 from .log import Log
 from .spec import RTX_API, BuildSpec, Version, parse_version, require_support
 
+_THOR = {"10.1", "11.0"}  # one GPU, which CUDA 13 renumbered
+
 
 class Machine(NamedTuple):
     trt: Any
@@ -82,7 +84,8 @@ def _find_gpu(spec: BuildSpec) -> Tuple[Optional[Gpu], str]:
             "or give the target an 'ssh' host that has the GPU.",
         ) from error
     # RTX builds for the GPU that the target names, whichever is present.
-    if not spec.rtx and spec.compute_capability not in (None, gpu.compute_capability):
+    capabilities = {spec.compute_capability or gpu.compute_capability, gpu.compute_capability}
+    if not spec.rtx and len(capabilities) > 1 and capabilities != _THOR:
         raise Failure(
             f"The target's GPU has compute capability {spec.compute_capability}, but this is "
             f"{gpu.name} ({gpu.compute_capability}). Its engine would not load on the target.",

@@ -42,6 +42,13 @@ from tests.targets.graphs import platform
         ({"tensorrt": "10.1"}, "10.1", 20),
         ({"tensorrt": "11"}, "11", 24),
         ({"tensorrt": "11.5"}, "11.5", 24),
+        ({"board": "Jetson T4000", "release": "jetpack-7.1"}, "10.13", 23),
+        ({"board": "IGX Thor", "release": "deepstream-9.2"}, "10.16", 24),
+        ({"release": "deepstream-9.2"}, "10.16", 24),
+        ({"board": "DGX Spark", "release": "deepstream-9.1"}, "10.16", 24),
+        ({"board": "dgx-spark", "tensorrt": "rtx"}, None, 24),
+        ({"board": "drive-thor", "release": "DriveOS 7.2.5"}, "11.0.1", 24),
+        ({"board": "drive-orin", "release": "DriveOS 7.0"}, "10", 20),
     ],
 )
 def test_names_resolve(names, version, opset):
@@ -136,6 +143,26 @@ def test_the_form_of_int8(names, options, form):
 def test_what_the_hardware_lacks(names, options, precision, said):
     with pytest.raises(EngineryError, match=said):
         scheme_for(platform(**names), GraphOptions(**options), precision)
+
+
+@pytest.mark.parametrize(
+    ("board", "version", "builds"),
+    [
+        ("jetson-agx-orin", "11.4.1", True),
+        ("jetson-agx-orin", "11.4.0", False),
+        ("jetson-agx-orin", "11.5.0", False),
+        ("jetson-agx-orin", "11.3", False),
+        ("jetson-orin-nx", "11.4.1", False),
+        ("drive-agx-orin", "11.4.1", False),
+        ("jetson-orin-nx", "10.7", True),
+    ],
+)
+def test_the_dla_of_tensorrt_11_is_the_agx_orins_alone(board, version, builds):
+    assert platform(version, board=board).builds_for_dla == builds
+
+
+def test_dft_came_with_11_2_but_not_to_rtx():
+    assert ["DFT" in operators_of(platform(each)) for each in ("11.1", "11.2", "rtx")] == [False, True, False]
 
 
 def test_a_config_adds_its_own_rows():

@@ -1,5 +1,7 @@
 """The builder's paths for classic TensorRT and for a GPU, against the fakes in fake/."""
 
+import subprocess
+
 import pytest
 
 from converters.errors import EngineryError
@@ -166,3 +168,15 @@ def test_an_engine_is_checked_again_without_being_built_again(tmp_path):
 def test_a_crash_in_the_builder_is_an_error_with_its_signal(tmp_path):
     with pytest.raises(EngineryError, match="killed by SIGSEGV"):
         build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path, crash="build").transport())
+
+
+def test_tensorrt_11_adjusts_the_graph_for_the_dla(tmp_path):
+    kit = make_kit(tmp_path, classic("11.4"), precision="fp16", dla=0)
+    log = subprocess.check_output([FakeBoard(tmp_path, "11.4.0.106").python, kit / "build.py"], text=True)
+    assert "parser flag ADJUST_FOR_DLA" in log
+    assert "--adjustForDLA" in (kit / "README.md").read_text()
+
+
+def test_thor_is_taken_under_either_of_its_numbers(tmp_path):
+    kit = make_kit(tmp_path, classic("8.5", compute_capability="10.1"))
+    assert (build(kit, FakeBoard(tmp_path, compute_capability="11.0").transport()) / "model.engine").exists()

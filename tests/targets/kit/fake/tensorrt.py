@@ -106,7 +106,7 @@ def _tensor(value):
 
 class OnnxParser(_Strict):
     def __init__(self, network, logger):
-        self.parse, self.set_flag = network.fill, lambda flag: None
+        self.parse, self.set_flag = network.fill, lambda flag: print("parser flag", flag.name)
         self.parse_from_file = lambda path: network.fill(Path(path).read_bytes())
 
 
