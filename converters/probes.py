@@ -41,7 +41,9 @@ def _picture(shape: tuple[int, ...], layout: str, rng: np.random.Generator) -> n
     count, channels, height, width = shape if layout == "nchw" else (shape[0], shape[3], *shape[1:3])
     picture = np.zeros((count, channels, height, width), np.float32)
     for cells, weight in ((2, 0.35), (5, 0.3), (17, 0.2), (max(height, width), 0.15)):
-        patches = rng.random((count, channels, cells, cells), dtype=np.float32)
-        rows, columns = (np.arange(side) * cells // side for side in (height, width))
+        # A square grid for a line camera's strip would take far more memory than the picture.
+        grid = [min(cells, max(4 * side, 64)) for side in (height, width)]
+        patches = rng.random((count, channels, *grid), dtype=np.float32)
+        rows, columns = np.arange(height) * grid[0] // height, np.arange(width) * grid[1] // width
         picture += weight * patches[:, :, rows][:, :, :, columns]
     return picture if layout == "nchw" else np.ascontiguousarray(picture.transpose(0, 2, 3, 1))

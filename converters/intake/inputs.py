@@ -10,7 +10,7 @@ from converters.errors import EngineryError, suggest
 from converters.interface import BATCH, Input, Interface, Size, Tensor
 from converters.probes import probe
 from converters.runtime import Arrays
-from converters.settings.shapes import InputSettings, Span
+from converters.settings.shapes import InputSettings, Span, size_problem
 from converters.settings.source import ExportSettings
 
 Layout = Literal["nchw", "nhwc"]
@@ -27,6 +27,13 @@ class InputPlan:
     native: tuple[Input, ...]
     engine: tuple[Input, ...]
     axes: dict[str, Span]
+
+    def __post_init__(self) -> None:
+        if problem := size_problem({spec.name: spec.shape for spec in self.engine}, self.axes):
+            raise EngineryError(
+                f"The model's input is too large: {problem}.",
+                "Give a smaller shape or batch. If the model's file fixes them, export it again smaller.",
+            )
 
     def probes(self) -> list[Arrays]:
         """Feeds for the exported graph, at the smallest and the largest shapes."""

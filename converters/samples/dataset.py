@@ -16,8 +16,9 @@ from converters.interface import Interface
 from converters.runtime import Arrays
 from converters.samples.arrays import ArrayFile
 from converters.samples.axes import fixed_batch, is_batched
+from converters.samples.entry import Entry, check_count
 from converters.samples.images import PictureInput
-from converters.samples.listing import Entry, entries
+from converters.samples.listing import entries
 
 FEWEST_HELD_OUT = 16
 MOST_HELD_OUT = 128
@@ -49,13 +50,17 @@ def open_samples(data: Path, interface: Interface) -> Iterator[list[Sample]]:
     """Sorted by content, so that neither file names nor their order can change a result."""
     with tempfile.TemporaryDirectory(prefix="enginery-") as scratch:
         found = entries(data)
+        files = [ArrayFile(entry, interface) for entry in found if not entry.is_image]
+        check_count(len(found) - len(files) + sum(file.count for file in files), data)
         samples = []
         if pictures := [entry for entry in found if entry.is_image]:
-            picture_input = PictureInput.of(interface)
+            picture_input = PictureInput.of(interface, pictures)
             samples += [_picture(entry, picture_input) for entry in pictures]
-        for entry in found:
-            if not entry.is_image:
-                samples += _rows(ArrayFile(entry, interface, Path(scratch)))
+        for file in files:
+            file.load(Path(scratch))
+            samples += _rows(file)
+        if not samples:
+            raise EngineryError(f"The arrays in '{data}' are empty.", "Save at least one sample.")
         yield sorted(samples, key=lambda sample: (sample.digest, sample.label or 0))
 
 

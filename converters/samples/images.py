@@ -1,17 +1,18 @@
 """Turns an image file into one sample of a model's input."""
 
-import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from converters.errors import EngineryError
 from converters.interface import Input, Interface
+from converters.samples.decoding import read_deep, read_plain
+from converters.samples.depth import check_range, white_level
+from converters.samples.entry import Entry
 from converters.settings.preprocess import Preprocess
-
-MAX_PIXELS = 80_000_000
 
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
@@ -19,17 +20,6 @@ _FILTERS = {
     "bicubic": Image.Resampling.BICUBIC,
     "lanczos": Image.Resampling.LANCZOS,
     "area": Image.Resampling.BOX,
-}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-# By EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on a mistyped one.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
 }
 
 
@@ -43,9 +33,11 @@ class PictureInput:
     size: tuple[int, int]
     """Width and height."""
     preprocess: Preprocess
+    white: float | None
+    """The value of white in the images that have more than 8 bits."""
 
     @classmethod
-    def of(cls, interface: Interface) -> "PictureInput":
+    def of(cls, interface: Interface, pictures: Iterable[Entry]) -> "PictureInput":
         spec = interface.inputs[0]
         shape = interface.shape_at(spec, "opt")
         first = spec.layout == "nchw" if spec.layout else len(shape) == 4 and shape[1] in (1, 3)
@@ -64,11 +56,18 @@ class PictureInput:
                 f"The input '{spec.name}' has {channels} channel(s), which `preprocess` does not fit.",
                 "Correct preprocess.color, mean and std.",
             )
-        return cls(spec, first, channels, (width, height), preprocess)
+        return cls(
+            spec,
+            first,
+            channels,
+            (width, height),
+            preprocess,
+            preprocess.white_level or white_level(pictures),
+        )
 
     def read(self, path: Path, name: str) -> np.ndarray:
         """The sample, without a batch axis."""
-        image = _resized(_decoded(path, name, self.channels), self.size, self.preprocess)
+        image = _resized(self._decoded(path, name), self.size, self.preprocess)
         pixels = np.asarray(image).reshape(image.height, image.width, self.channels)
         if self.preprocess.color == "bgr":
             pixels = pixels[..., ::-1]
@@ -79,39 +78,14 @@ class PictureInput:
             values if self.channels_first else values.transpose(1, 2, 0), dtype=self.spec.dtype
         )
 
-
-def _decoded(path: Path, name: str, channels: int) -> Image.Image:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            plain = _eight_bit(image).convert("L" if channels == 1 else "RGB")
-            # Only now: loading a TIFF turns it, and drops the tag.
-            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-            return plain if turn is None else plain.transpose(turn)
-    except Image.DecompressionBombError:
-        raise EngineryError(
-            f"The image '{name}' has more than {MAX_PIXELS:,} pixels.", "Scale it down, or remove it."
-        ) from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
-        reason = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise EngineryError(
-            f"The image '{name}' is corrupt: {reason}.", "Replace it, or remove it from the data."
-        ) from error
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep images at 255, which turns them white."""
-    if image.mode.startswith("I"):
-        levels = np.asarray(image) / 257
-    elif image.mode == "F":
-        levels = np.asarray(image)
-        if not np.isfinite(levels).all():
-            raise ValueError("it holds NaN or infinity")
-        levels = levels * 255 if levels.max() <= 1 else levels
-    else:
-        return image.convert("RGBA") if image.mode == "P" else image
-    return Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    def _decoded(self, path: Path, name: str) -> Image.Image:
+        mode = "L" if self.channels == 1 else "RGB"
+        if not (deep := read_deep(path, name)):
+            return read_plain(path, name, mode)
+        white = deep.white or self.white
+        assert white, "white_level has seen every image"
+        check_range(deep, white, name)
+        return deep.eight_bit(white).convert(mode)
 
 
 def _resized(image: Image.Image, size: tuple[int, int], preprocess: Preprocess) -> Image.Image:

@@ -13,6 +13,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 T = TypeVar("T")
 
+_ESCAPES = dict(zip("\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029", "0abtnvfreN_LP", strict=True))
+
 
 class Settings(BaseModel):
     """A stage's settings are one slice of the config; a docstring under a field documents its key."""
@@ -49,9 +51,25 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def with_slashes(typed: str, folder: Path) -> str:
+    """A path as Windows writes it, unless a file has that very name."""
+    if os.path.lexists(folder / typed):
+        return typed
+    if escaped := next((letter for letter in typed if letter in _ESCAPES), None):
+        raise ValueError(
+            f"in double quotes, YAML reads the \\{_ESCAPES[escaped]} of this path as an escape. "
+            "Write it in single quotes, or with forward slashes"
+        )
+    if re.match(r"[A-Za-z]:[\\/]|\\\\", typed):
+        raise ValueError("this path is on a Windows drive or share. Write it relative to the config")
+    return typed.replace("\\", "/")
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / os.path.expanduser(path)  # noqa: PTH111  (pathlib raises on a name such as ~draft)
+    # Settings without a config's folder are a stage's, whose paths were settled when the config was read.
+    typed = with_slashes(str(path), folder) if info.context else path
+    return folder / os.path.expanduser(typed)  # noqa: PTH111  (pathlib raises on a name such as ~draft)
 
 
 def _quantity(units: dict[str, int], example: str) -> BeforeValidator:

@@ -25,6 +25,8 @@ class Preprocess(Settings):
     """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
     std: Many[PositiveFloat] = (1.0,)
     """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
+    white_level: PositiveFloat | None = None
+    """The value of white in images of more than 8 bits, such as 4095 for 12. Default: what the data shows."""
     fold: bool = False
     """Moves the arithmetic into the graph, which then takes pixels of 0..255."""
 

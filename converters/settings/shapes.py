@@ -1,10 +1,16 @@
 """The sizes that a model's inputs take."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from converters.settings.base import Choice, Many, Settings
+
+MAX_BATCH = 65_536
+MAX_INPUT_VALUES = 1 << 28
+"""In all the inputs of the largest batch: 1 GiB of float32."""
 
 
 class Span(Settings):
@@ -48,3 +54,25 @@ class InputSettings(Settings):
     """The layout that the engine takes. `nchw` gives an NHWC model an NCHW input."""
     range: tuple[float, float] | None = None
     """The lowest and highest value of the generated inputs that the checks use, such as token ids."""
+
+
+def size_problem(shapes: Mapping[str, Sequence[int | str]], axes: Mapping[str, Span]) -> str | None:
+    """Why inputs of these whole shapes are too large. `axes` has the batch too."""
+    largest = {
+        name: [axes.get(dim, Span()).max if isinstance(dim, str) else dim for dim in shape]
+        for name, shape in shapes.items()
+    }
+    if (batch := axes.get("batch", Span()).max) > MAX_BATCH:
+        return f"batch is {batch:,}, and the limit is {MAX_BATCH:,}"
+    for sizes in filter(None, largest.values()):
+        sizes[0] = max(sizes[0], batch)  # cleanup frees a batch that the model has built in
+    values = sum(map(math.prod, largest.values()))
+    if values <= MAX_INPUT_VALUES:
+        return None
+    name = max(largest, key=lambda name: math.prod(largest[name]))
+    varying = " and ".join(dict.fromkeys(f"axes.{dim}" for dim in shapes[name][1:] if isinstance(dim, str)))
+    keys = f", at the max of {varying}," if varying else ""
+    return (
+        f"inputs.{name}.shape {largest[name][1:]}{keys} times a batch of {largest[name][0]} brings "
+        f"the inputs to {values:,} values, and the limit is {MAX_INPUT_VALUES:,}"
+    )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from converters.errors import EngineryError
-from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings
+from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings, with_slashes
 from converters.settings.shapes import AxisName, InputSettings, Span
 
 
@@ -71,6 +71,7 @@ class Source(Settings):
     @field_validator("python")
     @classmethod
     def _locate_python(cls, value: str | None, info: ValidationInfo) -> str | None:
+        value = value and with_slashes(value, _folder(info))
         return str(_folder(info) / Path(value).expanduser()) if value and "/" in value else value
 
     @property

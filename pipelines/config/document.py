@@ -72,7 +72,7 @@ def _syntax_error(path: Path, content: str, error: yaml.MarkedYAMLError) -> Engi
     elif text.startswith("```"):
         fix = "Remove the ``` lines: they belong to the page that this was copied from."
     elif "\\" in text:
-        fix = "Write paths with forward slashes, or in single quotes."
+        fix = "In double quotes, a backslash starts an escape. Use single quotes, or forward slashes."
     else:
         fix = "Check the indentation, brackets and quotes on this line and the one above."
     return EngineryError(f"{path.name}:{line + 1}: not valid YAML: {error.problem}.", fix)

@@ -81,7 +81,9 @@ def _message(error: ErrorDetails) -> str:
         return f"expected keys and values, such as {{{example}: ...}}."
     message = error["msg"].removeprefix("Value error, ").rstrip(".")
     message = message[0].lower() + message[1:] if message.startswith("Input") else message
-    return f"{message} (found '{given[:80]}')." if isinstance(given, str) else f"{message}."
+    if not isinstance(given, str):
+        return f"{message}."
+    return f"{message} (found '{given[:80] if given.isprintable() else repr(given[:80])[1:-1]}')."
 
 
 def settings_class(annotation: Any) -> type[BaseModel] | None:

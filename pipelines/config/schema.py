@@ -1,13 +1,14 @@
 """The config's shape. Each stage's own settings are defined beside that stage, and joined here."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, field_validator, model_validator
 
 from converters.settings.base import Many, Precision, Seconds, Settings
 from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import PlanSettings
+from converters.settings.shapes import size_problem
 from converters.settings.source import ExportSettings
 from pipelines.names import NAME, NAME_RULE, RESERVED
 from targets.settings.build import BuilderOptions, Transport
@@ -38,6 +39,14 @@ class ModelSettings(ModelBundleOptions, PlanSettings, CleanSettings, ExportSetti
     """The targets to build for. Default: all."""
     timeout: Seconds = 4 * 3600
     """How long one stage before the build may take."""
+
+    @model_validator(mode="after")
+    def _inputs_within_the_limit(self) -> Self:
+        """The export checks the sizes that only the model's file states."""
+        shapes = {name: ("batch", *given.shape) for name, given in self.inputs.items() if given.shape}
+        if problem := size_problem(shapes, self.axes | {"batch": self.batch}):
+            raise ValueError(f"{problem}. Give a smaller shape or batch")
+        return self
 
 
 class TargetSettings(BundleOptions, BuilderOptions, Transport, GraphOptions, PlatformChoice):

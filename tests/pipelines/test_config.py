@@ -183,3 +183,46 @@ def test_an_editor_accepts_short_forms_and_flags_unknown_keys():
     jsonschema.validate(yaml.safe_load(SOUND), schema)
     with pytest.raises(jsonschema.ValidationError, match="precison"):
         jsonschema.validate(yaml.safe_load(SOUND.replace("precision", "precison")), schema)
+
+
+@pytest.mark.parametrize("typed", [r"nets\new\m.onnx", r"'.\nets\new\m.onnx'", r'"nets\\new\\m.onnx"'])
+def test_a_path_may_have_backslashes(tmp_path, typed):
+    text = f"models:\n  a:\n    source: {{path: {typed}, python: env\\bin\\python}}\n"
+    source = load_config(write(tmp_path, text)).models["a"].source
+    assert (source.path, source.python) == (tmp_path / "nets/new/m.onnx", str(tmp_path / "env/bin/python"))
+
+
+def test_a_name_that_really_holds_a_backslash_is_kept(tmp_path):
+    (file := tmp_path / "a\\m.onnx").touch()
+    assert (
+        load_config(write(tmp_path, SOUND.replace("m.onnx", file.name))).models["faces"].source.path == file
+    )
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (r'"nets\new.onnx"', r"source.path: in double quotes, YAML reads the \n of this path as an escape"),
+        (r'"nets\best.onnx"', r"(found 'nets\x08est.onnx')"),
+        (r'"nets\model.onnx"', "In double quotes, a backslash starts an escape"),
+        (r'"nets\Users\m.onnx"', "In double quotes, a backslash starts an escape"),
+        (r"C:\nets\m.onnx", "on a Windows drive"),
+        (r"\\nas\nets\m.onnx", "on a Windows drive or share"),
+    ],
+)
+def test_a_windows_path_that_cannot_be_read_says_why(tmp_path, typed, words):
+    said = refusal(tmp_path, SOUND.replace("m.onnx", typed))
+    assert "c.yaml:3" in said and words in said, said
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("inputs: {x: {shape: [3, 10000, 10000]}}", "inputs.x.shape [3, 10000, 10000] times a batch of 1"),
+        ("inputs: {x: {shape: [3, 224, 224]}}, batch: {max: 4096}", "times a batch of 4096"),
+        ("inputs: {x: {shape: [3, side, side]}}, axes: {side: {opt: 8, max: 10000}}", "axes.side"),
+        ("batch: 1000000", "batch is 1,000,000, and the limit is 65,536"),
+    ],
+)
+def test_inputs_past_the_limit_are_refused_before_any_stage(tmp_path, keys, words):
+    assert words in refusal(tmp_path, f"models: {{a: {{source: m.onnx, {keys}}}}}")

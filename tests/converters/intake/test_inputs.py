@@ -56,3 +56,22 @@ def test_a_config_that_does_not_fit_the_model_says_how(shape, keys, message):
     with pytest.raises(EngineryError) as raised:
         plan(shape, **keys)
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys"),
+    [
+        ((1, 3, 10000, 10000), {}),
+        ((4096, 3, 224, 224), {}),
+        ((1, 3, 224, 224), {"batch": 4096}),
+        (("n", 3, "side", "side"), {"axes": {"side": {"opt": 8, "max": 10000}}}),
+    ],
+)
+def test_an_input_past_the_limit_is_refused_before_anything_is_allocated(shape, keys):
+    with pytest.raises(EngineryError, match=r"inputs\.x\.shape .* the limit is 268,435,456"):
+        plan(shape, **keys)
+
+
+def test_an_8k_frame_is_within_the_limit_and_a_strip_is_cheap_to_generate():
+    assert plan((2, 3, 4320, 7680)).engine[0].shape == (2, 3, 4320, 7680)
+    assert plan((1, 3, 2, 200_000)).probe("max", 0)["x"].shape == (1, 3, 2, 200_000)

@@ -1,10 +1,14 @@
+import io
+import zipfile
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from converters.errors import EngineryError
 from converters.interface import BATCH, Input, Interface
-from converters.samples import images
+from converters.samples import decoding, entry
+from converters.samples import listing as folders
 from converters.samples.dataset import groups, open_samples, read_batch, split
 from converters.samples.listing import data_files, entries
 from converters.samples.recorded import generated_samples, recorded_inputs
@@ -50,7 +54,7 @@ def test_a_list_may_have_crlf_labels_spaces_and_a_header(tmp_path, encoding):
     files = [
         flat(tmp_path / name, level) for level, name in enumerate(("a b.png", "in/c.png", "d.png", "e.png"))
     ]
-    lines = ["file,label", "a b.png 7", "", "# comment", "in\\c.png,12", f"{files[2]}", "e.png\tcat"]
+    lines = ["file,label", "a b.png 7", "", "# comment", "in\\c.png,12", f"{files[2]}", "e.png\tNA"]
     (listing := tmp_path / "list.txt").write_bytes("\r\n".join(lines).encode(encoding))
     assert data_files(listing) == [listing, *files]
     with open_samples(listing, picture()) as samples:
@@ -113,7 +117,7 @@ def test_crop_keeps_the_centre_and_letterbox_pads(tmp_path):
 
 def test_a_corrupt_or_enormous_image_is_named(tmp_path, monkeypatch):
     Image.effect_noise((64, 64), 50).save(path := tmp_path / "cut.jpg")
-    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
     with pytest.raises(EngineryError, match=r"'cut\.jpg' has more than 1,000 pixels"):
         read(tmp_path, picture())
     monkeypatch.undo()
@@ -189,7 +193,7 @@ def test_the_held_out_part_goes_by_content_and_shares_nothing_with_the_rest(tmp_
     ("columns", "label"),
     [
         (",7.0", 7),
-        ('","7"', 7),
+        (',"7"', 7),
         (";cat;7;", 7),
         (",7,a note", 7),
         (",", None),
@@ -200,7 +204,7 @@ def test_the_held_out_part_goes_by_content_and_shares_nothing_with_the_rest(tmp_
 def test_a_label_is_the_one_number_after_the_path(tmp_path, columns, label):
     path = flat(tmp_path / "v1.2 a,b.png", 0)
     (tmp_path / "list.csv").write_text(f'"file","label",\n{path.name}{columns}\n,,\n')
-    assert [(entry.path, entry.label) for entry in entries(tmp_path / "list.csv")] == [(path, label)]
+    assert [(each.path, each.label) for each in entries(tmp_path / "list.csv")] == [(path, label)]
 
 
 @pytest.mark.parametrize("shape", [(), (2,)])
@@ -215,3 +219,95 @@ def test_an_input_without_a_batch_axis_is_fed_whole(tmp_path, shape):
             assert (batch.feeds["cut"].shape, batch.feeds["x"].shape, batch.rows) == (shape, (1, 5), 1)
     largest = recorded_inputs(model, tmp_path)[1]
     assert (largest["cut"].shape, largest["x"].shape) == (shape, (3, 5))
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "@eaDir/a.png/SYNOPHOTO_THUMB_M.jpg",
+        "#recycle/b.png",
+        "#snapshot/monday/a.png",
+        "cats/@Recycle/b.png",
+        ".@__thumb/s100a.png",
+        "$RECYCLE.BIN/S-1-5/$R1.png",
+        "$Recycle.Bin/b.png",
+        "System Volume Information/b.png",
+        "a.CR2",
+    ],
+)
+def test_thumbnails_and_deleted_files_are_neither_read_nor_hashed(tmp_path, stray):
+    wanted = [flat(tmp_path / name, 1) for name in ("#1/c.png", "a.png", "recycled/b.png")]
+    flat(tmp_path / stray, 2)
+    assert data_files(tmp_path) == wanted
+    assert sorted(tmp_path / name for name in read(tmp_path, picture())) == wanted
+
+
+@pytest.mark.parametrize(("name", "target"), [("b.jpg", "gone.jpg"), ("cats", "gone"), ("b.jpg", "b.jpg")])
+def test_a_broken_link_to_samples_is_an_error(tmp_path, name, target):
+    wanted = flat(tmp_path / "a.png", 1)
+    (tmp_path / "README.md").symlink_to("gone.md")
+    assert data_files(tmp_path) == [wanted]
+    (tmp_path / name).symlink_to(target)
+    with pytest.raises(EngineryError, match=f"{name}' is a broken link: '{target}'"):
+        data_files(tmp_path)
+
+
+def test_an_image_in_a_format_that_is_not_read_is_an_error(tmp_path):
+    flat(tmp_path / "a.png", 1)
+    (tmp_path / "b.jxl").write_bytes(b"\xff\x0a")
+    with pytest.raises(EngineryError, match=r"b\.jxl' is an image in a format"):
+        data_files(tmp_path)
+
+
+def test_too_many_files_are_refused(tmp_path, monkeypatch):
+    for module in (entry, folders):
+        monkeypatch.setattr(module, "MAX_SAMPLES", 3)
+    for level in range(3):
+        flat(tmp_path / f"{level}.png", level)
+    assert len(data_files(tmp_path)) == 3
+    flat(tmp_path / "more.png", 9)
+    with pytest.raises(EngineryError, match=r"(?s)more than 3 samples.*calibration\.data"):
+        data_files(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((10**9, 3, 4, 4), "more than 500,000 samples"),
+        ((3, 100_000, 100_000), r"has the shape \[3, 100000, 100000\]"),
+        ((9, 3, 4, 4), "cut short, at 128 of the 1,856 bytes"),
+        ((0, 3, 4, 4), "are empty"),
+    ],
+)
+def test_an_array_is_judged_by_its_header(tmp_path, name, shape, message):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    (tmp_path / "a.npy").write_bytes(header.getvalue())
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+    with pytest.raises(EngineryError, match=message):
+        read(tmp_path / name, picture())
+
+
+@pytest.mark.parametrize(
+    ("labels", "wanted"),
+    [
+        ([2, 0, -1], [2, 0, None]),
+        ([[2.0], [0.0], [np.nan]], [2, 0, None]),
+        (np.eye(4)[[2, 0, 3]], [2, 0, 3]),
+        ([1.0, 0.5, 2.0], [None] * 3),
+        (["cat", "dog", "cat"], [None] * 3),
+        (np.zeros((3, 4, 4)), [None] * 3),
+    ],
+)
+def test_an_archive_s_labels_are_numbers_or_one_hot_rows(tmp_path, labels, wanted):
+    np.savez(tmp_path / "a.npz", x=np.arange(144).reshape(3, 3, 4, 4), labels=labels)
+    with open_samples(tmp_path, picture()) as samples:
+        assert [sample.label for sample in sorted(samples, key=lambda sample: sample.name)] == wanted
+
+
+def test_an_archive_with_too_few_labels_is_an_error(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((3, 3, 4, 4)), y=[1, 2])
+    with pytest.raises(EngineryError, match=r"3 samples, but its 'y' has the shape \[2\]"):
+        read(tmp_path, picture())
