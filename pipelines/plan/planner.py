@@ -194,7 +194,9 @@ class _Planner:
             line = f"{where[error.path]}: " if error.path in where else ""
             problem = Failure(line + error.cause, error.fix)
         except EngineryError as error:
-            problem = Failure(error.cause, error.fix)
+            named = [path for path in piece["paths"].values() if path in where and path in error.cause]
+            line = f"{where[max(named, key=len)]}: " if named else ""
+            problem = Failure(line + error.cause, error.fix)
         except OSError as error:
             problem = Failure(f"{error.filename} cannot be read: {error.strerror}.", "Check its permissions.")
         if KINDS[kind].on_device:

@@ -9,6 +9,7 @@ from pipelines.store.records import Failure
 TASKS = ("ExportOnnx", "CleanOnnx", "Calibrate", "PlanPrecision", "PrepareTarget", "BuildEngine")
 
 _GRAPHS = ("numpy", "onnx", "onnx-ir", "onnxruntime")
+_IMAGES = ("pillow", "pillow-heif", "imagecodecs", "tifffile")
 
 
 class Kind(NamedTuple):
@@ -27,11 +28,11 @@ KINDS = {
     "clean": Kind(
         "CleanOnnx", "CleanOnnx", ("converters.cleanup.stage",), (*_GRAPHS, "onnxscript", "onnxsim")
     ),
-    "calibrate": Kind("Calibrate", "Calibrate", ("converters.precision.calibrate",), (*_GRAPHS, "pillow")),
-    "plan": Kind("PlanPrecision", "PlanPrecision", ("converters.precision.plan",), (*_GRAPHS, "pillow")),
+    "calibrate": Kind("Calibrate", "Calibrate", ("converters.precision.calibrate",), (*_GRAPHS, *_IMAGES)),
+    "plan": Kind("PlanPrecision", "PlanPrecision", ("converters.precision.plan",), (*_GRAPHS, *_IMAGES)),
     "prepare": Kind("PrepareTarget", "PrepareTarget", ("targets.prepare",), (*_GRAPHS, "onnxscript")),
     "preflight": Kind("BuildEngine", "CheckBundles", ("targets.bundles.stage",)),
-    "kit": Kind("BuildEngine", "WriteKit", ("targets.kit.write",), _GRAPHS),
+    "kit": Kind("BuildEngine", "WriteKit", ("targets.kit.write",), (*_GRAPHS, *_IMAGES)),
     "engine": Kind("BuildEngine", "BuildEngine", ("targets.build",), on_device=True),
     "check": Kind("BuildEngine", "CheckEngine", ("targets.build",), on_device=True),
     "bundle": Kind("BuildEngine", "WriteBundles", ("targets.bundles.stage",)),
