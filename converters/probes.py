@@ -17,6 +17,20 @@ def probes(interface: Interface) -> list[Arrays]:
     return [probe(interface, "min", seed=0), probe(interface, "max", seed=1)]
 
 
+def as_fed(interface: Interface) -> Interface:
+    """With 0..255 as the range of each picture that the config says nothing of.
+
+    That is what a bundle feeds it, and what image files give.
+    """
+    inputs = tuple(
+        spec.model_copy(update={"range": (0.0, 255.0)})
+        if spec.layout and not (spec.preprocess or spec.range)
+        else spec
+        for spec in interface.inputs
+    )
+    return interface.model_copy(update={"inputs": inputs})
+
+
 def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     dtype = np.dtype(spec.dtype)
     if dtype.kind != "f" and not spec.layout:
@@ -28,6 +42,12 @@ def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator) -> np
             values[..., 0], values[..., -1] = 1, 0
         return values.astype(dtype)
     unit = _picture(shape, spec.layout, rng) if spec.layout else rng.random(shape, dtype=np.float32)
+    return as_input(unit, spec)
+
+
+def as_input(unit: np.ndarray, spec: Input) -> np.ndarray:
+    """Values of 0..1, in the input's layout, brought to the input's own scale and type."""
+    dtype = np.dtype(spec.dtype)
     if spec.preprocess and spec.layout and not spec.range:
         channels = (-1, 1, 1) if spec.layout == "nchw" else (-1,)
         mean, std = (np.reshape(values, channels) for values in (spec.preprocess.mean, spec.preprocess.std))

@@ -11,9 +11,11 @@ from converters.cleanup.structure import DATA_DEPENDENT
 from converters.detection.matching import Agreement, match_loosely
 from converters.detection.nms import find_nms
 from converters.editing import required
+from converters.errors import EngineryError
 from converters.interface import DETECTION_OUTPUTS, Interface
 from converters.precision.gather import refuse_nan
 from converters.precision.parallel import over_batches
+from converters.precision.qdq import has_qdq
 from converters.precision.structure import FLOAT, RESHAPES, WEIGHTED, layers, name_of, op, upstream
 from converters.runtime import Arrays, Session
 from converters.samples.dataset import Batch, Sample
@@ -52,17 +54,22 @@ class Figures:
 
 
 def sqnr_db(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
-    """Over all (expected, actual) together. A NaN or infinity that was not expected makes it zero."""
+    """Over all (expected, actual) together. A NaN or infinity that was not expected makes it zero.
+
+    So do values that are all NaN or infinite on both sides, which is no agreement.
+    """
     signal = noise = 0.0
+    values = numbers = 0
     for expected, actual in pairs:
         finite = np.isfinite(expected)
         if expected.shape != actual.shape or not np.isfinite(actual[finite]).all():
             return 0.0
+        values, numbers = values + finite.size, numbers + int(finite.sum())
         wanted = expected[finite].astype(np.float64)
         signal += float(np.square(wanted).sum())
         noise += float(np.square(wanted - actual[finite]).sum())
     if not noise:
-        return EXACT_DB
+        return EXACT_DB if numbers or not values else 0.0
     return float(np.clip(10 * math.log10(max(signal / noise, 1e-30)), -EXACT_DB, EXACT_DB))
 
 
@@ -98,12 +105,33 @@ class Judge:
         for value in (*judged, *(value for group in logits for value in group)):
             if not value.is_graph_output():
                 graph.outputs.append(value)
-        self._reference = self._run(Session(self.model, threads=1), samples, "running FP32", model)
+        # The optimiser changes a Q/DQ graph's numbers.
+        session = Session(self.model, optimize=not has_qdq(model), threads=1)
+        self._reference = self._run(session, samples, "running FP32", model)
+
+    def own_figures(self) -> Figures:
+        """Of the model as it is."""
+        return self._figures(self._reference, self.samples)
+
+    def predictions(self) -> tuple[np.ndarray, int] | None:
+        """The model's class for each sample, and how many classes it has. None if it is no classifier."""
+        rows = self._class_rows(self._reference)
+        if rows is None:
+            return None
+        if rows.dtype.kind == "f":
+            return rows.argmax(1), rows.shape[1]
+        output = next(value for value in self.model.graph.outputs if value.name == self._classes)
+        count = next(dim for dim in _ranked_scores(output) if dim != 1)
+        return rows[:, 0], count if isinstance(count, int) else int(rows.max()) + 1
 
     def figures(self, variant: ir.Model, activity: str, most: int | None = None) -> Figures:
         """On the first `most` samples, or on all."""
         samples = self.samples[:most]
-        actual = self._run(Session(variant, optimize=False, threads=1), samples, activity)
+        return self._figures(
+            self._run(Session(variant, optimize=False, threads=1), samples, activity), samples
+        )
+
+    def _figures(self, actual: Sequence[Arrays], samples: Sequence[Sample]) -> Figures:
         pairs = list(zip(self._reference, actual, strict=False))
 
         def worst(groups: Iterable[Sequence[str]]) -> float | None:
@@ -135,12 +163,15 @@ class Judge:
 
         def run(batch: Batch) -> list[Arrays]:
             outputs = session.run(batch.feeds)
-            if source and any(np.isnan(outputs[name]).any() for name in self._outputs):
+            if source and any(_holds_nan(values) for values in outputs.values()):
                 refuse_nan(source, self._interface, batch.samples)
-            return [
+            rows = [
                 {name: self._row(name, values, row, batch.rows) for name, values in outputs.items()}
                 for row in range(len(batch.samples))
             ]
+            for sample, row in zip(batch.samples, rows, strict=True) if source else ():
+                _refuse_no_numbers(row, sample)
+            return rows
 
         return [row for rows in over_batches(run, samples, self._interface, activity) for row in rows]
 
@@ -157,17 +188,21 @@ class Judge:
             step += 1
         return values.reshape(-1)[::step].copy()
 
+    def _class_rows(self, results: Sequence[Arrays]) -> np.ndarray | None:
+        if self._classes is None or any(result[self._classes].shape[0] != 1 for result in results):
+            return None
+        return np.stack([result[self._classes].reshape(-1) for result in results])
+
     def _classification(self, pairs: list[tuple[Arrays, Arrays]], samples: Sequence[Sample]) -> dict:
-        if self._classes is None or any(want[self._classes].shape[0] != 1 for want, _ in pairs):
+        wanted, got = (self._class_rows(side) for side in zip(*pairs, strict=True))
+        if wanted is None or got is None:
             return {}
-        wanted, got = (
-            np.stack([side[self._classes].reshape(-1) for side in sides])
-            for sides in zip(*pairs, strict=True)
-        )
         if wanted.dtype.kind == "f":
-            best, chosen = wanted.argmax(1), got.argmax(1)
+            # NumPy would take a NaN for the best score, and so agree by luck.
+            best, chosen = wanted.argmax(1), np.where(np.isnan(got).any(1), -1, got.argmax(1))
             gap = wanted.max(1) - wanted[np.arange(len(wanted)), chosen]
-            clear = gap <= _NEAR_TIE * np.ptp(wanted, axis=1)
+            spread = wanted.max(1) - wanted.min(1, initial=np.inf, where=np.isfinite(wanted))
+            clear = (chosen >= 0) & (gap <= _NEAR_TIE * spread)
         else:
             best, chosen = wanted[:, 0], got[:, 0]
             clear = best == chosen
@@ -191,28 +226,42 @@ class Judge:
         }
 
 
+def _holds_nan(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool(np.isnan(values).any())
+
+
+def _refuse_no_numbers(results: Arrays, sample: Sample) -> None:
+    for name, values in results.items():
+        if _holds_nan(values) or (values.size and not np.isfinite(values).any()):
+            raise EngineryError(
+                f"The model's result '{name}' is NaN or infinite for the sample '{sample.name}'.",
+                "Check that sample and `preprocess`. If every sample does it, the weights are at fault.",
+            )
+
+
 def _class_output(outputs: Iterable[ir.Value]) -> str | None:
     """The output that gives a score a class, or else a class number, for each sample."""
     scores, numbers = {}, []
     for value in outputs:
         dims = list(value.shape or ())[1:]
         wide = [dim for dim in dims if dim != 1]
-        if _ranks_classes(value) and value.shape and len(wide) <= 1:
+        is_float = value.dtype is not None and value.dtype.is_floating_point()
+        if _ranked_scores(value) and value.shape and len(wide) <= 1:
             numbers.append(name_of(value))
-        elif value.dtype == FLOAT and len(wide) == 1 and isinstance(wide[0], int) and not _selected(value):
+        elif is_float and len(wide) == 1 and isinstance(wide[0], int) and not _selected(value):
             scores[name_of(value)] = (op(value.producer()) in ("Softmax", "LogSoftmax"), wide[0])
     return max(scores, key=lambda name: scores[name], default=next(iter(numbers), None))
 
 
-def _ranks_classes(output: ir.Value) -> bool:
-    """Whether it is the index of each sample's best score, or the indices of the best few."""
+def _ranked_scores(output: ir.Value) -> list:
+    """The shape of one sample's scores, if the output is the index of the best or of the best few."""
     value = output
     while (node := value.producer()) and op(node) in RESHAPES | {"Cast"}:
         value = required(node, 0)
     if node is None or op(node) not in ("ArgMax", "TopK") or value is not node.outputs[-1]:
-        return False
+        return []
     scores = list(required(node, 0).shape or ())[1:]
-    return output.dtype != FLOAT and sum(dim != 1 for dim in scores) == 1
+    return scores if output.dtype != FLOAT and sum(dim != 1 for dim in scores) == 1 else []
 
 
 def _head(output: ir.Value) -> set[ir.Value]:

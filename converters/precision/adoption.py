@@ -11,9 +11,12 @@ from converters.interface import Interface
 from converters.precision.accuracy import Judge
 from converters.precision.cache import read_cache
 from converters.precision.placement import place
+from converters.precision.plausibility import holds_raw_pixels
 from converters.precision.record import Plan
 from converters.precision.simulation import simulated
 from converters.precision.structure import activations, key, name_of, sole_reader
+from converters.precision.trial import Trial
+from converters.probes import as_fed
 from converters.samples.recorded import generated_samples
 
 # No method clips harder, or overshoots further, than this.
@@ -62,24 +65,26 @@ def adopt_cache(
         )
         lacking = [layer.name for layer in placement.layers if name_of(layer.input) in absent]
         in_float |= dict.fromkeys(lacking, "the cache has no scale for its input")
-    return base.model_copy(update={"method": "cache", "ranges": ranges, "in_float": in_float})
+    update = {"method": "cache", "ranges": ranges, "in_float": in_float}
+    return base.model_copy(update=update | {"raw_pixels": holds_raw_pixels(interface, ranges)})
 
 
-def doubts_without_data(model: ir.Model, interface: Interface, plan: Plan) -> list[str]:
+def refuse_collapse(trial: Trial, plan: Plan) -> None:
     """Generated inputs prove no accuracy, but where their range is right they show a collapse."""
-    if not all(spec.preprocess or spec.range for spec in interface.inputs):
-        return []
+    interface = as_fed(trial.interface) if plan.raw_pixels else trial.interface
+    if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range or s.layout for s in interface.inputs):
+        return
     try:
-        judge = Judge(model, interface, generated_samples(interface, 2))
+        judge = Judge(trial.model, interface, generated_samples(interface, 2))
         sqnr = judge.figures(simulated(judge.model, plan), "trying the cache").logit_sqnr_db
     except EngineryError:  # a plugin, or a NaN that real inputs may never give
-        return []
-    if sqnr is None or sqnr >= _COLLAPSED_DB:
-        return []
-    return [
-        f"With this cache, INT8 has an SQNR of {sqnr:.1f} dB on generated inputs. Was it made for other "
-        "weights, tuned ones included, or other preprocessing? Set validation.data to check it."
-    ]
+        return
+    if sqnr is not None and sqnr < _COLLAPSED_DB:
+        raise EngineryError(
+            f"With this cache, INT8 has an SQNR of {sqnr:.1f} dB on generated inputs. It was made for other "
+            "weights, tuned ones included, or for other preprocessing.",
+            "Give calibration.data in its place. If the cache is right, set validation.data to prove that.",
+        )
 
 
 def _matched(

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from converters.detection.suppression import is_nms_loop
 from converters.editing import names_in, unique_name
+from converters.errors import EngineryError
 from converters.findings import Check
 from converters.interface import Interface
 from converters.precision.accuracy import Judge
@@ -21,6 +22,7 @@ from converters.precision.simulation import simulated
 from converters.precision.structure import FLOAT, activations, infer_types, key, layers, name_of
 from converters.precision.topping import top_up, weighted_nodes, without_new_layers
 from converters.precision.tuning import apply_tuning
+from converters.probes import as_fed
 from converters.runtime import CannotRun
 from converters.samples.recorded import generated_samples
 
@@ -98,8 +100,12 @@ def check_applied(runnable: ir.Model, plan: Plan, interface: Interface, *, typed
     name = f"{plan.precision} graph"
     if not typed and not plan.tuned and plan.form != "qdq":
         return Check.not_run(name, "the plan leaves this target's graph as it is")
+    samples = generated_samples(as_fed(interface) if plan.raw_pixels else interface, 2)
     try:
-        judge = Judge(infer_types(runnable.clone()), interface, generated_samples(interface, 2))
+        judge = Judge(infer_types(runnable.clone()), interface, samples)
+    except EngineryError as error:  # a plugin, or a NaN that real inputs may never give
+        return Check.not_run(name, error.cause)
+    try:
         if plan.tuned:
             # The simulation would share a fault that came from tuning a graph which lowering has changed.
             rescaled = judge.model.clone()

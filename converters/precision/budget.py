@@ -1,7 +1,10 @@
 """Holds measured figures against the accuracy budget."""
 
+from collections.abc import Sequence
+
 from converters.errors import EngineryError
 from converters.precision.accuracy import Figures
+from converters.samples.dataset import FEWEST_HELD_OUT
 from converters.settings.precision import Accuracy
 
 DEFAULT_SQNR_DB = 15.0
@@ -19,42 +22,56 @@ _NEEDS = {
         "the four standard detection outputs, which padded rows are not, and data that holds detections"
     ),
 }
+_WORDS = {
+    "sqnr_db": "SQNR",
+    "logit_sqnr_db": "SQNR",
+    "agreement": "agreement with FP32",
+    "clear_agreement": "agreement with FP32, forgiving near ties,",
+    "top1": "top-1",
+    "matched_detections": "the share of matched detections",
+}
+
+
+def limits(figures: Figures, budget: Accuracy) -> dict[str, float]:
+    """The figures that are judged, each with the lowest value that passes."""
+    lowest = {name: getattr(budget, name) for name in ("sqnr_db", "agreement", "top1", "matched_detections")}
+    if budget.top1_drop is not None and figures.top1_fp32 is not None:
+        lowest["top1"] = max(budget.top1 or 0, figures.top1_fp32 - budget.top1_drop)
+    if budget.sqnr_db is None:
+        lowest["logit_sqnr_db"] = DEFAULT_SQNR_DB
+    # Among a few samples, one would decide the default rule.
+    if budget.agreement is None and figures.samples >= FEWEST_HELD_OUT:
+        lowest["clear_agreement"] = DEFAULT_AGREEMENT
+    if budget.matched_detections is None and (figures.detections or 0) >= _FEWEST_DETECTIONS:
+        lowest["matched_detections"] = DEFAULT_MATCHED
+    # A limit of 0 is none.
+    return {name: limit for name, limit in lowest.items() if limit and getattr(figures, name) is not None}
 
 
 def shortfalls(figures: Figures, budget: Accuracy) -> list[str]:
     """Each limit that is broken, in words. Empty if the budget holds."""
-    lowest = [
-        ("SQNR", figures.sqnr_db, budget.sqnr_db, " dB"),
-        ("agreement with FP32", figures.agreement, budget.agreement, ""),
-        ("top-1", figures.top1, budget.top1, ""),
-        ("the share of matched detections", figures.matched_detections, budget.matched_detections, ""),
-    ]
-    if budget.top1_drop is not None and figures.top1_fp32 is not None:
-        lowest.append(("top-1", figures.top1, figures.top1_fp32 - budget.top1_drop, ""))
-    if budget.sqnr_db is None:
-        lowest.append(("SQNR", figures.logit_sqnr_db, DEFAULT_SQNR_DB, " dB"))
-    if budget.agreement is None:
-        lowest.append(
-            ("agreement with FP32, forgiving near ties,", figures.clear_agreement, DEFAULT_AGREEMENT, "")
-        )
-    if budget.matched_detections is None and (figures.detections or 0) >= _FEWEST_DETECTIONS:
-        lowest.append(("the share of matched detections", figures.matched_detections, DEFAULT_MATCHED, ""))
-    return [
-        f"{what} is {value:.3g}{unit}, under {limit:.3g}{unit}"
-        for what, value, limit, unit in lowest
-        # A limit of 0 is none; the slack keeps a share that equals its limit from failing by rounding.
-        if value is not None and limit and value < limit - 1e-9
-    ]
+    broken = []
+    for name, limit in limits(figures, budget).items():
+        value, unit = getattr(figures, name), " dB" if name.endswith("_db") else ""
+        # The slack keeps a share that equals its limit from failing by rounding.
+        if not value >= limit - 1e-9:
+            broken.append(f"{_WORDS[name]} is {value:.3g}{unit}, under {limit:.3g}{unit}")
+    return broken
+
+
+def refuse_limits(names: Sequence[str], reason: str, fix: str) -> None:
+    """Raises if there are any: a limit that cannot be measured must not pass unnoticed."""
+    if names:
+        listed = ", ".join(f"accuracy.{name}" for name in names)
+        raise EngineryError(f"{listed} cannot be measured: {reason.rstrip('.')}.", fix)
 
 
 def refuse_unmeasurable(figures: Figures, budget: Accuracy) -> None:
-    """A limit that cannot be measured must not pass unnoticed."""
-    for setting, needs in _NEEDS.items():
-        limit = getattr(budget, setting)
-        asked = limit is not None if setting == "top1_drop" else bool(limit)
-        if asked and getattr(figures, setting.removesuffix("_drop")) is None:
-            raise EngineryError(
-                f"accuracy.{setting} cannot be measured: it needs {needs}.",
+    for name in budget.asked:
+        if getattr(figures, name.removesuffix("_drop")) is None:
+            refuse_limits(
+                [name],
+                f"it needs {_NEEDS[name]}",
                 "Provide that, or remove the limit. Labels follow the names in a list file, or are "
                 "an array `labels` in an .npz file.",
             )

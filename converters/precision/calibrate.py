@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from converters.cleanup.finite import refuse_broken_weights
 from converters.errors import EngineryError
 from converters.findings import Findings
 from converters.graphs import load_graph
 from converters.interface import Interface
 from converters.precision.gather import gather
 from converters.precision.parallel import over_batches
-from converters.precision.plausibility import data_warnings, refuse_nan_weights
+from converters.precision.plausibility import data_warnings, refuse_wrong_scale
 from converters.runtime import CannotRun
 from converters.samples.dataset import open_samples, split
 from converters.settings.precision import CalibrateSettings
@@ -19,7 +20,7 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
     if data is None:
         raise EngineryError("There is nothing to calibrate on.", "Set calibration.data for this model.")
     model, interface = load_graph(clean), Interface.beside(clean)
-    refuse_nan_weights(model)
+    refuse_broken_weights(model)
     with open_samples(data, interface) as samples:
         used, held_out = split(samples) if settings.hold_out else (samples, [])
         # A corrupt image should fail this stage, whichever side of the split it fell on.
@@ -30,6 +31,7 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
         except CannotRun as error:
             fix = "Check the data's values. A plugin operator needs a twin, or else calibration.cache."
             raise EngineryError(error.cause, error.fix or fix) from error
+    refuse_wrong_scale(interface, statistics.peaks, "calibration.data")
     statistics.write(out)
     return Findings(
         warnings=data_warnings(model, interface, statistics, samples),

@@ -31,8 +31,12 @@ def gather(
     cuda: bool = False,
     sparse: bool = False,
     only: Collection[str] | None = None,
+    allow_nan: bool = False,
 ) -> Statistics:
-    """Of every activation, or `only` of those named. `sparse` is for a caller who wants only the peaks."""
+    """Of every activation, or `only` of those named. `sparse` is for a caller who wants only the peaks.
+
+    `allow_nan` is for generated samples, which may lie where the model is not defined.
+    """
     tapped = infer_types(model.clone())
     bounded_by = fused_away(tapped.graph) if only is None else {}
     density = max(0 if sparse else _VALUES_A_TENSOR // len(samples), _FEWEST_VALUES_A_SAMPLE)
@@ -44,7 +48,7 @@ def gather(
 
     def measure(batch: Batch) -> Arrays:
         outputs = session.run(batch.feeds)
-        if np.isnan(np.concatenate([outputs[tap.means].ravel() for tap in taps])).any():
+        if not allow_nan and np.isnan(np.concatenate([outputs[tap.means].ravel() for tap in taps])).any():
             refuse_nan(model, interface, batch.samples)
         return _without_filler(outputs, taps, batch)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from converters.errors import EngineryError
 from converters.precision.accuracy import Judge
-from converters.precision.adoption import adopt_cache, doubts_without_data
+from converters.precision.adoption import adopt_cache, refuse_collapse
 from converters.precision.budget import shortfalls
 from converters.precision.inspection import layer_errors, range_table
 from converters.precision.methods import METHODS, Method
@@ -18,8 +18,6 @@ from converters.samples.dataset import FEWEST_HELD_OUT
 from converters.settings.precision import Calibration
 
 _FOR_THE_BUDGET = "needed for the accuracy budget"
-# Enough to tell methods apart; the budget is then judged on all.
-_CHOOSING_SAMPLES = 64
 
 
 def plan_int8(base: Plan, statistics: Statistics | None, calibration: Calibration, trial: Trial) -> Plan:
@@ -51,7 +49,7 @@ def plan_int8(base: Plan, statistics: Statistics | None, calibration: Calibratio
     plan = trial.hold(candidates, keeping, search=base.form != "nvdla")
     _report(plan, statistics, trial)
     if calibration.cache and not trial.evidence.samples:
-        trial.findings.warnings += doubts_without_data(trial.model, trial.interface, plan)
+        refuse_collapse(trial, plan)
     return plan
 
 
@@ -79,13 +77,12 @@ def _choose(
         tuned = bool(trial.rounded_weights)
     if calibration.method != "auto":
         return calibration.method, tuned
-    if not isinstance(trial.judge, Judge):
+    if not isinstance(judge := trial.tuning_judge, Judge):
         return METHODS[0], tuned
     choices = [(method, tuned) for method in METHODS]
     if tuned and calibration.tune_weights is None:
         choices.append((METHODS[0], False))
-    most = _CHOOSING_SAMPLES if len(trial.evidence.samples) > 2 * _CHOOSING_SAMPLES else None
-    tried = {choice: trial.measure(recipes.plan(*choice), f"trying {choice[0]}", most) for choice in choices}
+    tried = {choice: trial.measure(judge, recipes.plan(*choice), f"trying {choice[0]}") for choice in choices}
     trial.findings.measurements["methods"] = [
         {"method": method, "tuned": with_tuning} | figures.as_dict()
         for (method, with_tuning), figures in tried.items()

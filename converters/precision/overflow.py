@@ -32,6 +32,8 @@ LARGEST = 65504.0
 SMALLEST = 2.0**-24
 # Inputs in service reach further than the samples did.
 HEADROOM = 2
+# Photos have reached nearly four times the peaks of generated pictures.
+GENERATED_HEADROOM = 4 * HEADROOM
 _EXACT_INTEGERS = 2048
 _FEW_DIGITS = 64 * SMALLEST
 _PRODUCTS = frozenset({"Mul", "Div", "Conv", "ConvTranspose", "Gemm", "MatMul"})
@@ -39,7 +41,9 @@ _ROOTS = frozenset({"Sqrt", "Pow", "Reciprocal", "Expand", "Unsqueeze", "Reshape
 _SINGULAR_AT_ZERO = frozenset({"Div", "Log", "Reciprocal", "Pow"})
 
 
-def unsafe_in_fp16(model: ir.Model, interface: Interface, peaks: Mapping[str, float]) -> dict[str, str]:
+def unsafe_in_fp16(
+    model: ir.Model, interface: Interface, peaks: Mapping[str, float], headroom: float = HEADROOM
+) -> dict[str, str]:
     """By node, the reason. It holds no measured figure, so a little more data leaves the plan as it was."""
     graph = model.graph
     live = activations(graph)
@@ -51,7 +55,7 @@ def unsafe_in_fp16(model: ir.Model, interface: Interface, peaks: Mapping[str, fl
     for node in graph:
         if not any(name_of(value) in live for value in node.inputs if value):
             continue
-        reasons = list(_overflows(node, peaks, shapes))
+        reasons = list(_overflows(node, peaks, shapes, LARGEST / headroom))
         if node.domain == DOMAIN:
             reasons.append("NMS counts with its floats")
         if not selecting.isdisjoint(node.outputs):
@@ -82,9 +86,8 @@ def _around_nms(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _overflows(
-    node: ir.Node, peaks: Mapping[str, float], shapes: Mapping[str, tuple[int, ...]]
+    node: ir.Node, peaks: Mapping[str, float], shapes: Mapping[str, tuple[int, ...]], limit: float
 ) -> Iterator[str]:
-    limit = LARGEST / HEADROOM
     if any(peaks.get(name_of(value), 0) > limit for value in node.outputs):
         yield "its result overflows"
     for index, value in enumerate(node.inputs):

@@ -1,19 +1,21 @@
 """The PlanPrecision stage: decides what computes in FP16 or INT8, and holds it to the accuracy budget."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.findings import Check, Findings
+from converters.findings import Findings
 from converters.graphs import load_graph
 from converters.interface import Interface
 from converters.precision.clips import quantized_clips
+from converters.precision.evidence import Evidence, open_evidence
 from converters.precision.gather import gather
 from converters.precision.int8_plan import plan_int8
-from converters.precision.overflow import unsafe_in_fp16
+from converters.precision.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
+from converters.precision.pictures import photo_like_samples
+from converters.precision.plausibility import holds_raw_pixels, refuse_wrong_scale
 from converters.precision.qdq import has_qdq
 from converters.precision.record import Plan
 from converters.precision.statistics import Statistics
@@ -27,22 +29,27 @@ from converters.precision.structure import (
     op,
     source_names,
 )
-from converters.precision.trial import Evidence, Trial
+from converters.precision.trial import Trial
+from converters.probes import as_fed
 from converters.runtime import CannotRun
-from converters.samples.dataset import open_samples, split
-from converters.samples.recorded import generated_samples
 from converters.settings.precision import PlanSettings, Scheme
 
-_GENERATED_SAMPLES = 4
 _MOST_SEEN_SAMPLES = 32
 
 
 def plan_precision(
     clean: Path, statistics: Path | None, settings: PlanSettings, scheme: Scheme, out: Path
 ) -> Findings:
-    """`statistics` is the Calibrate stage's folder; None for a model without calibration data."""
+    """`statistics` is the Calibrate stage's folder; None for a model without calibration data.
+
+    FP32 has nothing to decide, so it is only checked, and no plan is written.
+    """
     model, interface = infer_types(load_graph(clean)), Interface.beside(clean)
     findings = Findings()
+    if scheme.precision == "fp32":
+        with open_evidence(settings, interface, None) as evidence:
+            Trial(model, interface, evidence, settings.accuracy, findings).hold_as_it_is("fp32")
+        return findings
     seen = Statistics.read(statistics) if statistics else None
     trained = has_qdq(model)
     if scheme.form and not (seen or settings.calibration.cache or trained):
@@ -57,12 +64,12 @@ def plan_precision(
             f"{', '.join(names[key(clip)] for clip in clips)}. TensorRT 8.5 builds a wrong engine from that, "
             "so use this one only if its check on the device passes."
         )
-    with _evidence(settings, interface) as evidence:
-        plan = _fp16_plan(
-            model,
-            interface,
-            (seen.peaks if seen else _peaks_without_data(model, interface, evidence, findings)),
-        )
+    with open_evidence(settings, interface, seen.samples if seen else None) as evidence:
+        if evidence.shared and evidence.held_out:
+            findings.warnings.append(
+                f"{evidence.shared} validation samples are also calibration samples, and were left out."
+            )
+        plan = _fp16_plan(model, interface, seen, evidence, findings)
         trial = Trial(model, interface, evidence, settings.accuracy, findings)
         if scheme.form is None:
             plan = _hold_fp16(plan, trial)
@@ -79,39 +86,35 @@ def plan_precision(
     return findings
 
 
-@contextmanager
-def _evidence(settings: PlanSettings, interface: Interface) -> Iterator[Evidence]:
-    if settings.validation:
-        with open_samples(settings.validation.data, interface) as samples:
-            yield Evidence(samples, len(samples))
-    elif settings.calibration.data:
-        with open_samples(settings.calibration.data, interface) as samples:
-            used, held_out = split(samples)
-            # Samples that were calibrated on prove nothing, but they can still choose a method.
-            yield Evidence(held_out or used[:_MOST_SEEN_SAMPLES], len(held_out))
-    else:
-        yield Evidence([], 0)
+def _fp16_plan(
+    model: ir.Model, interface: Interface, seen: Statistics | None, evidence: Evidence, findings: Findings
+) -> Plan:
+    peaks = seen.peaks if seen else _peaks_without_calibration(model, interface, evidence, findings)
+    generated = not seen and not evidence.samples
+    unsafe = unsafe_in_fp16(model, interface, peaks, GENERATED_HEADROOM if generated else HEADROOM)
+    safe = tuple(key(node) for node in model.graph if key(node) not in unsafe)
+    raw_pixels = as_fed(interface) != interface and (generated or holds_raw_pixels(interface, peaks))
+    return Plan(precision="fp16", fp16=safe, fp32=unsafe, raw_pixels=raw_pixels)
 
 
-def _peaks_without_data(
+def _peaks_without_calibration(
     model: ir.Model, interface: Interface, evidence: Evidence, findings: Findings
 ) -> dict[str, float]:
-    samples = evidence.samples[:_MOST_SEEN_SAMPLES] or generated_samples(interface, _GENERATED_SAMPLES)
-    try:
-        peaks = gather(model, interface, samples, sparse=True).peaks
-    except EngineryError as error:
-        if evidence.samples and not isinstance(error, CannotRun):
-            raise
-        findings.warnings.append(f"Only constants were checked for FP16 overflow. {error.cause}")
-        return {}
+    # Where the config is silent, a bundle feeds 0..255 and the user's own code may feed small values.
+    scales = [interface] if as_fed(interface) == interface else [as_fed(interface), interface]
+    sets = [evidence.samples[:_MOST_SEEN_SAMPLES]] if evidence.samples else map(photo_like_samples, scales)
+    peaks: dict[str, float] = {}
+    for samples in sets:
+        try:
+            tensors = gather(model, interface, samples, sparse=True, allow_nan=not evidence.samples).peaks
+        except CannotRun as error:
+            findings.warnings.append(f"Only constants were checked for FP16 overflow. {error.cause}")
+            return {}
+        peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in tensors.items()}
+    if evidence.samples:
+        refuse_wrong_scale(interface, peaks, "validation.data")
     findings.facts["fp16_ranges_from"] = "validation data" if evidence.samples else "generated inputs"
     return peaks
-
-
-def _fp16_plan(model: ir.Model, interface: Interface, peaks: Mapping[str, float]) -> Plan:
-    unsafe = unsafe_in_fp16(model, interface, peaks)
-    safe = tuple(key(node) for node in model.graph if key(node) not in unsafe)
-    return Plan(precision="fp16", fp16=safe, fp32=unsafe)
 
 
 def _hold_fp16(plan: Plan, trial: Trial) -> Plan:
@@ -162,6 +165,5 @@ def _trained_plan(plan: Plan, scheme: Scheme, trial: Trial) -> Plan:
             f"The model's own Q/DQ nodes put only {share:.0%} of the multiply-adds in INT8, and none are "
             "added. To calibrate the whole model, give its float version."
         )
-    reason = "the model's own Q/DQ nodes are kept as trained, so there is no float model to compare with"
-    trial.findings.checks.append(Check.not_run("accuracy", reason))
+    trial.hold_as_it_is("int8")
     return plan.model_copy(update={"precision": "int8", "form": "qdq", "method": "trained"})

@@ -1,30 +1,40 @@
-"""Signs that the data or the weights are not what the user thinks."""
+"""Signs that the data is not what the user thinks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.interface import Input, Interface
-from converters.precision.histogram import TensorStatistics
 from converters.precision.statistics import Statistics
-from converters.precision.structure import FLOAT, RESHAPES, downstream, op, readers
+from converters.precision.structure import RESHAPES, downstream, op, readers
 from converters.samples.dataset import Sample
 
 ENOUGH_SAMPLES = 100
 
-_WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "BatchNormalization"})
+# Above any normalised picture, and under any picture of 0..255 that is not black.
+_RAW_PIXELS = 16
 
 
-def refuse_nan_weights(model: ir.Model) -> None:
-    """A fused ReLU would turn their NaN into zeros before any statistic saw it."""
-    for name, value in model.graph.initializers.items():
-        weighs = value.dtype == FLOAT and any(op(node) in _WEIGHTED for node in readers(value))
-        if weighs and value.const_value is not None and np.isnan(value.const_value.numpy()).any():
+def holds_raw_pixels(interface: Interface, peaks: Mapping[str, float]) -> bool:
+    return any(spec.layout and peaks.get(spec.name, 0) > _RAW_PIXELS for spec in interface.inputs)
+
+
+def refuse_wrong_scale(interface: Interface, peaks: Mapping[str, float], key: str) -> None:
+    """The data under `key` must be what the engine will be fed, or its ranges and figures say nothing."""
+    for spec in interface.inputs:
+        peak, stated = peaks.get(spec.name), _preprocessed_peak(spec)
+        if peak == 0 and (spec.layout or len(interface.inputs) == 1):
             raise EngineryError(
-                f"The weights '{name}' hold NaN, so every sample gives NaN.",
-                "The training run diverged: use an earlier checkpoint.",
+                f"Every value of the input '{spec.name}' in {key} is zero.", "Give real samples."
+            )
+        if peak is not None and stated and not _near(peak, stated):
+            raise EngineryError(
+                f"The input '{spec.name}' reaches {peak:.4g} in {key}, but by `preprocess` the engine will "
+                f"be fed values that reach about {stated:.4g}.",
+                "Arrays are not preprocessed again, so save them as the engine takes them (with `fold`, as "
+                "pixels of 0..255), or correct `preprocess`.",
             )
 
 
@@ -41,25 +51,29 @@ def data_warnings(
         if seen := statistics.tensors.get(spec.name):
             warnings += (
                 f"The input '{spec.name}' reaches {seen.peak:.4g}. Is its preprocessing wrong? {reason}."
-                for reason in _doubts(spec, value, seen, interface)
+                for reason in _doubts(spec, value, seen.peak, interface)
             )
     return warnings
 
 
-def _doubts(spec: Input, value: ir.Value, seen: TensorStatistics, interface: Interface) -> Iterator[str]:
-    """At most one reason."""
-    peak, preprocess = seen.peak, spec.preprocess
-    stated = None
+def _preprocessed_peak(spec: Input) -> float | None:
+    preprocess = spec.preprocess
     if preprocess and (preprocess.fold or (preprocess.mean, preprocess.std) != ((0,), (1,))):
-        stated = float(np.abs((np.array([[0], [255]]) - preprocess.mean) / preprocess.std).max())
-    elif spec.range:
-        stated = max(map(abs, spec.range))
+        return float(np.abs((np.array([[0], [255]]) - preprocess.mean) / preprocess.std).max())
+    return None
+
+
+def _near(peak: float, stated: float) -> bool:
+    return stated / 20 <= peak <= stated * 2
+
+
+def _doubts(spec: Input, value: ir.Value, peak: float, interface: Interface) -> Iterator[str]:
+    """At most one reason."""
+    stated = _preprocessed_peak(spec) or (spec.range and max(map(abs, spec.range)))
     if peak == 0:
         yield "Every value is zero"
-    elif spec.layout and preprocess and max(preprocess.std) < 1:
-        yield "`mean` and `std` apply to pixels of 0..255, so multiply those meant for 0..1 by 255"
-    elif stated and not stated / 20 <= peak <= stated * 2:
-        yield f"The model's input should reach about {stated:.4g}, and arrays are not preprocessed again"
+    elif stated and not _near(peak, stated):
+        yield f"By its `range` it should reach about {stated:.4g}, and arrays are not preprocessed again"
     elif spec.layout and peak < 0.05:
         yield "It looks scaled down twice"
     elif spec.layout and not stated and peak > 100 and interface.framework != "caffe" and _unscaled(value):

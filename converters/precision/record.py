@@ -46,6 +46,8 @@ class Plan(Record):
     """By tensor: the magnitude that becomes 127."""
     in_float: dict[str, str] = Field(default_factory=dict)
     """The layers and joins that stay out of INT8, each with the reason."""
+    raw_pixels: bool = False
+    """Whether pictures that the config says nothing of are taken to hold 0..255, and not small values."""
     tuning: dict[str, LayerTuning] = Field(default_factory=dict)
 
     @property

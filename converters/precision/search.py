@@ -1,11 +1,37 @@
 """Finds the fewest layers to keep in a higher precision for the budget to hold."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
-# Each try to give a layer back costs one run over the held-out samples.
+# Each try to give a layer back costs one run over the samples.
 _MOST_RETURNS = 8
+
+
+def candidates_to_keep(
+    ranked: Sequence[str],
+    costs: Mapping[str, int],
+    allowance: float,
+    holds: Callable[[tuple[str, ...]], bool],
+) -> Iterator[tuple[str, ...]]:
+    """The fewest layers for which `holds`, then twice as many each time, up to the allowance.
+
+    The order is fixed before any held-out sample is looked at, so those only accept or reject.
+    """
+    kept, affordable = fewest_kept(ranked, costs, allowance, holds), _affordable(ranked, costs, allowance)
+    yield kept
+    while more := [name for name in affordable if name not in kept]:
+        kept += tuple(more[: len(kept) or 1])
+        yield kept
+
+
+def _affordable(ranked: Sequence[str], costs: Mapping[str, int], allowance: float) -> tuple[str, ...]:
+    affordable: tuple[str, ...] = ()
+    for name in ranked:
+        if costs[name] <= allowance:
+            affordable += (name,)
+            allowance -= costs[name]
+    return affordable
 
 
 def fewest_kept(
@@ -18,12 +44,7 @@ def fewest_kept(
 
     If the budget cannot hold, gives the most that the allowance covers.
     """
-    holds = cache(holds)
-    affordable: tuple[str, ...] = ()
-    for name in ranked:
-        if costs[name] <= allowance:
-            affordable += (name,)
-            allowance -= costs[name]
+    holds, affordable = cache(holds), _affordable(ranked, costs, allowance)
     # One or two layers are usually to blame, so start small and double.
     failing, count = 0, 1
     while not holds(affordable[:count]):

@@ -18,7 +18,7 @@ class Sampling(Settings):
 
 class Calibration(Sampling):
     method: Choice[Literal["auto", "minmax", "entropy", "mse", "percentile"]] = "auto"
-    """How ranges are chosen. `auto` tries the others on held-out data."""
+    """How ranges are chosen. `auto` simulates the others and takes the best."""
     percentile: float = Field(99.99, gt=50, le=100)
     """The share of a tensor's values, in percent, that the `percentile` method leaves unclipped."""
     tune_weights: bool | None = None
@@ -40,11 +40,16 @@ class Accuracy(Settings):
     agreement: float | None = Field(None, ge=0, le=1)
     """The share of samples that must keep FP32's top class. Default: 0.85, forgiving near ties."""
     top1: float | None = Field(None, ge=0, le=1)
-    """The lowest top-1 accuracy, as a share of 1. Needs labels."""
+    """The lowest top-1 accuracy, as a share of 1. Needs labels. Default: clearly above chance."""
     top1_drop: float | None = Field(None, ge=0, le=1)
     """How far top-1 accuracy may fall below FP32's, as a share of 1. Needs labels."""
     matched_detections: float | None = Field(None, ge=0, le=1)
     """The share of clear detections that FP32 and the engine must both find. Default: 0.8."""
+
+    @property
+    def asked(self) -> list[str]:
+        """The limits that must be measured. A lower limit of 0 only lifts the default rule."""
+        return [name for name, limit in self if (limit is not None if name == "top1_drop" else limit)]
 
 
 class CalibrateSettings(Settings):
@@ -59,13 +64,13 @@ class PlanSettings(Settings):
     validation: Validation | None = None
     """Default: a held-out part of the calibration data."""
     accuracy: Accuracy = Accuracy()
-    """What FP16 and INT8 may lose against FP32."""
+    """What FP16 and INT8 may lose against FP32, and the top-1 that every precision must reach."""
 
 
 class Scheme(Settings):
-    """How a target computes in a low precision. Targets with equal schemes share one plan."""
+    """How a target computes. Targets with equal schemes share one plan; FP32 has only its checks."""
 
-    precision: Literal["fp16", "int8"]
+    precision: Literal["fp32", "fp16", "int8"]
     form: Literal["cache", "qdq", "nvdla"] | None = None
     """INT8 only. For `nvdla` no weight may change, and no layer can be kept in float."""
     qdq_for: tuple[str, ...] = ()

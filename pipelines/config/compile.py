@@ -10,7 +10,7 @@ from typing import Any
 from converters.errors import EngineryError
 from converters.settings.base import Settings
 from converters.settings.cleanup import CleanSettings
-from converters.settings.precision import CalibrateSettings, PlanSettings, Sampling
+from converters.settings.precision import CalibrateSettings, Calibration, PlanSettings, Sampling, Scheme
 from converters.settings.source import ExportSettings
 from pipelines.config.document import Document, Location, read_document
 from pipelines.config.load import validate
@@ -90,9 +90,8 @@ class _Compiler:
         slices = {"export": export, "clean": _slice(CleanSettings.of(model))}
         if model.calibration.data:
             sampling = Sampling.of(model.calibration)
-            slices["calibrate"] = _slice(
-                CalibrateSettings(calibration=sampling, hold_out=not model.validation)
-            )
+            hold_out = not model.validation or model.validation.data == model.calibration.data
+            slices["calibrate"] = _slice(CalibrateSettings(calibration=sampling, hold_out=hold_out))
         builds = [
             self._build(name, model, target, precision)
             for target in dict.fromkeys(model.targets or self._config.targets)
@@ -129,6 +128,8 @@ class _Compiler:
             problem = [error.cause, error.fix]
         if scheme:
             slices["plan"] = _slice(PlanSettings.of(model), scheme=scheme.model_dump())
+        elif not problem and (checks := _fp32_checks(model)):
+            slices["plan"] = _slice(checks, scheme=Scheme(precision="fp32").model_dump())
         data = model.calibration.data
         slices["prepare"] = _slice(
             PrepareSettings(
@@ -156,6 +157,18 @@ class _Compiler:
                 slices["preflight"] = slices["bundle"] = _slice(bundle)
         numbers = {kind: self._add(piece) for kind, piece in slices.items()}
         return {"target": target_name, "precision": precision, "slices": numbers, "problem": problem}
+
+
+def _fp32_checks(model: ModelSettings) -> PlanSettings | None:
+    """What FP32 is measured on, if there is anything to hold it to.
+
+    Calibration data stands in for validation data only for a limit, or in a form that can hold labels.
+    """
+    data = None if model.validation else model.calibration.data
+    if not (model.validation or model.accuracy.asked or (data and data.suffix.lower() not in ("", ".npy"))):
+        return None
+    calibration = Calibration.model_construct(data=data)
+    return PlanSettings(calibration=calibration, validation=model.validation, accuracy=model.accuracy)
 
 
 def _device(

@@ -50,7 +50,7 @@ def _prepare(job: Job) -> Findings:
     from targets.prepare import prepare_target
     from targets.settings.graph import PrepareSettings
 
-    plan = job.folder("plan") if "plan" in job.upstream else None
+    plan = job.folder("plan") if job.settings["precision"] != "fp32" else None  # FP32's has only checks
     exported = job.folder("export") / "exported.onnx" if "export" in job.upstream else None
     settings = PrepareSettings.model_validate(job.settings)
     return prepare_target(_clean_graph(job), plan, settings, job.out, exported)

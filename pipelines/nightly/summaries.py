@@ -76,7 +76,7 @@ def markdown(report: Report) -> str:
             _plain(outcome.build.name),
             result_word(outcome),
             device_text(outcome),
-            accuracy_text(figures) or "-",
+            accuracy_text(outcome) or "-",
             size,
         )
         lines.append(f"| {' | '.join(cells)} |")

@@ -154,7 +154,7 @@ class _Planner:
     ) -> Build:
         model = config["models"][name]
         slices = model["slices"] | listed["slices"]
-        if "plan" not in slices and until != "Calibrate":
+        if ("plan" not in slices or listed["precision"] == "fp32") and until != "Calibrate":
             slices.pop("calibrate", None)
         origin = Origin(str(path), config["scope"], config["thresholds"])
         build = Build(name, listed["target"], listed["precision"], origin, {})

@@ -56,6 +56,11 @@ class Outcome:
             figures["engine_bytes"] = self.done["engine"].result.files["model.engine"].size
         return {name: value for name, value in figures.items() if isinstance(value, int | float)}
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """Those of the figures that the accuracy budget judged, each with the lowest value that passes."""
+        return dict(self.findings("plan", "measurements").get("limits") or {})
+
     def findings(self, kind: str, part: str) -> Any:
         """One part of a step's findings, even of the step that failed. Empty if the step never ran."""
         if self.failed and self.failed[0].kind == kind:
@@ -85,6 +90,7 @@ class Outcome:
             "folder": self.build.name,
             "warnings": self.warnings,
             "figures": self.figures,
+            "limits": self.limits,
         }
 
 

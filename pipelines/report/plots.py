@@ -13,6 +13,7 @@ _ACCURACY = {
     "matched_detections": "matched detections, %",
     "agreement": "agreement with FP32, %",
     "sqnr_db": "SQNR, dB",
+    "logit_sqnr_db": "logit SQNR, dB",
 }
 
 
@@ -94,6 +95,9 @@ def tradeoff(outcomes: list[Outcome]) -> Plot | None:
     metric = next((name for name in _ACCURACY if any(name in known for known in figures.values())), None)
     if metric is None:
         return None
+    if metric == "sqnr_db" and any("logit_sqnr_db" in outcome.limits for outcome in figures):
+        metric = "logit_sqnr_db"
+    in_decibels = metric.endswith("_db")
     # FP32 is what the others are measured against.
     full = (
         next((known["top1_fp32"] for known in figures.values() if "top1_fp32" in known), None)
@@ -101,13 +105,13 @@ def tradeoff(outcomes: list[Outcome]) -> Plot | None:
         else 1.0
     )
     for outcome, known in figures.items():
-        if outcome.precision == "fp32" and metric != "sqnr_db" and full is not None:
-            known[metric] = full
+        if outcome.precision == "fp32" and not in_decibels and full is not None:
+            known.setdefault(metric, full)
     timed = any("latency_ms" in known and metric in known for known in figures.values())
     cost, title, unit = (
         ("latency_ms", "median latency, ms", 1) if timed else ("engine_bytes", "engine size, KiB", 1024)
     )
-    scale = 1 if metric == "sqnr_db" else 100
+    scale = 1 if in_decibels else 100
     points = {
         o: (known[cost] / unit, known[metric] * scale)
         for o, known in figures.items()

@@ -14,6 +14,14 @@ from pipelines.report.report import Report
 from pipelines.request import EXAMPLE
 
 _COLOURS = {"failed": "31", "built": "32", "reused": "32", "kit": "33"}
+_FIGURES = {
+    "top1": ("top-1", "{:.1%}"),
+    "agreement": ("agrees", "{:.1%}"),
+    "clear_agreement": ("agrees or ties", "{:.1%}"),
+    "matched_detections": ("detections", "{:.1%}"),
+    "sqnr_db": ("SQNR", "{:.1f} dB"),
+    "logit_sqnr_db": ("logit SQNR", "{:.1f} dB"),
+}
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -26,17 +34,17 @@ def size_text(size: float) -> str:
     return f"{size / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
-def accuracy_text(figures: dict[str, float]) -> str:
-    parts = []
-    if "top1" in figures:
-        against = f" (FP32 {figures['top1_fp32']:.1%})" if "top1_fp32" in figures else ""
-        parts.append(f"top-1 {figures['top1']:.1%}{against}")
-    elif "agreement" in figures:
-        parts.append(f"agrees {figures['agreement']:.1%}")
-    if "matched_detections" in figures:
-        parts.append(f"detections {figures['matched_detections']:.1%}")
-    if "sqnr_db" in figures:
-        parts.append(f"SQNR {figures['sqnr_db']:.1f} dB")
+def accuracy_text(outcome: Outcome) -> str:
+    """The figures that the accuracy budget judged, each beside its limit. Top-1 is shown in any case."""
+    figures, limits, parts = outcome.figures, outcome.limits, []
+    for name, (words, form) in _FIGURES.items():
+        if name not in limits and not (name == "top1" and name in figures):
+            continue
+        if name == "logit_sqnr_db" and figures[name] == figures.get("sqnr_db"):
+            words = "SQNR"
+        beside = [f"FP32 {figures['top1_fp32']:.1%}"] if name == "top1" and "top1_fp32" in figures else []
+        beside += [f"min {form.format(limits[name])}"] if name in limits else []
+        parts.append(f"{words} {form.format(figures[name])}" + (f" ({', '.join(beside)})" if beside else ""))
     return ", ".join(parts)
 
 
@@ -83,7 +91,7 @@ def _table(outcomes: list[Outcome]) -> list[str]:
     rows = [("Model", "Target", "Precision", "Result", "On a device", "Accuracy (simulated)", "Where")]
     for outcome in outcomes:
         where = outcome.engine or (outcome.folder / "kit" if outcome.status == "kit" else outcome.folder)
-        accuracy = accuracy_text(outcome.figures) or "-"
+        accuracy = accuracy_text(outcome) or "-"
         rows.append(
             (
                 outcome.model,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from converters.probes import as_fed
 from converters.runtime import Arrays, CannotRun, Session
 from converters.samples.recorded import recorded_inputs
 from converters.settings.precision import Accuracy
@@ -29,7 +30,9 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
     interface = engine_interface(prepared)
     # One odd sample must neither fail an INT8 engine, nor leave a detector with nothing to find.
     noisy = record.precision == "int8" or interface.detects or interface.padding is not None
-    feeds = recorded_inputs(interface, settings.data, at_least=_SAMPLES if noisy else 1)
+    # An INT8 engine is made for the range of its calibration, which its interface states.
+    fed = interface if record.precision == "int8" else as_fed(interface)
+    feeds = recorded_inputs(fed, settings.data, at_least=_SAMPLES if noisy else 1)
     reference = next(path for path in (prepared / "reference.onnx", prepared / files.MODEL) if path.exists())
     try:
         session = Session(reference, optimize=reference.name != files.MODEL or record.int8 != "qdq")
@@ -56,16 +59,19 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
 
 
 def limits_for(precision: str, accuracy: Accuracy) -> Limits:
-    """The budget's own limits replace the defaults, with an allowance for there being few samples."""
+    """The budget's own limits replace the defaults, with an allowance for there being few samples.
+
+    A budget is written for the low precisions, so it only ever tightens FP32's.
+    """
     limits = _LIMITS[precision]
-    if precision == "fp32":
-        return limits
     if accuracy.sqnr_db is not None:
         limits = limits._replace(sqnr_db=accuracy.sqnr_db - _FEW_SAMPLES_DB)
     if accuracy.agreement is not None:
         limits = limits._replace(equal_share=round(accuracy.agreement - _FEW_SAMPLES_SHARE, 6))
     if accuracy.matched_detections is not None:
         limits = limits._replace(matched_share=round(accuracy.matched_detections - _FEW_SAMPLES_SHARE, 6))
+    if precision == "fp32":
+        return _LIMITS["fp32"]._replace(sqnr_db=max(limits.sqnr_db, _LIMITS["fp32"].sqnr_db))
     return limits
 
 

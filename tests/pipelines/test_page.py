@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pytest
 
 import pipelines
-from tests.pipelines.project import Project
+from tests.pipelines.project import Project, write_pictures
 from tests.targets.kit.boards import FakeBoard
 
 HOSTILE = "<img src=x onerror=document.title='owned'>"
@@ -37,7 +37,8 @@ onload = () => {
 def night(tmp_path_factory):
     """One of the targets is a fake GPU, so that there is a latency to plot."""
     folder = tmp_path_factory.mktemp("night")
-    project = Project(folder).add(precision=["fp32", "int8"], validation={"data": "pictures"})
+    project = Project(folder).add(precision=["fp32", "int8"], validation={"data": "others"})
+    write_pictures(folder / "others", 16, first_seed=100)
     project.target(
         "board",
         tensorrt="8.5",

@@ -95,7 +95,7 @@ def calibrated(clean, data, hold_out=True):
 
 
 class Planned:
-    """Calibrates and plans. `form` is an INT8 form or `fp16`; other keywords are keys of `calibration`."""
+    """Calibrates and plans. `form` is an INT8 form or a float; other keywords are keys of `calibration`."""
 
     def __init__(self, clean, data, form="qdq", accuracy=None, validation=None, **calibration):
         self.clean, self.interface = clean, Interface.beside(clean)
@@ -105,11 +105,12 @@ class Planned:
             accuracy=accuracy or {},
             validation=validation and {"data": validation},
         )
-        scheme = Scheme(precision="fp16") if form == "fp16" else Scheme(precision="int8", form=form)
-        statistics = data and calibrated(clean, data, hold_out=not validation)[0]
+        scheme = Scheme(precision=form) if form.startswith("fp") else Scheme(precision="int8", form=form)
+        hold_out = validation in (None, data)
+        statistics = calibrated(clean, data, hold_out)[0] if data and form != "fp32" else None
         self.findings = plan_precision(clean, statistics, settings, scheme, self.folder)
-        self.plan, self.facts = load_plan(self.folder), self.findings.facts
-        self.check = next(check for check in self.findings.checks if check.name == "accuracy")
+        self.plan, self.facts = None if form == "fp32" else load_plan(self.folder), self.findings.facts
+        self.check = next((check for check in self.findings.checks if check.name == "accuracy"), None)
 
     def applied(self, typed=True):
         """The graph's file, the graph, and the builder's constraints."""

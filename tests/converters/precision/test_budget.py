@@ -91,7 +91,9 @@ def test_labels_that_are_wrong_or_missing_cannot_pass_unnoticed(tmp_path):
     clean, values = residual(tmp_path), inputs(16)
     labels, options = run(clean, values).argmax(1), {"accuracy": {"top1_drop": 0.01}}
     np.savez(path := tmp_path / "val.npz", x=values, labels=labels + 1)
-    with pytest.raises(EngineryError, match="could never fail"):
+    with pytest.raises(EngineryError, match="labels count from 1"):
         Planned(clean, None, "fp16", validation=path, **options)
+    with pytest.raises(EngineryError, match="could never fail"):
+        Planned(clean, None, "fp16", validation=path, accuracy={"top1_drop": 0.01, "top1": 0})
     np.savez(path, x=values, labels=np.where(np.arange(16) < 3, labels, -1))
     assert "only the 3 of 16" in Planned(clean, None, "fp16", validation=path, **options).findings.warnings[0]

@@ -101,8 +101,8 @@ def test_folding_moves_the_inputs_scale_and_a_collapse_shows_without_data(tmp_pa
     planned = Planned(clean, None, "cache", cache=written(tmp_path, {"x": 1.0, "only": 5.0}))
     assert (planned.facts["int8_share"], planned.findings.warnings) == (1, [])
     assert planned.plan.ranges["x"] == 255
-    crushed = Planned(clean, None, "cache", cache=written(tmp_path, {"x": 0.01, "only": 5.0}))
-    assert "on generated inputs" in crushed.findings.warnings[0]
+    with pytest.raises(EngineryError, match="on generated inputs"):
+        Planned(clean, None, "cache", cache=written(tmp_path, {"x": 0.01, "only": 5.0}))
 
 
 @pytest.mark.parametrize(

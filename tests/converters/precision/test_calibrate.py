@@ -98,25 +98,38 @@ def test_a_mask_of_minus_infinity_is_no_error(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preprocess", "arrays", "expected"),
-    [
-        ({"mean": 127, "std": 128}, None, None),
-        ({"mean": 0.485, "std": 0.229}, None, "multiply those meant for 0..1 by 255"),
-        (None, None, "raw pixels"),
-        ({"mean": 127, "std": 128}, 200, "should reach about 1"),
-        (None, 0, "Every value is zero"),
-    ],
+    ("preprocess", "expected"), [({"mean": 127, "std": 128}, None), (None, "raw pixels")]
 )
-def test_doubtful_data_is_warned_of(tmp_path, preprocess, arrays, expected):
+def test_doubtful_data_is_warned_of(tmp_path, preprocess, expected):
     net = Net()
     clean = net.save(tmp_path, net.conv("only", net.x, 3, 4), layout="nchw", preprocess=preprocess)
-    data = tmp_path / "white.png"
-    Image.new("RGB", (20, 20), "white").save(data)
-    if arrays is not None:
-        data = saved(tmp_path, np.full((1, 3, 16, 16), arrays))
+    Image.new("RGB", (20, 20), "white").save(data := tmp_path / "white.png")
     few, *doubts = calibrated(clean, data)[1].warnings
     assert few.startswith("Only 1 distinct")
     assert [expected in doubt for doubt in doubts] == ([True] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "level", "message"),
+    [
+        ({"mean": 127, "std": 128}, 200, "reach about 1"),
+        ({"fold": True}, 1, "reach about 255"),
+        (None, 0, "is zero"),
+        ({"std": 255}, 1, None),
+        (None, 1, None),
+    ],
+)
+def test_arrays_must_be_on_the_scale_that_the_engine_is_fed(tmp_path, preprocess, level, message):
+    net = Net()
+    clean = net.save(tmp_path, net.conv("only", net.x, 3, 4), layout="nchw", preprocess=preprocess)
+    data = saved(tmp_path, np.full((1, 3, 16, 16), level))
+    if message is None:
+        assert calibrated(clean, data)[1].facts["calibration_samples"] == 1
+        return
+    with pytest.raises(EngineryError, match=message):
+        calibrated(clean, data)
+    with pytest.raises(EngineryError, match=message):
+        Planned(clean, None, "fp16", validation=data)
 
 
 def test_cuda_gives_the_cpus_ranges_or_says_what_to_install(tmp_path):

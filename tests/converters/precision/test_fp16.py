@@ -3,12 +3,20 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from converters.cleanup.stage import clean_model
 from converters.graphs import load_graph
+from converters.interface import Interface
 from converters.precision.accuracy import sqnr_db
 from converters.precision.apply import apply_plan, check_applied
+from converters.precision.gather import gather
+from converters.precision.overflow import GENERATED_HEADROOM
+from converters.precision.pictures import photo_like_samples
 from converters.precision.simulation import simulated
 from converters.precision.structure import key
+from converters.samples.dataset import open_samples
+from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
+from tests.converters.exports import export
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
 
 
@@ -151,3 +159,41 @@ def test_a_tensor_that_a_subgraph_reads_is_cast_back_for_it(tmp_path, data):
     clean = net.save(tmp_path, net.op("out", "If", flag, **{name: b.graph for name, b in branches.items()}))
     path, fresh = Planned(clean, data, "fp16").applied()[0], inputs(2)
     assert sqnr_db([(run(clean, fresh), run(path, fresh))]) > 50
+
+
+@pytest.mark.parametrize(
+    ("fields", "overflows"),
+    [
+        ({}, True),
+        ({"preprocess": {}}, True),
+        ({"preprocess": {"std": 255}}, False),
+        ({"range": (0, 1)}, False),
+    ],
+)
+def test_without_data_overflow_is_judged_on_what_the_engine_will_be_fed(tmp_path, fields, overflows):
+    net = Net()
+    large = net.conv("large", net.x, 3, 4, scale=500.0)
+    clean = net.save(tmp_path, net.conv("small", large, 4, 4, scale=1e-3), layout="nchw", **fields)
+    planned = Planned(clean, None, "fp16")
+    assert ("large" in planned.plan.fp32) == overflows
+    fed = np.random.default_rng(0).integers(0, 256, (4, 3, 16, 16)).astype("f4") / (1 if overflows else 255)
+    assert np.isfinite(run(simulated(load_graph(clean), planned.plan), fed)).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "preprocess"),
+    [("vision/yolox_nano.onnx", {}), ("onnx/ultraface_rfb_320.onnx", {"mean": 127, "std": 128})],
+)
+def test_photos_stay_within_the_headroom_over_generated_pictures(corpus, tmp_path, model, preprocess):
+    (tmp_path / "clean").mkdir()
+    clean_model(
+        export(tmp_path, corpus / model).graph, CleanSettings(preprocess=preprocess), tmp_path / "clean"
+    )
+    graph = tmp_path / "clean/clean.onnx"
+    network, interface = load_graph(graph), Interface.beside(graph)
+    generated = gather(network, interface, photo_like_samples(interface), sparse=True).peaks
+    with open_samples(corpus / "images/scenes", interface) as photos:
+        seen = gather(network, interface, photos, sparse=True).peaks
+    worst = max(seen[name] / generated[name] for name in seen)
+    print(f"{model}: photos reach {worst:.2f} times the generated peaks")
+    assert worst < GENERATED_HEADROOM

@@ -70,7 +70,9 @@ def test_auto_tries_every_method_and_keeps_the_best(tmp_path, data):
     tried = planned.findings.measurements["methods"]
     assert {one["method"] for one in tried} == {"minmax", "entropy", "mse", "percentile"}
     assert planned.check.status == "passed"
-    assert planned.check.figures["sqnr_db"] == max(one["sqnr_db"] for one in tried) > 30
+    best = max(tried, key=lambda one: one["sqnr_db"])
+    assert (best["method"], best["tuned"]) == (planned.plan.method, planned.plan.tuned)
+    assert planned.check.figures["sqnr_db"] > 30
     assert planned.facts["int8_share"] > 0.99
     assert [row["layer"] for row in planned.findings.measurements["layers"]][:2] == [
         "stem_layer",
@@ -149,9 +151,8 @@ def test_a_budget_that_needs_over_half_the_work_fails_with_the_figures(tmp_path,
 
 
 def test_few_samples_give_a_plan_and_no_verdict(tmp_path):
-    planned = Planned(residual(tmp_path), saved(tmp_path, inputs(3)), accuracy={"sqnr_db": 90})
+    planned = Planned(residual(tmp_path), saved(tmp_path, inputs(3)))
     assert planned.check.status == "not_run" and "0 held-out samples" in planned.check.detail
-    assert "looks inaccurate" in planned.findings.warnings[0]
     assert planned.plan.ranges and not planned.plan.tuned
 
 

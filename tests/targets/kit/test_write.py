@@ -53,10 +53,11 @@ def test_a_graph_that_onnx_runtime_cannot_run_is_recorded_as_uncompared(tmp_path
     assert str(tmp_path) not in reason
 
 
-def test_the_budget_sets_the_limits_of_low_precisions_only():
+def test_the_budget_sets_the_limits_of_low_precisions_and_only_tightens_fp32s():
     budget = Accuracy(sqnr_db=30, matched_detections=0.99)
     assert (limits_for("int8", budget).sqnr_db, limits_for("int8", budget).matched_share) == (27, 0.89)
     assert limits_for("fp32", budget) == limits_for("fp32", Accuracy())
+    assert limits_for("fp32", Accuracy(sqnr_db=60)).sqnr_db == 57
 
 
 SHAPES = "--minShapes=image:1x3x8x8 --optShapes=image:2x3x8x8 --maxShapes=image:4x3x8x8"
