@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from converters.editing import input_of
+from converters.precision.clips import quantized_clips
 from targets.check.blocker import Blocker
 from targets.check.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
+from targets.check.operators import WRONG
 from targets.check.subject import LOWERED, Subject, fault, label
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
@@ -27,6 +29,10 @@ def is_fp8(node: ir.Node) -> bool:
 
 def own_quantization(subject: Subject) -> Iterator[Blocker]:
     platform = subject.platform
+    if platform.builder == "tensorrt" and platform.version[:2] == (8, 5):  # measured on 8.5.3
+        for clip in quantized_clips(subject.model.graph):
+            cause = f"{platform.title} mishandles a Clip with a negative minimum before Q/DQ nodes, {WRONG}."
+            yield fault(clip, "quantization", cause, _FROM_FLOAT)
     for node in subject.nodes:
         if is_fp8(node):
             yield from _fp8(subject, node)

@@ -81,6 +81,15 @@ def test_the_axis_of_the_scales_is_written_out(tmp_path):
     assert load_graph(out / "model.onnx").graph[0].attributes.get_int("axis") == 1
 
 
+@pytest.mark.parametrize(
+    ("lowest", "version", "refused"), [(-1, "8.5", True), (0, "8.5", False), (-1, "rtx", False)]
+)
+def test_a_quantized_hardtanh_is_refused_where_it_is_built_wrongly(lowest, version, refused, tmp_path):
+    nodes = "c = Conv(d, k)  h = Clip(c, low)  r = QuantizeLinear(h, s, z)  y = DequantizeLinear(r, s, z)"
+    path = saved(quantized(nodes, low=np.array(lowest, np.float32)), tmp_path / "model.onnx")
+    assert ("would be wrong" in errors(path, platform(version))) == refused
+
+
 def test_a_scalar_loses_its_axis(tmp_path):
     nodes = "k = DequantizeLinear <axis=1> (w, s)  y = Mul(x, k)"
     model = case(nodes, opset=13, w=np.array(3, np.int8), s=np.array(0.5, np.float32))

@@ -52,6 +52,8 @@ def test_the_check_and_explain_agree_with_tensorrt_rtx(tmp_path):
     }
     told = {name: [each.name for each in explain("\n".join(verdicts[name]["log"]))] for name in expected}
     assert told == {name: [diagnosis] for name, diagnosis in expected.items()}
+    blamed = {each.name for name in refused for each in explain("\n".join(verdicts[name]["log"]))}
+    assert not blamed & {"driver", "out-of-memory", "workspace"}
 
 
 def test_real_exports_pass(corpus, tmp_path):

@@ -63,8 +63,9 @@ def test_a_reduction_of_none_is_dropped_where_it_is_refused(version, tmp_path):
     ],
 )
 def test_a_real_reduction_is_refused(op_type, version, said, tmp_path):
-    with pytest.raises(EngineryError, match=said):
+    with pytest.raises(EngineryError, match=said) as raised:
         prepared(tmp_path, scatter("add", op_type), version)
+    assert ("10.0 or later" in raised.value.fix) == (op_type == "ScatterElements")
 
 
 def test_pads_beside_auto_pad_are_dropped(tmp_path):
