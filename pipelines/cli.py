@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from converters.errors import EngineryError
-from pipelines.errors import explained
+from pipelines.errors import INTERRUPTED, explained
 from pipelines.version import VERSION
 
 # Only the chosen command's module is imported: some of them load ML libraries.
@@ -19,7 +19,7 @@ COMMANDS = {
     "why": "say which stages would run again, and what changed",
     "targets": "list the known boards and releases",
     "import": "take back a kit that was run on the board",
-    "nightly": "build the whole matrix and compare it with the last good run",
+    "nightly": "build the whole matrix and compare it with the accepted figures",
     "worker": "take steps of other machines' runs",
     "release": "write a locked, reproducible archive",
     "verify": "check a release archive, or build it again and compare",
@@ -54,5 +54,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {explained(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("\nInterrupted. Finished stages are kept; run again to go on.", file=sys.stderr)
+        print(INTERRUPTED, file=sys.stderr)
         return 130

@@ -4,7 +4,11 @@ import errno
 
 from converters.errors import EngineryError
 
-_FULL = "Free some space (`enginery gc` trims the store) and run again; finished stages are kept."
+INTERRUPTED = "\nInterrupted. Finished stages are kept; run again to go on."
+
+_FULL = (
+    "Free some space on that disk (`enginery gc` trims the store) and run again. Finished stages are kept."
+)
 _FIXES = {
     errno.ENOSPC: _FULL,
     errno.EDQUOT: _FULL,

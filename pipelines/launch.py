@@ -2,10 +2,11 @@
 
 Left to itself, Luigi waits 90 s for a `luigid`, logs at DEBUG, exits 0 after a failure, and does not run a
 task that is complete, so no report would be written. It has no public hook for these, so its private
-`_schedule_and_run` is wrapped. Other people's tasks go through untouched, and the user's own settings win.
+`_schedule_and_run` is wrapped. Other people's tasks keep Luigi's defaults, and the user's own settings win.
 """
 
 import os
+import sys
 import threading
 from typing import Any
 
@@ -18,7 +19,9 @@ from luigi.cmdline_parser import CmdlineParser
 from luigi.execution_summary import LuigiRunResult
 from luigi.setup_logging import InterfaceLogging
 
+from pipelines.errors import INTERRUPTED
 from pipelines.quiet import quiet_luigi
+from pipelines.report import parts
 from pipelines.tasks import Selection
 
 _luigis_own = luigi.interface._schedule_and_run
@@ -35,7 +38,18 @@ def _free_fork_lock() -> None:
 
 
 def _schedule_and_run(tasks: Any, worker_scheduler_factory: Any = None, override_defaults: Any = None) -> Any:
-    tasks, overrides = list(tasks), override_defaults or {}
+    with parts.collecting() as folder:
+        try:
+            return _run(list(tasks), worker_scheduler_factory, override_defaults)
+        except KeyboardInterrupt:
+            if not (CmdlineParser.get_instance() and any(folder.iterdir())):
+                raise  # it is a Python caller's to handle, or the run was none of ours
+            print(INTERRUPTED, file=sys.stderr)
+            raise SystemExit(130) from None
+
+
+def _run(tasks: list[Any], worker_scheduler_factory: Any, override_defaults: Any) -> Any:
+    overrides = override_defaults or {}
     ours = tasks and all(isinstance(task, Selection) and task.requires() == [] for task in tasks)
     if not ours or worker_scheduler_factory:
         return _luigis_own(tasks, worker_scheduler_factory, override_defaults)

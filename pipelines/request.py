@@ -33,6 +33,8 @@ class Request:
     """Runs the engines on their devices again, without rebuilding them."""
     lock: Path | None = None
     """A lock file that the run must not drift from."""
+    task: str = ""
+    """The id of the Luigi task that asks, if one does."""
 
 
 def as_names(names: Names) -> tuple[str, ...]:

@@ -13,10 +13,10 @@ from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Plan, Step
 from pipelines.quiet import quiet_luigi
-from pipelines.report.layout import holding, lay_out
+from pipelines.report.layout import lay_out, refuse_obstacles
 from pipelines.report.outcome import outcome_of, warn_of_slow_int8
-from pipelines.report.page import write_page
-from pipelines.report.report import Report
+from pipelines.report.publish import publish, publish_final
+from pipelines.report.report import UNFINISHED, Report
 from pipelines.request import Request
 from pipelines.store.records import Done
 from pipelines.store.store import Damaged, Store
@@ -25,10 +25,11 @@ Epilogue = Callable[[Report, Plan, Store], None]
 """Work on the finished builds, such as a release. `gc` spares them meanwhile, and the reports come after."""
 
 
-def run(request: Request, epilogue: Epilogue | None = None) -> Report:
+def run(request: Request, epilogue: Epilogue | None = None, nightly: bool = False) -> Report:
     """Raises nothing that a user could cause: that is in the report."""
-    report, store = Report(request.out), None
+    report, store = Report(request.out, error=UNFINISHED, nightly=nightly, task=request.task), None
     try:
+        publish(report)
         store = Store(request.store)
         plan = make_plan(request, store.memo)
         report.project, report.error = plan.project, plan.error
@@ -36,6 +37,7 @@ def run(request: Request, epilogue: Epilogue | None = None) -> Report:
             from pipelines.release.lock import refuse_drift
 
             refuse_drift(request.lock, plan, request)
+        refuse_obstacles(plan, request.out, store)
         with announced(store, plan.steps()) as run_id:
             _build(request, plan, store, run_id, report)
             if request.lock:
@@ -50,7 +52,9 @@ def run(request: Request, epilogue: Epilogue | None = None) -> Report:
         report.error = f"The run was cut short by {type(error).__name__}."
         raise
     finally:
-        write_reports(report, store)
+        publish_final(report, store.memo if store else None)
+        if store:
+            store.memo.save()
     return report
 
 
@@ -68,8 +72,7 @@ def _build(request: Request, plan: Plan, store: Store, run_id: str, report: Repo
         ]
         warn_of_slow_int8(report.builds)
         try:
-            with holding(request.out):
-                lay_out(report.builds, request.out, store)
+            report.notes += lay_out(report.builds, plan, request.out, store)
             break
         except Damaged:
             if last_try:
@@ -106,16 +109,3 @@ def run_steps(request: Request, steps: list[Step], ledger: Ledger, run_id: str) 
             if request.scheduler:
                 share_plan(store, run_id, steps)
             runner.finish(steps, ledger, partial(takes, request.take, ()), request.wait)
-
-
-def write_reports(report: Report, store: Store | None) -> None:
-    try:
-        with holding(report.out):
-            report.write()
-            write_page(report, store.memo if store else None)
-    except OSError as error:
-        report.error = report.error or f"The reports could not be written. {explained(error)}"
-        with contextlib.suppress(OSError):  # or the last run's report would pass for this one's
-            (report.out / "report.json").unlink()
-    if store:
-        store.memo.save()

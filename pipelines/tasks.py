@@ -1,6 +1,7 @@
 """The Luigi tasks that users name. Each stands for a selection of builds, and runs their steps."""
 
-import json
+import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,9 +12,11 @@ from pipelines.api import build, run_nightly, run_release, select
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Plan
-from pipelines.report.layout import is_laid_out
+from pipelines.report import parts
+from pipelines.report.layout import has_outdated_builds, is_laid_out
 from pipelines.report.outcome import outcome_of, warn_of_slow_int8
-from pipelines.report.report import Report
+from pipelines.report.publish import publish
+from pipelines.report.report import UNFINISHED, Report
 from pipelines.report.terminal import show
 from pipelines.request import Request, lock_path
 from pipelines.store.store import Store
@@ -48,7 +51,7 @@ class Selection(luigi.Task):
         out = Path(self.out or "out")
         names = {"model": self.model, "target": self.target, "precision": self.precision}
         lock = lock_path(self.locked, self.lock, out)
-        return select(
+        request = select(
             self.config,
             **names,
             out=out,
@@ -58,11 +61,23 @@ class Selection(luigi.Task):
             recheck=self.recheck,
             **self.invocation or {},
         )
+        return replace(request, task=self.task_id)
 
     def work(self, request: Request) -> Report:
         return build(request)
 
+    def deps(self) -> list[luigi.Task]:
+        """Luigi asks this once it has found the task incomplete, which may be long before it runs it."""
+        request = self.request()
+        if parts.is_collecting() and not parts.part_of(request.out, request.task):
+            with contextlib.suppress(EngineryError, OSError):  # `run` says why
+                publish(Report(request.out, error=UNFINISHED, task=request.task))
+        return list(super().deps())
+
     def run(self) -> None:
+        from pipelines.execution.lifetime import die_with_parent
+
+        die_with_parent()
         report = self.work(self.request())
         show(report)
         if not report.ok:
@@ -92,15 +107,30 @@ class Selection(luigi.Task):
             return False  # `run` says why
         outcomes = [outcome_of(build, ledger, {}, self.until, request.out) for build in plan.builds]
         warn_of_slow_int8(outcomes)
+        report = Report(request.out, outcomes, plan.project, task=request.task)
         return (
             not plan.error
-            and self.is_finished(request, plan)
+            and self.is_finished(report, plan, store)
             and all(map(ledger.done, plan.steps(self.until)))
             and all(is_laid_out(o, store.memo) for o in outcomes)
+            and not has_outdated_builds(plan, request.out)
+            and self._reported(report, store)
         )
 
-    def is_finished(self, request: Request, plan: Plan) -> bool:
-        """Whether what the task does beyond building has been done for this plan."""
+    def _reported(self, report: Report, store: Store) -> bool:
+        """A task that need not run still has its part in the run's report."""
+        if not parts.is_collecting():
+            return True
+        if (part := parts.part_of(report.out, report.task)) and part.error != UNFINISHED:
+            return part.ok
+        try:
+            publish(report, store.memo)
+        except (EngineryError, OSError):
+            return False
+        return True
+
+    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
+        """Whether what the task does beyond building has been done for this plan. Adds that to the report."""
         return True
 
     def output(self) -> dict[str, luigi.LocalTarget]:
@@ -145,7 +175,7 @@ class BuildEngine(Selection):
 
 
 class Nightly(Selection):
-    """The whole matrix, going on past failures, compared with the last run."""
+    """The whole matrix, going on past failures, compared with the accepted figures."""
 
     accept = luigi.BoolParameter(
         description="Take this run's figures as the ones to compare with from now on"
@@ -154,12 +184,11 @@ class Nightly(Selection):
     def work(self, request: Request) -> Report:
         return run_nightly(request, accept=self.accept)
 
-    def is_finished(self, request: Request, plan: Plan) -> bool:
-        try:
-            last = json.loads((request.out / "report.json").read_bytes())
-        except (OSError, ValueError):
-            return False
-        return bool(last.get("ok")) and last.get("changes") is not None
+    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
+        from pipelines.nightly.run import is_compared
+
+        report.changes, report.nightly = [], True
+        return is_compared(report, store)
 
 
 class Release(Selection):
@@ -173,7 +202,8 @@ class Release(Selection):
     def work(self, request: Request) -> Report:
         return run_release(self.version, request, allow_incomplete=self.allow_incomplete)
 
-    def is_finished(self, request: Request, plan: Plan) -> bool:
-        from pipelines.release.create import is_released
+    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
+        from pipelines.release.create import released
 
-        return is_released(self.version, plan, request.out)
+        report.release = released(self.version, plan, report.out)
+        return report.release is not None

@@ -1,4 +1,4 @@
-"""Build the whole matrix past any failure, and compare it with the last good run."""
+"""Build the whole matrix past any failure, and compare it with the accepted figures."""
 
 import argparse
 import os

@@ -57,16 +57,16 @@ class TargetSettings(BundleOptions, BuilderOptions, Transport, GraphOptions, Pla
 
 
 class Thresholds(Settings):
-    """How much worse than its last good run a build may get before `enginery nightly` fails."""
+    """How much worse than its accepted figures a build may get before `enginery nightly` fails."""
 
     accuracy_drop: NonNegativeFloat = 0.01
     """Of top-1, agreement or matched detections, as a share of all samples."""
     sqnr_drop: NonNegativeFloat = 3.0
     """In dB."""
     latency_increase: NonNegativeFloat = 0.15
-    """Of the median, as a share of the last good one."""
+    """Of the median, as a share of the accepted one."""
     size_increase: NonNegativeFloat = 0.1
-    """Of the engine file, as a share of the last good one."""
+    """Of the engine file, as a share of the accepted one."""
 
 
 class Config(Settings):

@@ -23,6 +23,7 @@ from converters.errors import EngineryError, TransientError
 from converters.isolation import crash_fix, ending
 from pipelines.errors import explained
 from pipelines.execution.job import Job
+from pipelines.execution.lifetime import guarding
 from pipelines.execution.stages import run_stage
 from pipelines.plan.steps import KINDS
 
@@ -36,23 +37,30 @@ def run_in_child(job: Job, timeout: float, on_progress: Callable[[str], None]) -
     child = _CONTEXT.Process(target=_main, args=(job, sender))
     child.start()
     sender.close()
-    deadline, activity = time.monotonic() + timeout, ""
     try:
-        while time.monotonic() < deadline:
-            if not wait([receiver, child.sentinel], 1):
-                on_progress(activity)
-                continue
-            kind, value = _receive(receiver, child)
-            if kind == "findings":
-                return dict(value)
-            if kind == "error":
-                error, cause, fix, findings = value
-                raise error(cause, fix, findings)
-            on_progress(activity := value)
-        raise EngineryError(f"It was stopped after {timeout:.0f} s.", "Raise the model's `timeout`.")
+        with guarding(child.pid):
+            return _await(receiver, child, timeout, on_progress)
     finally:
         _end(child)
         receiver.close()
+
+
+def _await(
+    receiver: Connection, child: BaseProcess, timeout: float, on_progress: Callable[[str], None]
+) -> dict[str, Any]:
+    deadline, activity = time.monotonic() + timeout, ""
+    while time.monotonic() < deadline:
+        if not wait([receiver, child.sentinel], 1):
+            on_progress(activity)
+            continue
+        kind, value = _receive(receiver, child)
+        if kind == "findings":
+            return dict(value)
+        if kind == "error":
+            error, cause, fix, findings = value
+            raise error(cause, fix, findings)
+        on_progress(activity := value)
+    raise EngineryError(f"It was stopped after {timeout:.0f} s.", "Raise the model's `timeout`.")
 
 
 def _receive(receiver: Connection, child: BaseProcess) -> tuple[str, Any]:
@@ -78,7 +86,6 @@ def _end(child: BaseProcess) -> None:
 def _main(job: Job, sender: Connection) -> None:
     os.setsid()
     gc.freeze()  # or each collection would copy all the pages that we share with the scheduler
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     _write_to_log(job)
     if not KINDS[job.kind].on_device:  # ssh's control sockets need a short path
         (job.scratch / "tmp").mkdir()
@@ -95,13 +102,6 @@ def _main(job: Job, sender: Connection) -> None:
         message = ("error", (kind, error.cause, error.fix, findings))
     sender.send(message)
     os._exit(0)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    wait([parent.sentinel])
-    os.killpg(0, signal.SIGKILL)
 
 
 def _write_to_log(job: Job) -> None:

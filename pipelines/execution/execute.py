@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -82,7 +83,7 @@ def _attempt(step: Step, store: Store) -> None:
         done = Done(key, result, outputs, seconds, reused, os.urandom(8).hex(), awaited)
         store.write(f"recipes/{step.key}", done.record())
 
-    with store.backend.lock(key):
+    with _turn(key, step, store):
         if ledger.done(step):
             return  # another run got there first
         with store.pause_gc():
@@ -98,6 +99,13 @@ def _attempt(step: Step, store: Store) -> None:
                 record(
                     store.publish(key, job.out, findings), findings["measurements"]["seconds"], reused=False
                 )
+
+
+def _turn(lock: str, step: Step, store: Store) -> contextlib.AbstractContextManager[None]:
+    if store.backend.locked(lock):
+        what = "its device" if lock.startswith("device") else "the same work"
+        print(f"  {step.label}: {step.task} waits for another process, which has {what}.", file=sys.stderr)
+    return store.backend.lock(lock)
 
 
 def _run(step: Step, job: Job, store: Store) -> dict[str, Any]:
@@ -120,7 +128,7 @@ def _run(step: Step, job: Job, store: Store) -> dict[str, Any]:
 def _on_device(step: Step, job: Job, store: Store) -> Iterator[None]:
     """One build at a time on a device, with its timing cache, which is kept even if the build fails."""
     device = device_of(step)
-    with store.backend.lock(f"device-{digest_of(device)}") if device else contextlib.nullcontext():
+    with _turn(f"device-{digest_of(device)}", step, store) if device else contextlib.nullcontext():
         if step.kind != "engine":
             yield
             return

@@ -8,6 +8,7 @@ import luigi
 
 from pipelines.errors import explained
 from pipelines.execution.execute import device_of, execute
+from pipelines.execution.lifetime import die_with_parent
 from pipelines.hashing import digest_of
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import KINDS, Step
@@ -68,6 +69,7 @@ class StepTask(luigi.Task):
 
     def run(self) -> None:
         step, ledger, _ = _known[self.key]
+        die_with_parent()
         if multiprocessing.parent_process():
             gc.freeze()  # or each collection in this fork would copy all the scheduler's pages
         execute(step, ledger.store)

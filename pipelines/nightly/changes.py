@@ -8,6 +8,9 @@ from pipelines.report.report import Change
 from pipelines.report.terminal import size_text
 
 _SHARES = {"top1": "top-1", "agreement": "agreement with FP32", "matched_detections": "matched detections"}
+_OF_ENGINE = {"latency_ms": ("latency", "latency"), "engine_bytes": ("size", "engine size")}
+_KINDS = {figure: ("accuracy", name) for figure, name in (_SHARES | {"sqnr_db": "SQNR"}).items()} | _OF_ENGINE
+"""The kind of change and the name, for each figure that is compared."""
 
 
 class Past(NamedTuple):
@@ -15,9 +18,12 @@ class Past(NamedTuple):
     """Whether it failed on the night before."""
     good: dict[str, float]
     """The figures of its last night with neither a failure nor a regression."""
+    accepted: dict[str, float] | None = None
+    """Each figure as it first was, or as it was last accepted. Where a history has none, `good` stands in."""
 
 
 def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
+    """The accepted figures catch a slow slide, and the last good night's a fall after a gain."""
     name = outcome.build.name
     if outcome.error:
         if past is None or not past.failed:
@@ -27,14 +33,36 @@ def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
         return
     if past.failed:
         yield Change(name, "fixed", "fixed", False)
-    limits, now = outcome.build.config.thresholds, outcome.figures
-    for figure, before in past.good.items():
-        if (
-            figure in now
-            and now[figure] != before
-            and (found := _compare(figure, before, now[figure], limits))
+    limits, now, accepted = (
+        outcome.build.config.thresholds,
+        outcome.figures,
+        past.good | (past.accepted or {}),
+    )
+    for figure in filter(past.good.__contains__, _KINDS):
+        if figure not in now:
+            kind, words = _KINDS[figure]
+            awaited = outcome.status == "kit" and figure in _OF_ENGINE
+            yield Change(name, kind, f"{words} is no longer measured", not awaited)
+            continue
+        slide = _compare(figure, accepted[figure], now[figure], limits)
+        if slide and slide[2]:
+            yield Change(name, *slide)
+        elif now[figure] != past.good[figure] and (
+            step := _compare(figure, past.good[figure], now[figure], limits)
         ):
-            yield Change(name, *found)
+            yield Change(name, *step)
+
+
+def moved_on(past: Past | None, outcome: Outcome, accept: bool, regressed: bool) -> Past:
+    """What the next night is compared with. A regression stays one until it is mended or accepted."""
+    good, now = past.good if past else {}, outcome.figures
+    accepted = good | ((past and past.accepted) or {})
+    if outcome.error or regressed:
+        return Past(bool(outcome.error), good, accepted)
+    if accept:
+        awaited = [figure for figure in _OF_ENGINE if outcome.status == "kit" and figure in good]
+        return Past(False, {f: good[f] for f in awaited} | now, {f: accepted[f] for f in awaited} | now)
+    return Past(False, good | now, now | accepted)
 
 
 def _compare(figure: str, before: float, now: float, limits: dict[str, Any]) -> tuple[str, str, bool] | None:

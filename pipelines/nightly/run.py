@@ -1,14 +1,11 @@
-"""A nightly run: a build, its comparison with the history in the store, and summaries for CI."""
+"""A nightly run: a build, and its comparison with the history in the store."""
 
 from collections import defaultdict
 from functools import partial
 
 from pipelines import session
-from pipelines.atomic import write_bytes
-from pipelines.errors import explained
 from pipelines.hashing import digest_of
-from pipelines.nightly.changes import Past, changes_of
-from pipelines.nightly.summaries import junit_xml, markdown
+from pipelines.nightly.changes import Past, changes_of, moved_on
 from pipelines.plan.steps import Plan
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
@@ -17,35 +14,45 @@ from pipelines.store.store import Store
 
 
 def nightly(request: Request, accept: bool) -> Report:
-    report = session.run(request, partial(_compare, accept))
-    try:
-        write_bytes(report.out / "junit.xml", junit_xml(report))
-        write_bytes(report.out / "summary.md", markdown(report).encode(errors="backslashreplace"))
-    except OSError as error:
-        report.error = report.error or str(explained(error))
-    return report
+    return session.run(request, partial(_compare, accept), nightly=True)
+
+
+def is_compared(report: Report, store: Store) -> bool:
+    """Whether the history knows every build, as it is now, from a good night."""
+    for name, outcomes in _by_record(report).items():
+        history = _history(name, store)
+        for outcome in outcomes:
+            past = history.get(outcome.build.name)
+            if past is None or past.failed or any(c.regression for c in changes_of(outcome, past)):
+                return False
+            if moved_on(past, outcome, accept=False, regressed=False).good != past.good:
+                return False
+    return True
+
+
+def _by_record(report: Report) -> dict[str, list[Outcome]]:
+    by_record = defaultdict(list)
+    for outcome in report.builds:
+        by_record[f"nightly/{digest_of([outcome.build.config.scope, outcome.model])}"].append(outcome)
+    return by_record
+
+
+def _history(record: str, store: Store) -> dict[str, Past]:
+    return {build: Past(**past) for build, past in (store.read(record) or {}).items()}
 
 
 def _compare(accept: bool, report: Report, plan: Plan, store: Store) -> None:
-    """A regression does not become the figure to compare with, so it is reported every night until
-    accepted.
-    """
-    by_record: dict[str, list[Outcome]] = defaultdict(list)
-    for outcome in report.builds:
-        by_record[f"nightly/{digest_of([outcome.build.config.scope, outcome.model])}"].append(outcome)
     report.changes = []
-    for name, outcomes in by_record.items():
-        before = {build: Past(**past) for build, past in (store.read(name) or {}).items()}
+    for name, outcomes in _by_record(report).items():
+        before = _history(name, store)
         after = dict(before)
         for outcome in outcomes:
             past = before.get(outcome.build.name)
             changes = list(changes_of(outcome, past))
             if accept and not outcome.error:
                 changes = [change._replace(regression=False) for change in changes]
-            good = past.good if past else {}
-            if not outcome.error and not any(change.regression for change in changes):
-                good = good | outcome.figures
-            after[outcome.build.name] = Past(bool(outcome.error), good)
+            regressed = any(change.regression for change in changes)
+            after[outcome.build.name] = moved_on(past, outcome, accept, regressed)
             report.changes += changes
         if after != before:
             store.write(name, {build: past._asdict() for build, past in after.items()})

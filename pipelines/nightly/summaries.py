@@ -58,7 +58,7 @@ def markdown(report: Report) -> str:
                 "",
             ]  # indented text cannot close its block
     if report.changes:
-        lines += ["## Since the last good run", ""]
+        lines += ["## Changes", ""]
         lines += [
             f"- {'**Regression** ' * c.regression}{_plain(c.build)}: {c.text}" for c in report.changes
         ] + [""]

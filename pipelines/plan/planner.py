@@ -63,7 +63,8 @@ def make_plan(request: Request, memo: Memo) -> Plan:
             f"Add it to the model's `precision` or `targets`, or choose among: {names}.",
         )
     project = "+".join(dict.fromkeys(config["name"] for config in configs.values()))
-    return Plan(project, builds, "\n".join(map(str, errors)) or None)
+    every = frozenset(f"{name}/{build['target']}-{build['precision']}" for _, name, build in listed)
+    return Plan(project, builds, "\n".join(map(str, errors)) or None, every)
 
 
 def _known(option: str, asked: tuple[str, ...], valid: list[str]) -> None:

@@ -135,6 +135,8 @@ class Plan:
     builds: list[Build]
     error: str | None = None
     """What is wrong with those configs that were left out. The others are still built."""
+    listed: frozenset[str] = frozenset()
+    """The names of all the selected models' builds, whether or not they are selected themselves."""
 
     def steps(self, until: str = TASKS[-1]) -> list[Step]:
         """Each step once, after all that it depends on."""

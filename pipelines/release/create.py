@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from converters.errors import EngineryError
 from pipelines import session
@@ -14,9 +15,10 @@ from pipelines.plan.steps import Plan
 from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
 from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep
-from pipelines.report.layout import holding
 from pipelines.report.manifest import build_files, manifest, model_files
+from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
+from pipelines.report.publish import publish_final
 from pipelines.report.report import Report
 from pipelines.request import Request
 from pipelines.store.store import Store
@@ -26,18 +28,23 @@ from pipelines.version import VERSION
 def release(request: Request, version: str, allow_incomplete: bool) -> Report:
     if not re.fullmatch(NAME, version):
         error = EngineryError(f"{version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
-        session.write_reports(report := Report(request.out, error=str(error)), None)
+        publish_final(report := Report(request.out, error=str(error), task=request.task), None)
         return report
     return session.run(request, partial(_release, version, allow_incomplete))
 
 
-def is_released(version: str, plan: Plan, out: Path) -> bool:
-    """Whether out/ has this version, made of what the plan is made of."""
+def released(version: str, plan: Plan, out: Path) -> dict[str, Any] | None:
+    """The report's `release`, if out/ has this version, made of what the plan is made of."""
     try:
         lock, _ = verify_archive(_destination(version, plan, out))
     except (EngineryError, OSError):
-        return False
-    return not any(change for build in plan.builds for change in lock.drift(build))
+        return None
+    drifted = any(change for build in plan.builds for change in lock.drift(build))
+    return None if drifted else _summary(lock, _destination(version, plan, out))
+
+
+def _summary(lock: Lock, archive: Path) -> dict[str, Any]:
+    return {"archive": str(archive), "never_ran": lock.never_ran, "left_out": list(lock.left_out)}
 
 
 def _project(plan: Plan) -> str:
@@ -83,11 +90,7 @@ def _release(version: str, allow_incomplete: bool, report: Report, plan: Plan, s
             with (scratch / destination.name).open("rb") as source, replacing(destination) as copy:
                 copy_and_digest(source, copy)
         _describe(destination, (scratch / "files" / locks.NAME).read_bytes())
-    report.release = {
-        "archive": str(destination),
-        "never_ran": lock.never_ran,
-        "left_out": list(lock.left_out),
-    }
+    report.release = _summary(lock, destination)
 
 
 def gather(outcomes: list[Outcome], store: Store, folder: Path) -> Lock:

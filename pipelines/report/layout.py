@@ -1,55 +1,111 @@
-"""Makes out/ show what the store holds for this run. Files that a user put there are left alone."""
+"""Makes out/ show what the store holds for this run, and takes out the builds that it has outdated."""
 
-import contextlib
-import fcntl
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from pipelines.atomic import PARTIAL, write_bytes, write_json
+from converters.errors import EngineryError
+from pipelines.atomic import json_bytes
 from pipelines.hashing import digest_of
+from pipelines.plan.steps import Build, Plan
 from pipelines.report.manifest import build_files, manifest, measurements, model_files
+from pipelines.report.out_folder import Content, OutFolder, opened
 from pipelines.report.outcome import Outcome
 from pipelines.store.memo import Memo, stamp
-from pipelines.store.records import File
 from pipelines.store.store import Store
 from pipelines.version import VERSION
 
 LOG = "error.log"
 
 _GRAPHS = ("exported.onnx", "exported.onnx.data", "clean.onnx", "clean.onnx.data")
-_PRODUCTS = ("model.engine", "model.onnx", "model.onnx.data", "calibration.cache", LOG)
-_DESCRIPTIONS = ("manifest.json", "measurements.json")
 
 
-@contextlib.contextmanager
-def holding(out: Path) -> Iterator[None]:
-    """Two runs into one folder take turns, so that it never shows half of each."""
-    out.mkdir(parents=True, exist_ok=True)
-    folder = os.open(out, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        _remove_partial(Path(out).glob(f".*{PARTIAL}"))
-        yield
-    finally:
-        os.close(folder)
+def refuse_obstacles(plan: Plan, out: Path, store: Store) -> None:
+    """Raises if the run would write over something of the user's, or over a file that it reads."""
+    with opened(out, store) as folder:
+        recorded = {build.partition("/")[0] for build in folder.configs}
+        for model in {build.model for build in plan.builds} - recorded:
+            folder.recognise_builds(model, _GRAPHS)
+        names = dict.fromkeys(name for build in plan.builds for name in _names_of(build))
+        _refuse_inputs(plan, folder, {*names, *folder.files})
+        if foreign := [name for name in names if folder.is_foreign(name)]:
+            raise folder.refusal(foreign)
+        for name in (name for build in plan.builds for name in (build.model, build.name)):
+            if os.path.lexists(path := f"{folder.path}/{name}") and not os.path.isdir(path):
+                raise folder.refusal([name])
+        folder.update({})
 
 
-def lay_out(outcomes: list[Outcome], out: Path, store: Store) -> None:
-    for model, outcome in {outcome.model: outcome for outcome in outcomes}.items():
-        _place(os.path.join(out.absolute(), model), model_files(outcome), _GRAPHS, store)
-    for outcome in outcomes:
-        folder = os.path.abspath(outcome.folder)
-        unless_current(
-            store.memo, folder, version_of(outcome), partial(_lay_out_build, outcome, folder, store)
-        )
+def _names_of(build: Build) -> Iterator[str]:
+    """The files and folders that a build may write."""
+    names = ["model.onnx", "model.onnx.data", "manifest.json", "measurements.json", LOG]
+    names += ["calibration.cache"] * (build.precision == "int8")
+    names += ["model.engine", "kit/"] if "kit" in build.steps else ["nvdla/"]
+    if "bundle" in build.steps:
+        names += [f"{server}/" for server in build.steps["bundle"].portable["target"]["bundles"]]
+    yield from (f"{build.model}/{name}" for name in _GRAPHS)
+    yield from (f"{build.name}/{name}" for name in names)
+
+
+def _refuse_inputs(plan: Plan, folder: OutFolder, written: set[str]) -> None:
+    """A model's folder may hold its source, but not under the name of one of its products."""
+    read = {
+        (build.model, path)
+        for build in plan.builds
+        for step in build.steps.values()
+        for setting, found in step.inputs.items()
+        if not setting.endswith(".data")
+        for path in found.paths
+    }
+    for model, path in sorted(read):
+        name = os.path.relpath(os.path.realpath(path), os.path.realpath(f"{folder.path}/{model}"))
+        if f"{model}/{name}" in written:
+            raise EngineryError(
+                f"{model} is built from {path}, and the run would write over that file.",
+                "Move it out of that folder and name the new place in the config, or give another --out.",
+            )
+
+
+def lay_out(outcomes: list[Outcome], plan: Plan, out: Path, store: Store) -> list[str]:
+    """Returns what the user should be told of it."""
+    with opened(out, store) as folder:
+        written = _by_folder(folder)
+        wanted: dict[str, Content] = {}
+        outdated: list[str] = []
+        for model, outcome in {outcome.model: outcome for outcome in outcomes}.items():
+            wanted |= {f"{model}/{name}": file for name, file in model_files(outcome).items()}
+            outdated += written[model]
+        changed = [o for o in outcomes if o.build.name not in written or not is_laid_out(o, store.memo)]
+        gone = _outdated_builds(plan, folder)
+        for build in (*gone, *(outcome.build.name for outcome in changed)):
+            outdated += sorted(written[build], key=lambda name: not name.endswith("/manifest.json"))
+        files = {outcome: _files_of(outcome, store) for outcome in changed}
+        for outcome in changed:
+            wanted |= {f"{outcome.build.name}/{name}": content for name, content in files[outcome].items()}
+        lost = [name for name in outdated if name.endswith("/model.engine") and name not in wanted]
+        folder.configs = {build: path for build, path in folder.configs.items() if build not in gone}
+        folder.configs |= {o.build.name: _config_of(o.build, folder) for o in outcomes}
+        folder.update(wanted, outdated)
+    for outcome in changed:
+        path = os.path.abspath(outcome.folder)
+        stamps = {name: stamp(f"{path}/{name}") for name in files[outcome]}
+        store.memo.put(f"build:{path}", version_of(outcome), json.dumps(stamps))
+    notes = [f"You had edited a file of Enginery's. Your copy is now {path}." for path in folder.set_aside]
+    if builds := ", ".join(dict.fromkeys([*gone, *map(os.path.dirname, lost)])):
+        notes.append(f"Outdated files were taken out of {builds}. The store still has them.")
+    return notes
 
 
 def is_laid_out(outcome: Outcome, memo: Memo) -> bool:
-    return _current(memo, os.path.abspath(outcome.folder), version_of(outcome))
+    path = os.path.abspath(outcome.folder)
+    stamps = memo.get(f"build:{path}", version_of(outcome))
+    return stamps is not None and all(stamp(f"{path}/{n}") == then for n, then in json.loads(stamps).items())
+
+
+def has_outdated_builds(plan: Plan, out: Path) -> bool:
+    return bool(_outdated_builds(plan, OutFolder(out, None)))
 
 
 def version_of(outcome: Outcome) -> str:
@@ -58,71 +114,39 @@ def version_of(outcome: Outcome) -> str:
     return digest_of([VERSION, steps, made, outcome.warnings, outcome.failed and outcome.failed[1]])
 
 
-def unless_current(memo: Memo, name: str, version: str, write: Callable[[], Iterable[str]]) -> None:
-    """Calls `write`, which returns the paths that it saw to, unless they are as it left them for
-    this version.
-    """
-    if not _current(memo, name, version):
-        memo.put(f"out:{name}", version, json.dumps({path: stamp(path) for path in write()}))
+def _by_folder(folder: OutFolder) -> dict[str, list[str]]:
+    """The recorded files of each model, and of each build."""
+    names = defaultdict(list)
+    for name in folder.files:
+        names["/".join(name.split("/")[:-1][:2])].append(name)
+    return names
 
 
-def _current(memo: Memo, name: str, version: str) -> bool:
-    stamps = memo.get(f"out:{name}", version)
-    return stamps is not None and all(stamp(path) == then for path, then in json.loads(stamps).items())
+def _config_of(build: Build, folder: OutFolder) -> str:
+    return os.path.relpath(build.config.path, folder.path)
 
 
-def _lay_out_build(outcome: Outcome, folder: str, store: Store) -> list[str]:
-    """The old manifest goes before any file changes and the new one comes last, so neither is ever wrong."""
-    files = build_files(outcome)
-    outcome.lost_engine = "model.engine" not in files and os.path.exists(f"{folder}/model.engine")
-    ours = [*_PRODUCTS, *_listed_before(folder)]
-    _remove_partial(Path(folder).rglob(f".*{PARTIAL}"))
-    _place(folder, files, [*ours, *_DESCRIPTIONS], store)
+def _outdated_builds(plan: Plan, folder: OutFolder) -> list[str]:
+    """The other builds of the run's models that their config has dropped, or that have other weights."""
+    selected, models = {b.name for b in plan.builds}, {b.model: b for b in plan.builds}
+    outdated = []
+    for name, config in folder.configs.items():
+        if name in selected or not (build := models.get(name.partition("/")[0])):
+            continue
+        dropped = name not in plan.listed and config == _config_of(build, folder)
+        then = folder.manifest(name).get("inputs", {})
+        now = build.steps["export"].inputs
+        if dropped or any(then[key]["sha256"] != now[key].digest for key in then.keys() & now.keys()):
+            outdated.append(name)
+    return outdated
+
+
+def _files_of(outcome: Outcome, store: Store) -> dict[str, Content]:
+    """The manifest is last, so that it never stands beside files that it does not describe."""
+    files: dict[str, Content] = dict(build_files(outcome))
     if outcome.failed:
         log = store.backend.read(f"logs/{outcome.failed[0].key}.log") or b""
-        write_bytes(f"{folder}/{LOG}", log + f"\n{outcome.error}\n".encode(errors="backslashreplace"))
-    write_json(f"{folder}/measurements.json", measurements(outcome))
-    write_json(f"{folder}/manifest.json", manifest(outcome, store))
-    return [f"{folder}/{name}" for name in {*files, *_PRODUCTS, *_DESCRIPTIONS}]
-
-
-def _listed_before(folder: str) -> list[str]:
-    try:
-        names = list(json.loads(Path(folder, "manifest.json").read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        engines = [*Path(folder).glob("deepstream/*.engine"), *Path(folder).glob("triton/*/*/model.plan")]
-        return [str(path.relative_to(folder)) for path in engines]
-    inside = Path(folder).resolve()
-    return [
-        name
-        for name in names
-        if isinstance(name, str) and Path(folder, name).parent.resolve().is_relative_to(inside)
-    ]
-
-
-def _place(folder: str, files: dict[str, File], ours: Iterable[str], store: Store) -> None:
-    """Removes what is outdated among `ours`, then copies in what is missing."""
-    missing = {
-        name: file for name, file in files.items() if not store.memo.has(f"{folder}/{name}", file.sha256)
-    }
-    for name in ours:
-        if name in missing or name not in files:
-            _remove(folder, name)
-    if missing:
-        _remove_partial(Path(folder).glob(f".*{PARTIAL}"))
-    for name, file in missing.items():
-        store.copy_out(file, f"{folder}/{name}")
-        store.memo.wrote(f"{folder}/{name}", file.sha256)
-
-
-def _remove(folder: str, name: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(f"{folder}/{name}")
-        while name := os.path.dirname(name):
-            os.rmdir(f"{folder}/{name}")
-
-
-def _remove_partial(paths: Iterable[Path]) -> None:
-    """What a killed run was writing."""
-    for path in list(paths):
-        path.unlink(missing_ok=True)
+        files[LOG] = log + f"\n{outcome.error}\n".encode(errors="backslashreplace")
+    files["measurements.json"] = json_bytes(measurements(outcome))
+    files["manifest.json"] = json_bytes(manifest(outcome, store))
+    return files

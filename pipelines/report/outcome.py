@@ -39,8 +39,6 @@ class Outcome:
     done: dict[str, Done] = field(repr=False)
     """By kind of step."""
     failed: tuple[Step, Failure] | None = field(repr=False)
-    lost_engine: bool = field(default=False, repr=False)
-    """Whether this run took an outdated engine out of the folder, and had no new one for it."""
 
     @property
     def engine(self) -> Path | None:

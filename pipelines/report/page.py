@@ -4,11 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from pipelines.atomic import replacing
 from pipelines.hashing import digest_of
-from pipelines.report.layout import unless_current, version_of
+from pipelines.report.layout import version_of
 from pipelines.report.outcome import Outcome
-from pipelines.report.report import Report
+from pipelines.report.report import UNFINISHED, Report
 from pipelines.report.terminal import accuracy_text, device_text, result_word, size_text
 from pipelines.store.memo import Memo, stamp
 from pipelines.version import VERSION
@@ -16,26 +15,26 @@ from pipelines.version import VERSION
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def write_page(report: Report, memo: Memo | None) -> None:
-    path = str(report.out.absolute() / "report.html")
+UNFINISHED_PAGE = f"""<!doctype html>
+<meta charset="utf-8">
+<title>Not finished</title>
+<h1>{UNFINISHED}</h1>
+<p class="soft">
+Enginery {VERSION}
+</p>
+"""
 
-    def write() -> list[str]:
-        with replacing(path) as file:
-            for part in _template().generate(_context(report)):
-                file.write(part.encode(errors="backslashreplace"))
-        return [path]
+
+def page(report: Report, memo: Memo | None) -> str:
+    def render() -> str:
+        return str(_template().render(_context(report)))
 
     if memo is None:
-        write()
-        return
-    shown = [
-        report.project,
-        report.error,
-        report.changes,
-        report.release,
-        [(version_of(o), o.stages) for o in report.builds],
-    ]
-    unless_current(memo, path, digest_of([shown, sorted(map(stamp, _TEMPLATES.iterdir()))]), write)
+        return render()
+    builds = [(version_of(outcome), outcome.stages) for outcome in report.builds]
+    shown = [report.project, report.error, report.changes, report.release, builds]
+    code = sorted(map(stamp, [*_TEMPLATES.iterdir(), *_TEMPLATES.parent.glob("*.py")]))
+    return memo.remember(f"page:{report.out.absolute()}", digest_of([shown, code]), render)
 
 
 def _template() -> Any:

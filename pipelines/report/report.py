@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipelines.atomic import write_json
 from pipelines.report.outcome import Outcome
 from pipelines.version import VERSION
 
 FORMAT = 1
+
+UNFINISHED = "The run has not finished: it is still going, or it was killed."
 
 
 class Change(NamedTuple):
@@ -32,6 +33,11 @@ class Report:
     """For a nightly run, how it differs from the ones before it."""
     release: dict[str, Any] | None = None
     """For a release: its `archive`, the engines that `never_ran` on a device, and the builds `left_out`."""
+    notes: list[str] = field(default_factory=list)
+    """What the run took out of out/, or moved aside there."""
+    nightly: bool = False
+    task: str = ""
+    """The Luigi task whose part of a larger run this is."""
 
     @property
     def regressions(self) -> list[Change]:
@@ -55,6 +61,3 @@ class Report:
             "changes": changes,
             "release": self.release,
         }
-
-    def write(self) -> None:
-        write_json(self.out / "report.json", self.summary())

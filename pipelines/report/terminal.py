@@ -63,7 +63,7 @@ def result_word(outcome: Outcome) -> str:
 
 def show(report: Report) -> None:
     lines = _table(report.builds) if report.builds else []
-    lines += _notes(report.builds)
+    lines += _notes(report.builds) + report.notes
     for change in report.changes or ():
         lines.append(f"{'Regression' if change.regression else 'Change'}: {change.build}: {change.text}")
     if release := report.release:
@@ -126,8 +126,6 @@ def _notes(outcomes: list[Outcome]) -> list[str]:
         count = unrun.count(reason)
         engines = "1 engine was" if count == 1 else f"{count} engines were"
         notes.append(f"{engines} built but not run ({reason.rstrip('.')}).")
-    if lost := [outcome.build.name for outcome in outcomes if outcome.lost_engine]:
-        notes.append(f"Outdated engines were taken out of {', '.join(lost)}. The store still has them.")
     if any(outcome.status == "kit" for outcome in outcomes):
         notes.append(
             "A kit has no engine yet. Run it on the board as its README says, then `enginery import` it."

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 import pipelines
+from pipelines.report.out_folder import RECORD
 
 BIN = Path(sys.executable).parent
 
@@ -138,6 +139,6 @@ class Project:
 
     def products(self):
         """Every file in out/ that must repeat from run to run."""
-        changing = ("report.json", "report.html", "measurements.json", "model.engine")
+        changing = ("report.json", "report.html", "measurements.json", "model.engine", RECORD)
         files = (path for path in self.out.rglob("*") if path.is_file() and path.name not in changing)
         return {path.relative_to(self.out).as_posix(): path.read_bytes() for path in files}

@@ -146,3 +146,38 @@ def test_a_users_task_can_depend_on_build_engine(project):
     shutil.rmtree(project.folder / "published")
     project.add(outputs="nothing").run(*command, env=environment)
     assert not published.exists() and project.report()["builds"][0]["status"] == "failed"
+
+
+TWO_BUILDS = """
+import json, luigi, pipelines
+
+class Both(luigi.Task):
+    def requires(self):
+        return [pipelines.BuildEngine(config="enginery.yaml", store="store", model=name) for name in "ab"]
+
+    def run(self):
+        print("Seen:", sorted(build["model"] for build in json.load(open("out/report.json"))["builds"]))
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_task_that_requires_two_builds_gets_one_report_of_both(project, workers):
+    (project.add("a").add("b", seed=1).folder / "both.py").write_text(TWO_BUILDS)
+
+    def run():
+        arguments = ("--module", "both", "Both", "--local-scheduler", "--workers", workers)
+        printed = project.run("luigi", *arguments, env={"PYTHONPATH": "."})[1]
+        builds = {build["model"]: build for build in project.report()["builds"]}
+        return printed, {name: (b["status"], b["stages"][0]["cached"]) for name, b in builds.items()}
+
+    printed, builds = run()
+    assert "Seen: ['a', 'b']" in printed and builds == {"a": ("built", False), "b": ("built", False)}
+    assert project.report()["ok"]
+    (project.folder / "a.onnx").write_bytes(b"no model")
+    assert run()[1] == {"a": ("failed", False), "b": ("built", True)} and not project.report()["ok"]
+
+
+def test_two_tasks_given_to_luigi_build_share_a_report(project):
+    options = {"config": project.add("a").add("b").config, "out": project.out, "store": project.store}
+    assert luigi.build([pipelines.ExportOnnx(model=name, **options) for name in "ab"])
+    assert sorted(build["model"] for build in project.report()["builds"]) == ["a", "b"]

@@ -124,3 +124,39 @@ def test_tasks_claim_their_device_and_memory(project):
     assert not desktop and one == two != other and len(one) == 1
     # A task that wanted more than the machine has would never be scheduled.
     assert task_for(builds[0].steps["export"], Ledger(store), 100).resources == {MEMORY: 100}
+
+
+@pytest.fixture
+def night_with(project, monkeypatch):
+    """Runs a night whose figures are made up, and returns its changes."""
+    project.add()
+
+    def run(accept=False, **figures):
+        monkeypatch.setattr(Outcome, "figures", figures)
+        report = pipelines.run_nightly(project.request(until="ExportOnnx"), accept=accept)
+        return [(change.text, change.regression) for change in report.changes]
+
+    return run
+
+
+def test_a_slow_slide_is_measured_from_the_accepted_figure(night_with):
+    night_with(top1=1.0)
+    assert night_with(top1=0.992) == [("top-1 100.0% → 99.2%", False)]
+    assert night_with(top1=0.992) == []
+    assert night_with(top1=0.984) == [("top-1 100.0% → 98.4%", True)]
+    night_with(top1=0.984, accept=True)
+    assert night_with(top1=0.976) == [("top-1 98.4% → 97.6%", False)]
+
+
+def test_a_fall_after_a_gain_is_a_regression(night_with):
+    night_with(top1=0.7)
+    night_with(top1=0.9)
+    assert night_with(top1=0.71) == [("top-1 90.0% → 71.0%", True)]
+
+
+def test_a_figure_that_disappears_is_a_regression_until_it_is_accepted(night_with):
+    night_with(top1=0.9, sqnr_db=30)
+    for _ in range(2):
+        assert night_with(sqnr_db=30) == [("top-1 is no longer measured", True)]
+    night_with(sqnr_db=30, accept=True)
+    assert night_with(sqnr_db=30) == []

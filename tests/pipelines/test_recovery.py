@@ -156,7 +156,7 @@ def test_sigkill_while_out_is_laid_out_leaves_no_manifest_beside_other_files(twi
         "pipelines.cli.main(sys.argv[1:])"
     )
     assert twin.run("python", "-c", script, "build", *twin.options)[0] == -signal.SIGKILL
-    assert [path.name[0] for path in twin.out.rglob("*") if path.is_file()] == ["."]
+    assert [path.name[0] for path in twin.out.glob("tiny/**/*") if path.is_file()] == ["."]
     assert not ran(assert_right(twin, truth))
 
 
@@ -175,6 +175,24 @@ def test_a_full_disk_is_named_and_the_next_run_goes_on(twin, truth, tmp_path):
         assert twin.report()["ok"] is False
         subprocess.run(["mount", "-o", "remount,size=50m", disk], check=True)
         assert_right(twin, truth)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_out_disk_is_named_and_leaves_no_passed_report(project, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        project.out = disk / "out"
+        project.add().built(until="ExportOnnx")
+        write_model(project.folder / "tiny.onnx", width=2048)
+        error = project.build(until="ExportOnnx").error
+        assert f"No space left on device: {project.out}/tiny/exported.onnx" in error
+        assert project.report()["ok"] is False
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -216,11 +234,17 @@ def test_one_damaged_file_redoes_its_own_stage_alone(project, enginery):
     assert tasks_run(project.built()) == {"CleanOnnx"}
 
 
-def test_edits_in_out_do_not_reach_the_store(twin, truth):
+def test_edits_in_out_are_kept_aside_and_do_not_reach_the_store(twin, truth):
     twin.built()
-    for path in [path for path in twin.out.rglob("*") if path.is_file()]:
-        with path.open("r+b") as file:
-            file.write(b"scribble")
+    edited = [path for path in twin.out.rglob("[!.]*") if path.is_file()]
+    for path in edited:
+        path.write_bytes(b"scribble")
+    report = twin.built()
+    assert len(report.notes) == len(edited) and not ran(report)
+    for path in edited:
+        aside = path.with_name(f"{path.name}.edited")
+        assert aside.read_bytes() == b"scribble"
+        aside.unlink()
     (twin.out / "tiny/clean.onnx").unlink()
     assert not ran(assert_right(twin, truth))
     assert (twin.out / "report.html").read_text().startswith("<!doctype")

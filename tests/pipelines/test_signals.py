@@ -1,0 +1,70 @@
+"""A run that is stopped leaves no process, no traceback and no report that says it passed."""
+
+import os
+import signal
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+import pipelines
+from tests.pipelines.project import wait_for, write_model
+from tests.pipelines.test_recovery import is_gone
+
+# Each export hangs in native code, holding the GIL.
+HANGING = """
+import ctypes, os, luigi, pipelines
+from pathlib import Path
+from pipelines.execution import stages
+
+def hang(job):
+    Path(f"hung-{os.getpid()}").touch()
+    ctypes.PyDLL(None).sleep(600)
+
+stages._STAGES["export"] = hang
+
+class Mine(luigi.WrapperTask):
+    def requires(self):
+        return [pipelines.BuildEngine(config="enginery.yaml", store="store", model=name) for name in "ab"]
+"""
+OPTIONS = ("--config", "enginery.yaml", "--store", "store")
+
+
+@pytest.mark.parametrize(
+    ("task", "number"),
+    [
+        (("Nightly", *OPTIONS), signal.SIGTERM),
+        (("BuildEngine", *OPTIONS), signal.SIGKILL),
+        (("BuildEngine", *OPTIONS), signal.SIGINT),
+        (("Mine", "--local-scheduler"), signal.SIGKILL),
+        (("Mine", "--local-scheduler"), signal.SIGINT),
+    ],
+)
+def test_a_stopped_run(project, task, number):
+    project.add("a").add("b", seed=1)
+    assert pipelines.run_nightly(project.request(until="ExportOnnx")).ok
+    for seed, name in enumerate("ab", 2):
+        write_model(project.folder / f"{name}.onnx", seed)
+    (project.folder / "hanging.py").write_text(HANGING)
+    arguments = ("--module", "hanging", *task, "--workers", 2)
+
+    def as_in_a_terminal():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    run = project.start("luigi", *arguments, env={"PYTHONPATH": "."}, preexec_fn=as_in_a_terminal)
+    try:
+        wait_for(lambda: len(list(project.folder.glob("hung-*"))) == 2 or run.poll() is not None)
+        family = psutil.Process(run.pid).children(recursive=True)
+        (os.killpg if number == signal.SIGINT else os.kill)(run.pid, number)
+        printed, _ = run.communicate(timeout=60)
+    finally:
+        run.kill()
+    wait_for(lambda: all(is_gone(member.pid) for member in family), 20)
+    assert run.returncode == (130 if number == signal.SIGINT else -number) and "Traceback" not in printed
+
+    assert project.report()["ok"] is False
+    assert "passed</title>" not in (project.out / "report.html").read_text()
+    assert "passed" not in (project.out / "summary.md").read_text()
+    assert ElementTree.parse(project.out / "junit.xml").find("testsuite").get("errors") == "1"
+    project.built(until="ExportOnnx")
