@@ -59,8 +59,14 @@ def run_nightly(request: Request | None = None, *, accept: bool = False) -> Repo
     return nightly(request or Request(), accept)
 
 
-def run_release(version: str, request: Request | None = None, *, allow_incomplete: bool = False) -> Report:
+def run_release(
+    version: str,
+    request: Request | None = None,
+    *,
+    allow_incomplete: bool = False,
+    include_samples: bool = False,
+) -> Report:
     """Like `build`, and then writes `<out>/release/`."""
     from pipelines.release.create import release
 
-    return release(request or Request(), version, allow_incomplete)
+    return release(request or Request(), version, allow_incomplete, include_samples)

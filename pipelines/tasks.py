@@ -198,12 +198,18 @@ class Release(Selection):
     allow_incomplete = luigi.BoolParameter(
         description="Release without the builds that failed or are still kits"
     )
+    include_samples = luigi.BoolParameter(description="Release the samples' names, and the samples in kits")
 
     def work(self, request: Request) -> Report:
-        return run_release(self.version, request, allow_incomplete=self.allow_incomplete)
+        return run_release(
+            self.version,
+            request,
+            allow_incomplete=self.allow_incomplete,
+            include_samples=self.include_samples,
+        )
 
     def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
         from pipelines.release.create import released
 
-        report.release = released(self.version, plan, report.out)
+        report.release = released(self.version, plan, report.out, self.include_samples)
         return report.release is not None

@@ -1,5 +1,6 @@
 """Takes an ONNX file as it is, but for the inputs and outputs that the config asks for."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from converters.sources import external_data
 from converters.tensorflow.ssd.from_onnx.export import export_ssd, may_be_ssd, repaired_ends
 from converters.tensorflow.ssd.seam import Mismatch
 
+_FOLDERS = re.compile(r"""(?<![^\s'"=])(?:[A-Za-z]:)?[/\\][^\s'"]+[/\\]""")
 _RANDOM = {
     "RandomNormal",
     "RandomNormalLike",
@@ -34,6 +36,7 @@ _RANDOM = {
 
 def export(settings: ExportSettings, out: Path) -> Findings:
     model = read_model(settings.source.file)
+    _drop_paths(model)
     findings = Findings(facts={"opset": model.opset_imports.get(""), "producer": model.producer_name or ""})
     if not (settings.source.repair_ssd and may_be_ssd(model)):
         return _as_it_is(model, settings, findings, out)
@@ -47,6 +50,13 @@ def export(settings: ExportSettings, out: Path) -> Findings:
         return _as_it_is(model, settings, findings, out)
     except EngineryError as error:
         raise EngineryError(f"{error.cause} {declined}", error.fix, error.findings) from error
+
+
+def _drop_paths(model: ir.Model) -> None:
+    """Exporters attach stack traces and data sets' paths, which a release would pass on."""
+    common.ClearMetadataAndDocStringPass()(model)
+    model.doc_string = model.doc_string and _FOLDERS.sub("", model.doc_string)
+    model.metadata_props.update({key: _FOLDERS.sub("", text) for key, text in model.metadata_props.items()})
 
 
 def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out: Path) -> Findings:

@@ -12,6 +12,8 @@ from converters.runtime import Arrays
 from converters.samples.axes import fixed_batch, is_batched
 from converters.samples.dataset import Sample, fitted, open_samples
 
+_SAMPLES_FOR_RANGE = 4
+
 
 def recorded_inputs(interface: Interface, data: Path | None, at_least: int = 1) -> list[Arrays]:
     """Feeds at the smallest and at the largest shapes: from the data if there is any, else generated.
@@ -30,6 +32,25 @@ def recorded_inputs(interface: Interface, data: Path | None, at_least: int = 1) 
             rows = [sample.read() for sample in islice(supply, count)]
             feeds.append({spec.name: _filled(spec, rows, interface, size) for spec in interface.inputs})
     return feeds
+
+
+def with_ranges_of(data: Path, interface: Interface) -> Interface:
+    """Gives each float input that states no scale about the range of the data, for generated values.
+
+    Far outside it, a sound engine would clip or overflow. Two digits of each end give no sample away.
+    """
+    feeds = recorded_inputs(interface, data, at_least=_SAMPLES_FOR_RANGE)
+
+    def ranged(spec: Input) -> Input:
+        if spec.range or spec.preprocess or np.dtype(spec.dtype).kind != "f":
+            return spec
+        values = np.concatenate([feed[spec.name].ravel() for feed in feeds]).astype(np.float32)
+        # Generated values are spread evenly, but for a picture's, which crowd in the middle.
+        ends = np.percentile(values, (0, 100) if spec.layout else (5, 95))
+        ends = ends if ends[0] < ends[1] else np.percentile(values, (0, 100))
+        return spec.model_copy(update={"range": tuple(float(f"{end:.2g}") for end in ends)})
+
+    return interface.model_copy(update={"inputs": tuple(map(ranged, interface.inputs))})
 
 
 def _filled(spec: Input, rows: list[Arrays], interface: Interface, size: Size) -> np.ndarray:

@@ -1,4 +1,5 @@
-# Copy to .github/workflows/. requirements.txt names Enginery, as a wheel or a git URL.
+# Copy to .github/workflows/. Enginery is on no package index, so requirements.txt names a wheel or a repository:
+#   enginery[torch] @ git+https://YOUR_HOST/enginery.git@COMMIT
 name: Engines
 on:
   schedule:
@@ -31,6 +32,7 @@ jobs:
         with:
           path: .store
           key: enginery-${{ github.run_id }}
+      # Each kit in out/ holds a few of your samples. To publish engines, use `enginery release`.
       - if: always()
         uses: actions/upload-artifact@v4
         with: {name: engines, path: out}

@@ -16,7 +16,7 @@ from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Build, Plan
 from pipelines.request import Request
 from pipelines.store.store import Store
-from targets.build import read_finished_kit
+from targets.build import judge, read_finished_kit
 from targets.kit import identity
 from targets.kit.script import files
 from targets.kit.script.failure import Failure
@@ -85,6 +85,10 @@ def _publish(kit: Path, build: Build, ledger: Ledger) -> None:
     with store.backend.lock(key), store.scratch() as scratch:
         findings = read_finished_kit(kit, scratch)
         findings.measurements["checked_with"] = identity.check_identity(kit)
+        if findings.measurements["checked_with"] != ours.result.findings["facts"]["check_identity"]:
+            judge(
+                scratch / files.CHECK_RECORD
+            )  # no later step reads a verdict on other inputs, as a release's
         if (cache := kit / files.RESULT / files.TIMING_CACHE).is_file():
             (scratch / TIMING_CACHE).write_bytes(cache.read_bytes())
             store.keep_timing_cache(timing_cache_name(step), cache.read_bytes())

@@ -11,7 +11,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     text = "release even so: failed builds are left out, and kits go in as kits"
     parser.add_argument("--allow-incomplete", action="store_true", help=text)
+    text = "put the samples' names in the lock, and leave the samples that a kit records in it"
+    parser.add_argument("--include-samples", action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
-    return finish(run_release(args.version, request_of(args), allow_incomplete=args.allow_incomplete))
+    return finish(
+        run_release(
+            args.version,
+            request_of(args),
+            allow_incomplete=args.allow_incomplete,
+            include_samples=args.include_samples,
+        )
+    )

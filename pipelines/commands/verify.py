@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"{archive}: all {len(lock.files)} files match the lock{also}.")
     if unrun := lock.never_ran:
         print(f"Never ran on a device: {', '.join(unrun)}")
+    if lock.includes_samples:
+        print("It holds the names of the samples, and any kit in it holds some of the samples themselves.")
     if not args.rebuild:
         return 0
     from pipelines.release.rebuild import DIFFERENT, rebuild

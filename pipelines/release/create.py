@@ -11,11 +11,12 @@ from pipelines.atomic import json_bytes, replacing, write_bytes
 from pipelines.execution.stages import TIMING_CACHE
 from pipelines.hashing import copy_and_digest, digest_of, digest_of_file
 from pipelines.names import NAME, NAME_RULE
-from pipelines.plan.steps import Plan
+from pipelines.plan.steps import Input, Plan
 from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
-from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep
-from pipelines.report.manifest import build_files, manifest, model_files
+from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep, SampleSet
+from pipelines.release.privacy import is_data, public_manifest, public_outcome, remade_key
+from pipelines.report.manifest import build_files, model_files
 from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
 from pipelines.report.publish import publish_final
@@ -25,22 +26,23 @@ from pipelines.store.store import Store
 from pipelines.version import VERSION
 
 
-def release(request: Request, version: str, allow_incomplete: bool) -> Report:
+def release(request: Request, version: str, allow_incomplete: bool, include_samples: bool) -> Report:
     if not re.fullmatch(NAME, version):
         error = EngineryError(f"{version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
         publish_final(report := Report(request.out, error=str(error), task=request.task), None)
         return report
-    return session.run(request, partial(_release, version, allow_incomplete))
+    return session.run(request, partial(_release, version, allow_incomplete, include_samples))
 
 
-def released(version: str, plan: Plan, out: Path) -> dict[str, Any] | None:
+def released(version: str, plan: Plan, out: Path, include_samples: bool) -> dict[str, Any] | None:
     """The report's `release`, if out/ has this version, made of what the plan is made of."""
     try:
         lock, _ = verify_archive(_destination(version, plan, out))
     except (EngineryError, OSError):
         return None
     drifted = any(change for build in plan.builds for change in lock.drift(build))
-    return None if drifted else _summary(lock, _destination(version, plan, out))
+    other_kind = lock.samples if include_samples else lock.includes_samples
+    return None if drifted or other_kind else _summary(lock, _destination(version, plan, out))
 
 
 def _summary(lock: Lock, archive: Path) -> dict[str, Any]:
@@ -55,7 +57,9 @@ def _destination(version: str, plan: Plan, out: Path) -> Path:
     return out / "release" / archive_name(_project(plan), version)
 
 
-def _release(version: str, allow_incomplete: bool, report: Report, plan: Plan, store: Store) -> None:
+def _release(
+    version: str, allow_incomplete: bool, include_samples: bool, report: Report, plan: Plan, store: Store
+) -> None:
     if plan.error:
         raise EngineryError(f"Nothing was released, because a config is wrong.\n{plan.error}")
     whole = [outcome for outcome in report.builds if outcome.status not in ("failed", "partial")]
@@ -71,7 +75,7 @@ def _release(version: str, allow_incomplete: bool, report: Report, plan: Plan, s
     scopes = sorted({build.config.scope for build in plan.builds})
     pin = f"pins/releases/{digest_of([scopes, project, version])}"
     with store.scratch() as scratch, store.backend.lock(digest_of(pin)), holding(destination.parent):
-        lock = gather(whole, store, scratch / "files").model_copy(
+        lock = gather(whole, store, scratch / "files", include_samples).model_copy(
             update={
                 "project": project,
                 "version": version,
@@ -81,9 +85,13 @@ def _release(version: str, allow_incomplete: bool, report: Report, plan: Plan, s
         _refuse_other_bytes(lock, destination, store.read(pin))
         with store.pause_gc():
             recipes = [step.key for outcome in whole for step in outcome.build.steps.values()]
+            remade = [remade_key(o.done[kind]) for o in whole for kind in ("kit", "bundle") if kind in o.done]
             store.write(
-                pin, {"recipes": recipes, "results": [], "files": _digests(lock), "lock": _fingerprint(lock)}
+                pin,
+                {"recipes": recipes, "results": remade, "files": _digests(lock), "lock": _fingerprint(lock)},
             )
+        for group, found in _inputs(whole, of_data=True).items():
+            store.write(f"samples/{group}", found.files)
         lock.write(scratch / "files" / locks.NAME)
         if not destination.exists():
             write_archive(scratch / destination.name, lock, scratch / "files")
@@ -93,11 +101,16 @@ def _release(version: str, allow_incomplete: bool, report: Report, plan: Plan, s
     report.release = _summary(lock, destination)
 
 
-def gather(outcomes: list[Outcome], store: Store, folder: Path) -> Lock:
+def gather(outcomes: list[Outcome], store: Store, folder: Path, include_samples: bool) -> Lock:
     """Copies the builds' files into a folder, and returns a lock for them that has no name or version yet."""
     files: dict[str, LockedFile] = {}
-    for outcome in outcomes:
+    rewritten: list[str] = []
+    public = [public_outcome(outcome, store, include_samples) for outcome in outcomes]
+    for outcome, as_built in zip(public, map(build_files, outcomes), strict=True):
         name = outcome.build.name
+        rewritten += [
+            f"{name}/{path}" for path, file in build_files(outcome).items() if file != as_built.get(path)
+        ]
         stored = {f"{outcome.model}/{path}": file for path, file in model_files(outcome).items()}
         stored |= {f"{name}/{path}": file for path, file in build_files(outcome).items()}
         if "engine" in outcome.done and (cache := outcome.done["engine"].result.files.get(TIMING_CACHE)):
@@ -106,25 +119,33 @@ def gather(outcomes: list[Outcome], store: Store, folder: Path) -> Lock:
             store.copy_out(stored[path], str(folder / path))
             files[path] = LockedFile(sha256=stored[path].sha256, size=stored[path].size)
         description = folder / name / "manifest.json"
-        write_bytes(description, json_bytes(manifest(outcome, store)))
+        write_bytes(description, json_bytes(public_manifest(outcome, store, include_samples)))
         files[f"{name}/manifest.json"] = LockedFile(
             sha256=digest_of_file(description), size=description.stat().st_size
         )
-    inputs = (
-        found
-        for outcome in outcomes
-        for step in outcome.build.steps.values()
-        for found in step.inputs.values()
-    )
+    data = _inputs(public, of_data=True)
+    listed, withheld = (data, {}) if include_samples else ({}, data)
     return Lock(
         project="",
         version="",
         enginery=VERSION,
-        builds={outcome.build.name: _locked(outcome) for outcome in outcomes},
+        builds={outcome.build.name: _locked(outcome) for outcome in public},
         left_out=(),
-        inputs={found.digest: found.files for found in inputs},
+        inputs={group: found.files for group, found in (_inputs(public, of_data=False) | listed).items()},
+        samples={group: SampleSet.of(found) for group, found in withheld.items()},
         files=dict(sorted(files.items())),
+        rewritten=tuple(sorted(rewritten)),
     )
+
+
+def _inputs(outcomes: list[Outcome], of_data: bool) -> dict[str, Input]:
+    steps = (step for outcome in outcomes for step in outcome.build.steps.values())
+    return {
+        found.digest: found
+        for step in steps
+        for name, found in step.inputs.items()
+        if is_data(name) == of_data
+    }
 
 
 def _locked(outcome: Outcome) -> LockedBuild:

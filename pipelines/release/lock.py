@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt, ValidationError
 
 from converters.errors import EngineryError
 from converters.records import Record
+from pipelines.hashing import digest_of
 from pipelines.plan.history import differences
-from pipelines.plan.steps import KINDS, Build, Plan
+from pipelines.plan.steps import KINDS, Build, Input, Plan, Step
+from pipelines.release.privacy import is_data, public_build
 from pipelines.report.manifest import build_files, engine_digest, model_files
 from pipelines.report.report import Report
 from pipelines.request import Request
+from pipelines.store.store import Store
 
 NAME = "enginery.lock"
 MAX_BYTES = 64 << 20
@@ -20,7 +23,7 @@ MAX_BYTES = 64 << 20
 
 class LockedStep(Record):
     inputs: dict[str, str]
-    """By setting, a key of the lock's `inputs`."""
+    """By setting, a key of the lock's `inputs` or `samples`."""
     settings: dict[str, Any]
     tools: dict[str, str]
     code: str
@@ -40,8 +43,28 @@ class LockedFile(Record):
     size: NonNegativeInt
 
 
+class SampleSet(Record):
+    """Stands for a `data:` setting's files, and gives away none of their names or hashes."""
+
+    files: int
+    contents: str
+    """One hash of all their bytes. The set's key also covers their names."""
+
+    @classmethod
+    def of(cls, found: Input) -> "SampleSet":
+        return cls(files=len(found.files), contents=digest_of(sorted(found.files.values())))
+
+    def difference(self, now: "SampleSet") -> str:
+        if now.files != self.files:
+            return f"it had {self.files} files, and there are {now.files}"
+        if now.contents == self.contents:
+            return "the same files have other names"
+        return f"one or more of the {now.files} files has other content"
+
+
 class Lock(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Format 1 has no `samples` and no `rewritten`, and its release withholds nothing."""
     project: str
     version: str
     enginery: str
@@ -50,8 +73,19 @@ class Lock(Record):
     """The builds that failed, in a release that was allowed to be incomplete."""
     inputs: dict[str, dict[str, str]]
     """The hash of each input file, in groups named by their joint hash."""
+    samples: dict[str, SampleSet] = Field(default_factory=dict)
+    """The groups that are samples, in a release that withholds them."""
     files: dict[str, LockedFile]
     """Every other file of the archive, timing caches included."""
+    rewritten: tuple[str, ...] = ()
+    """Those of them that are not as in out/, because they would hold samples or a password."""
+
+    @property
+    def includes_samples(self) -> bool:
+        groups = (step.inputs for build in self.builds.values() for step in build.steps.values())
+        return any(
+            is_data(setting) and key not in self.samples for each in groups for setting, key in each.items()
+        )
 
     @property
     def never_ran(self) -> list[str]:
@@ -63,18 +97,29 @@ class Lock(Record):
             yield f"{build.name} is not in the lock"
             return
         locked = self.builds[build.name].steps
+        build = build if self.format == 1 else public_build(build)
         for kind in filter((locked | build.steps).__contains__, KINDS):
             step, family = build.steps.get(kind), KINDS[kind].family
             if step is None or kind not in locked:
                 yield f"{build.name}: {family} is {'new' if step else 'gone'}"
                 continue
-            files = {setting: self.inputs.get(group, {}) for setting, group in locked[kind].inputs.items()}
-            changes = (
-                [step.problem.cause]
-                if step.problem
-                else differences(dict(locked[kind]) | {"files": files}, step.ingredients())
-            )
+            changes = [step.problem.cause] if step.problem else self._changes(locked[kind], step)
             yield from (f"{step.label}: {family}: {change}" for change in changes)
+
+    def _changes(self, locked: LockedStep, step: Step) -> Iterator[str]:
+        now, files = step.ingredients(), {}
+        for setting, group in locked.inputs.items():
+            if group in self.inputs or group not in self.samples:
+                files[setting] = self.inputs.get(group, {})
+            elif (found := step.inputs.get(setting)) and now["files"].pop(setting) and found.digest != group:
+                how = self.samples[group].difference(SampleSet.of(found))
+                yield f"the samples of {setting} are not the release's: {how}"
+        yield from differences(dict(locked) | {"files": files}, now)
+
+    def with_sample_names(self, store: Store) -> "Lock":
+        """The store that made a release knows which files its samples were."""
+        known = {group: files for group in self.samples if (files := store.read(f"samples/{group}"))}
+        return self.model_copy(update={"inputs": self.inputs | known})
 
 
 def parse_lock(content: bytes, where: object) -> Lock:
@@ -100,7 +145,7 @@ def read_lock(path: Path) -> Lock:
 
 
 def refuse_drift(path: Path, plan: Plan, request: Request) -> None:
-    lock = read_lock(path)
+    lock = read_lock(path).with_sample_names(Store(request.store))
     drift = [change for build in plan.builds for change in lock.drift(build)]
     if not (request.models or request.targets or request.precisions):
         planned = {build.name for build in plan.builds}
@@ -117,7 +162,8 @@ def refuse_other_outputs(path: Path, report: Report) -> None:
         made = {f"{outcome.model}/{name}": file for name, file in model_files(outcome).items()}
         made |= {f"{outcome.build.name}/{name}": file for name, file in build_files(outcome).items()}
         for name, file in made.items():
-            if name in lock.files and file.sha256 not in (lock.files[name].sha256, engine_digest(outcome)):
+            locked = None if name in lock.rewritten else lock.files.get(name)
+            if locked and file.sha256 not in (locked.sha256, engine_digest(outcome)):
                 drift.append(f"{name} came out with other bytes")
     _refuse(path, drift)
 

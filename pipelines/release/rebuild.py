@@ -24,6 +24,7 @@ from targets.settings.build import Transport
 
 IDENTICAL, EQUIVALENT, DIFFERENT = "identical", "equivalent", "different"
 _MOST_TRIES, _RETRY_SECONDS = 60, 60
+_OTHER_INPUTS = (": file ", ": setting ", ": the samples ", " (read by the ")
 
 
 class Verdict(NamedTuple):
@@ -52,7 +53,10 @@ def rebuild(archive: Path, lock: Lock, request: Request) -> list[Verdict]:
             outcome.build.name: outcome for outcome in report.builds if outcome.build.name in lock.builds
         }
         again = gather(
-            [outcome for outcome in outcomes.values() if not outcome.error], store, folder / "rebuilt"
+            [outcome for outcome in outcomes.values() if not outcome.error],
+            store,
+            folder / "rebuilt",
+            lock.format == 1 or lock.includes_samples,
         )
         narrowed = request.models or request.targets or request.precisions
         judge = _Judge(lock, again, folder)
@@ -100,7 +104,7 @@ class _Judge:
             )
         if file not in self._released.files:
             return DIFFERENT, f"not in the release. {cause}"
-        if any(": file " in change or ": setting " in change for change in drift):
+        if any(words in change for words in _OTHER_INPUTS for change in drift):
             return DIFFERENT, cause
         verdict, why = self._by_kind(file, build, outcome)
         return verdict, f"{why} ({cause})" if cause else why

@@ -6,9 +6,11 @@ import numpy as np
 
 from converters.probes import as_fed
 from converters.runtime import Arrays, CannotRun, Session
-from converters.samples.recorded import recorded_inputs
+from converters.samples.recorded import recorded_inputs, with_ranges_of
 from converters.settings.precision import Accuracy
+from targets.kit.drawing import with_objects
 from targets.kit.script import files
+from targets.kit.script.agreement import judge
 from targets.kit.script.spec import CheckSpec, Limits, Rows, Run
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
@@ -25,17 +27,24 @@ _SAMPLES = 4
 _FEW_SAMPLES_DB, _FEW_SAMPLES_SHARE = 3, 0.1
 
 
-def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
+def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: bool = False) -> CheckSpec:
     record = Prepared.read(prepared / "prepared.json")
     interface = engine_interface(prepared)
     # One odd sample must neither fail an INT8 engine, nor leave a detector with nothing to find.
-    noisy = record.precision == "int8" or interface.detects or interface.padding is not None
+    selects = interface.detects or interface.padding is not None
     # An INT8 engine is made for the range of its calibration, which its interface states.
     fed = interface if record.precision == "int8" else as_fed(interface)
-    feeds = recorded_inputs(fed, settings.data, at_least=_SAMPLES if noisy else 1)
+    data, limits = settings.data, limits_for(record.precision, settings.accuracy)
+    if for_release and data:
+        fed, data = with_ranges_of(data, interface), None
+        # A budget that is stricter than the default was met on the samples alone.
+        limits = Limits(*map(min, limits, _LIMITS[record.precision]))
+    feeds = recorded_inputs(fed, data, at_least=_SAMPLES if selects or record.precision == "int8" else 1)
     reference = next(path for path in (prepared / "reference.onnx", prepared / files.MODEL) if path.exists())
     try:
         session = Session(reference, optimize=reference.name != files.MODEL or record.int8 != "qdq")
+        if for_release and selects:
+            feeds = with_objects(reference, fed, feeds)
         results, uncompared = [session.run(inputs) for inputs in feeds], None
     except CannotRun as error:
         reason = str(error).replace(str(prepared), "")
@@ -52,10 +61,20 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path) -> CheckSpec:
         uncompared=uncompared,
         timed_shapes={spec.name: interface.shape_at(spec, "opt") for spec in interface.inputs},
         batch=interface.batch.opt,
-        limits=limits_for(record.precision, settings.accuracy),
+        limits=limits,
         score_threshold=_score_threshold(record, results) if interface.detects else None,
         rows=[Rows(rows.outputs, rows.count) for rows in lists],
+        inputs="samples of the model's data" if data else "generated inputs",
     )
+
+
+def why_unjudged(check: CheckSpec, kit: Path) -> str | None:
+    """Why not even an engine that gave the graph's very outputs would be said to pass."""
+    if check.uncompared:
+        return check.uncompared
+    outputs = [{name: np.load(kit / path) for name, path in run.outputs.items()} for run in check.runs]
+    verdict = judge([(each, each) for each in outputs], check.limits, check.score_threshold, check.rows)
+    return None if verdict.status == "passed" else "the graph finds nothing in generated inputs"
 
 
 def limits_for(precision: str, accuracy: Accuracy) -> Limits:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from converters.findings import Findings
-from targets.kit.recording import record_runs
+from targets.kit.recording import record_runs, why_unjudged
 from targets.kit.script import files, main
 from targets.kit.script.spec import BuildSpec
 from targets.kit.specs import build_spec, copy_inputs
@@ -32,8 +32,8 @@ Copy this folder to the machine that has the GPU, and run there:
     python3 build.py
 
 It needs Python 3.6 or later, numpy, and the module `{module}`. It builds `result/model.engine`, runs it on
-the inputs in `recorded/`, and compares the outputs with the graph's. The exit status is 0 unless the
-build or that check fails. Then copy the folder back, and complete the build:
+the inputs in `recorded/`, and compares the outputs with the graph's. These are {inputs}.
+The exit status is 0 unless the build or that check fails. Then copy the folder back, and complete the build:
 
     enginery import FOLDER
 
@@ -45,16 +45,21 @@ That engine is not checked, and cannot be imported.{gaps}
 """
 
 
-def write_kit(prepared: Path, settings: KitSettings, out: Path) -> Findings:
+def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: bool = False) -> Findings:
+    """A kit `for_release` builds the same engine, and holds none of the samples."""
     spec = build_spec(prepared, settings.platform, settings.builder)
     copy_inputs(prepared, settings.builder, out)
     files.write_json(out / files.BUILD_SPEC, spec)
-    files.write_json(out / files.CHECK_SPEC, record_runs(prepared, settings, out))
+    check = record_runs(prepared, settings, out, for_release)
+    files.write_json(out / files.CHECK_SPEC, check)
     _copy_builder(out)
-    (out / files.README).write_bytes(_readme(spec, settings.platform).encode())
+    (out / files.README).write_bytes(_readme(spec, settings.platform, check.inputs).encode())
     names = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
     files.write_json(out / files.CONTENTS, {"format": 1, "files": {n: files.sha256(out / n) for n in names}})
-    return Findings(facts={"trtexec": trtexec_line(spec)})
+    findings = Findings(facts={"trtexec": trtexec_line(spec), "checked_on": check.inputs})
+    if for_release and (reason := why_unjudged(check, out)):
+        findings.warnings.append(f"The release's kit cannot judge its engine's outputs: {reason}.")
+    return findings
 
 
 def _copy_builder(kit: Path) -> None:
@@ -64,11 +69,12 @@ def _copy_builder(kit: Path) -> None:
     (kit / files.LAUNCHER).write_bytes(_LAUNCHER.encode())
 
 
-def _readme(spec: BuildSpec, platform: Platform) -> str:
+def _readme(spec: BuildSpec, platform: Platform, inputs: str) -> str:
     return _README.format(
         precision=spec.precision.upper(),
         target=" on ".join(filter(None, (platform.title, platform.board))),
         module="tensorrt_rtx" if spec.rtx else "tensorrt",
+        inputs=inputs,
         trtexec=trtexec_line(spec),
         gaps="".join(f"\n{gap}" for gap in trtexec_gaps(spec)),
     )

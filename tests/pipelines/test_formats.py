@@ -32,3 +32,13 @@ def test_a_stored_project_opens_whole(archive, project, enginery):
     assert [change.text for change in pipelines.run_nightly(project.request()).changes] == ["newly failing"]
     (project.folder / "aside").rename(project.folder / "tiny.onnx")
     assert project.built().builds[0].status == "calibrated"
+
+
+def test_a_lock_of_format_1_still_names_the_sample_that_changed(project, enginery):
+    with tarfile.open(Path(__file__).parent / "formats/1.tar.gz") as stored:
+        stored.extractall(project.folder, filter="data")
+    assert "It holds the names of the samples" in enginery("verify", project.out / "release")[1]
+    assert "2.png" not in enginery("build", "--locked", *project.options)[1]
+    (project.folder / "pictures/2.png").unlink()
+    assert "file 2.png (calibration.data) is gone" in enginery("build", "--locked", *project.options)[1]
+    assert "released already" in enginery("release", "1.0", *project.options)[1]

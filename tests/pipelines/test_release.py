@@ -58,7 +58,7 @@ def test_a_release_holds_its_lock_and_checks_offline(original, enginery):
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=folder, check=True)
     lock = original.read("release/enginery.lock")
     steps = lock["builds"]["tiny/desktop-int8"]["steps"]
-    assert len(lock["inputs"][steps["calibrate"]["inputs"]["calibration.data"]]) == 20
+    assert lock["samples"][steps["calibrate"]["inputs"]["calibration.data"]]["files"] == 20
     assert (
         steps["clean"]["tools"]["onnxsim"] and steps["plan"]["settings"]["calibration"]["method"] == "minmax"
     )
@@ -246,7 +246,7 @@ def extra(name, kind=tarfile.REGTYPE):
         (lambda m: [*m, m[-1]], "is there twice"),
         (lambda m: m[1:], "not an Enginery release"),
         (lambda m: [(m[0][0], b"{}"), *m[1:]], "not a lock file"),
-        (lambda m: [(m[0][0], m[0][1].replace(b'"format": 1', b'"format": 2', 1)), *m[1:]], "Upgrade"),
+        (lambda m: [(m[0][0], m[0][1].replace(b'"format": 2', b'"format": 3', 1)), *m[1:]], "Upgrade"),
         (extra("enginery-1.0/more"), "is not in the lock"),
         (extra("enginery-1.0/../../up"), "not a plain file inside"),
         (extra("/tmp/absolute"), "not a plain file inside"),

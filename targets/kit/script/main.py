@@ -13,7 +13,7 @@ from .cuda import CudaError
 from .engine import build_engine
 from .failure import CHECK_FAILED, FAILED, Failure
 from .machine import find_machine
-from .spec import read_build_spec
+from .spec import read_build_spec, read_check_spec
 from .supervision import LOCKS, hold_device, supervise
 
 
@@ -92,7 +92,7 @@ def _run(kit: Path, options: argparse.Namespace) -> int:
     else:
         digest = build_engine(machine, spec, kit, options.out, files.engine_identity(hashes))
         print(f"Built {options.out / files.ENGINE}")
-    print("Checking the engine")
+    print(f"Checking the engine on {read_check_spec(kit).inputs}")
     check = check_engine(machine, spec, kit, options.out, files.check_identity(hashes), digest)
     print(f"Check {check['status'].replace('_', ' ')}: {check['detail'] or check['figures']}")
     if "latency_ms" in check:

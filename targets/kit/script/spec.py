@@ -84,6 +84,8 @@ class CheckSpec(NamedTuple):
     score_threshold: Optional[float]
     """Set for a graph with NMS in it, whose outputs are compared as sets of detections."""
     rows: List[Rows]
+    inputs: str = "the recorded inputs"
+    """What the runs' inputs are, in words."""
 
 
 def read_build_spec(kit: Path) -> BuildSpec:

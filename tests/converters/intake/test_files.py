@@ -33,5 +33,5 @@ def test_a_missing_file_suggests_its_neighbour(tmp_path):
 
 
 def test_a_missing_extra_says_what_to_install():
-    with pytest.raises(EngineryError, match=r'(?s)needs absent_module, .*pip install "enginery\[torch\]"'):
+    with pytest.raises(EngineryError, match=r"(?s)needs absent_module, .*-m pip install torch "):
         require_extra("torch", "json", "absent_module")
