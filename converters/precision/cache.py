@@ -43,7 +43,7 @@ def read_cache(path: Path) -> dict[str, float]:
     """The range of each tensor."""
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise EngineryError(f"The calibration cache '{path}' is not a file of at most 64 MiB.", _FIX)
-    lines = decode_text(path.read_bytes(), path).rstrip("\0").split("\n")
+    lines = re.split(r"\r\n?|\n", decode_text(path.read_bytes(), path).rstrip("\0"))
     if not re.fullmatch(r"TRT-\d+-\w+", lines[0].strip()):
         raise EngineryError(
             f"{path}, line 1: {lines[0][:60]!r} is not a header such as {header((8, 5, 3))}.", _FIX

@@ -9,6 +9,7 @@ from converters.errors import EngineryError
 from converters.samples.entry import class_number
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*|,00?)?([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _BLANKS = frozenset({"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
 # Both are matched against a column's name in lower case, without separators.
 _LABEL = re.compile(
@@ -17,7 +18,7 @@ _LABEL = re.compile(
     r"(id|idx|index|num|number|no|nr|int|code|encoded|name)?"
 )
 _NOT_A_LABEL = re.compile(
-    r"(unnamed\d*|(image|img|file|sample|row)?(id|idx|index|no|nr|num|number|width|height|size)|[whn])?"
+    r"(unnamed\d*|(image|img|file|sample|row)?(id|idx|index|no|nr|num|number|width|height|size)|[whn])"
     r"|.*(fold|split|weight|score|conf|prob|pred|time|date|frame).*|(is)?(train|val|valid|test)|is[a-z]+"
 )
 _NAME_IT = "Give the list a header line that calls the column of class numbers `label`."
@@ -39,6 +40,21 @@ class Row:
         return "" if text.lower() in _BLANKS else text
 
 
+def choose_header(lines: list[list[str]]) -> list[str]:
+    """Among the lines above the samples, which may also be titles or units."""
+    return max(
+        reversed(lines),
+        key=lambda cells: (
+            sum(map(bool, cells)) > 1 and any(_LABEL.fullmatch(_plain(cell)) for cell in cells),
+            sum(map(bool, cells)),
+        ),
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def class_numbers(rows: Sequence[Row], header: list[str], listing: Path) -> list[int | None]:
     """One for each row. Every row's comes from the same column."""
     if not rows:
@@ -52,7 +68,7 @@ def class_numbers(rows: Sequence[Row], header: list[str], listing: Path) -> list
     if named:
         cells = _named_column(rows, names, {at: columns[at] for at in named if at in columns}, listing)
     else:
-        unknown = {at: v for at, v in columns.items() if not _NOT_A_LABEL.fullmatch(names.get(at, "?"))}
+        unknown = {at: v for at, v in columns.items() if not _NOT_A_LABEL.fullmatch(names.get(at) or "?")}
         cells = _unnamed_column(rows, unknown, listing)
     for row, cell in zip(rows, cells, strict=False):
         if cell and not _NUMBER.fullmatch(cell):
@@ -62,19 +78,28 @@ def class_numbers(rows: Sequence[Row], header: list[str], listing: Path) -> list
                 "call it `class_name` in a header line.",
             )
     values = [float(cell.replace(",", ".") or -1) for cell in cells]
-    if not cells or not all(value.is_integer() for value in values):  # measurements, not classes
+    fractions = [index for index, value in enumerate(values) if not value.is_integer()]
+    if fractions and any(map(str.isdigit, cells)) and all(_GROUPED.fullmatch(cells[at]) for at in fractions):
+        raise EngineryError(
+            f"{listing}, line {rows[fractions[0]].line}: '{cells[fractions[0]]}' may be a fraction, "
+            "or a class number with a thousands separator.",
+            "Write class numbers as digits alone.",
+        )
+    if not cells or fractions:  # measurements, not classes
         return [None] * len(rows)
     return list(map(class_number, values))
 
 
 def _column_names(rows: Sequence[Row], header: list[str]) -> dict[int, str]:
     """Of the columns other than the path's."""
-    names = [re.sub(r"[\W_]", "", name.lower()) for name in header]
+    names = list(map(_plain, header))
     first = rows[0]
     if first.delimiter == " " and len(names) > max(len(row.cells) for row in rows):
         return {}  # a sentence
     if first.column and names and all(len(row.cells) == len(names) + 1 and row.cells[-1] for row in rows):
         names.insert(0, "")  # R's write.table gives the row names no heading
+    if first.column and len(names) > 1 and not names[0]:
+        names[0] = "index"  # as pandas and R leave it
     return {at: name for at, name in enumerate(names) if at != first.column}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.samples.entry import FORMS, SAMPLES, UNREAD_IMAGES, Entry, check_count, is_sample
-from converters.samples.labels import Row, class_numbers
+from converters.samples.labels import Row, choose_header, class_numbers
 from converters.text import decode_text
 
 MAX_BYTES = 256 << 20
@@ -57,26 +57,28 @@ class _Table:
 
     def rows(self) -> Iterator[Row]:
         titles: list[int] = []
+        above: list[str] = []
         first: Row | None = None
-        heading, end = "", 0
+        comment, end = "", 0
         for index, line in enumerate(self._lines):
-            if index < end or not line.strip().strip(f"{_DELIMITERS}\"'") or (first and line == heading):
+            if index < end or not line.strip().strip(f"{_DELIMITERS}\"'") or (first and line in above):
                 continue
             if found := self._row(index):
                 row, end = found
                 if not first:
-                    first, self.header = row, _cells(heading.lstrip("# "), row.delimiter)
+                    # numpy.savetxt writes its header as a comment.
+                    first, above = row, [self._lines[at] for at in titles] or [comment]
+                    self.header = choose_header([_cells(text.lstrip("# "), row.delimiter) for text in above])
                 self._check(row, first)
                 yield row
             elif line.lstrip().startswith(("#", '"#')):
-                heading = heading if first or titles else line  # numpy.savetxt writes a header so
+                comment = line
             elif first or _NAMES_A_FILE.search(line):
                 raise self._no_file(index)
             elif len(titles) == MAX_TITLE_LINES:
                 raise self._no_file(titles[0])
             else:
                 titles.append(index)
-                heading = line
         if titles and not first:
             raise self._no_file(titles[min(1, len(titles) - 1)])
 

@@ -54,7 +54,7 @@ def test_a_minmax_cache_holds_each_peak_over_127(minmax):
 
 def test_your_own_cache_needs_no_data_and_comes_back_as_it_was(minmax, tmp_path):
     text = cache_text(load_graph(minmax.clean), minmax.plan, (8, 5))
-    (tmp_path / "own.cache").write_bytes(text.replace("\n", "\r\n").encode())
+    (tmp_path / "own.cache").write_bytes(text.replace("\n", "\r", 1).replace("\n", "\r\n").encode("utf-16"))
     planned = Planned(minmax.clean, None, "cache", cache=tmp_path / "own.cache")
     assert cache_text(load_graph(minmax.clean), planned.plan, (8, 5)) == text
     assert (planned.facts["method"], planned.check.status) == ("cache", "not_run")
