@@ -1,6 +1,7 @@
 """Turns the bytes of a file that a person saved into text."""
 
 import math
+from pathlib import Path
 
 from converters.errors import EngineryError
 
@@ -18,3 +19,10 @@ def decode_text(data: bytes, name: object = "The file", *, stray_bytes: bool = F
     if not fitting:
         raise EngineryError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252.", "Save it as UTF-8.")
     return str(min(fitting, key=lambda match: encodings.index(match.encoding)))
+
+
+def utf8_copy(path: Path, folder: Path) -> Path:
+    """For a reader in another environment, which takes nothing else."""
+    copy = folder / path.name
+    copy.write_bytes(decode_text(path.read_bytes(), path.name).encode())
+    return copy

@@ -15,6 +15,7 @@ from converters.onnx_source import frontend as onnx_source
 from converters.probes import probe
 from converters.runtime import Session
 from converters.settings.source import ExportSettings, Source
+from converters.text import utf8_copy
 
 AGREEMENT = "agreement with Enginery's importer"
 
@@ -27,7 +28,11 @@ def export_with_caffe2onnx(settings: ExportSettings, out: Path) -> Findings:
     check_file(source.weights, "source.weights")
     with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
         theirs = Path(folder, "caffe2onnx.onnx")
-        arguments = {"prototxt": source.file, "weights": source.weights, "out": theirs}
+        arguments = {
+            "prototxt": utf8_copy(source.file, Path(folder)),
+            "weights": source.weights,
+            "out": theirs,
+        }
         call_isolated("converters.caffe.child:run_caffe2onnx", arguments, source.python)
         passed = onnx_source.export(settings.model_copy(update={"source": Source(path=theirs)}), out)
     if faults := [check.detail for check in passed.checks if check.status != "passed"]:

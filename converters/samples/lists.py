@@ -42,7 +42,9 @@ def _lines(listing: Path) -> list[str]:
             f"The data '{listing}' is not a text file, an image or an array.",
             f"{FORMS} Save a list as UTF-8 text or CSV.",
         )
-    lines = re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", ""))  # files that were joined each bring a mark
+    for ending in ("\r\r\n", "\r\n", "\r"):
+        text = text.replace(ending, "\n")
+    lines = text.replace("\ufeff", "").split("\n")  # files that were joined each bring a byte-order mark
     check_count(sum(map(bool, lines)) - 1, listing)  # before any file is looked for; one may be a header
     return lines
 

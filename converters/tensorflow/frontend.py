@@ -12,6 +12,7 @@ from converters.progress import report
 from converters.settings.source import ExportSettings, Source
 from converters.tensorflow.dialogue import answer, hang_up
 from converters.tensorflow.formats import ModelFiles, locate
+from converters.text import utf8_copy
 
 GRAPH_WEIGHTS_LIMIT = 1 << 30
 """A GraphDef stops at 2 GB. Weights beyond this many bytes go round it."""
@@ -21,7 +22,8 @@ def export(settings: ExportSettings, out: Path) -> Findings:
     files = locate(settings.source)
     report("converting with tf2onnx")
     with tempfile.TemporaryDirectory(prefix="enginery-") as temporary, ThreadPoolExecutor(1) as pool:
-        folder, arguments = Path(temporary), {"request": _request(settings, files), "folder": temporary}
+        folder = Path(temporary)
+        arguments = {"request": _request(settings, files, folder), "folder": temporary}
         child = pool.submit(
             call_isolated, "converters.tensorflow.worker.entry:export", arguments, settings.source.python
         )
@@ -43,8 +45,9 @@ def inspect(source: Source) -> tuple[tuple[Input, ...], tuple[Tensor, ...]]:
     """An SSD is described as it is once repaired."""
     from converters.tensorflow.planning import declared_input, declared_tensor
 
-    arguments = {"request": _request(ExportSettings(source=source), locate(source))}
-    ends = call_isolated("converters.tensorflow.worker.entry:inspect", arguments, source.python)
+    with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
+        arguments = {"request": _request(ExportSettings(source=source), locate(source), Path(folder))}
+        ends = call_isolated("converters.tensorflow.worker.entry:inspect", arguments, source.python)
     return tuple(map(declared_input, ends["inputs"])), tuple(map(declared_tensor, ends["outputs"]))
 
 
@@ -53,7 +56,9 @@ def states_outputs(source: Source) -> bool:
     return locate(source).kind != "checkpoint"
 
 
-def _request(settings: ExportSettings, files: ModelFiles) -> dict[str, Any]:
+def _request(settings: ExportSettings, files: ModelFiles, folder: Path) -> dict[str, Any]:
+    if files.graph.suffix == ".pbtxt":
+        files = files.model_copy(update={"graph": utf8_copy(files.graph, folder)})
     keys = {"tags", "signature", "pin", "layers", "allow_pickle", "repair_ssd"}
     return {
         **files.model_dump(mode="json"),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from converters.settings.base import Bytes, Choice, InputPath, Many, Seconds, Settings
+from converters.settings.base import Bytes, Choice, InputPath, Many, Seconds, Settings, with_slashes
 from converters.settings.precision import Accuracy
 from targets.platform import Platform
 
@@ -81,8 +81,9 @@ class Transport(Settings):
         if not isinstance(value, dict) or value.get("ssh") or value.get("docker"):
             return value
         python = value.get("python")
+        folder = (info.context or {}).get("folder", Path.cwd())
+        python = with_slashes(python, folder) if isinstance(python, str) else python
         if isinstance(python, str) and Path(python).name != python:
-            folder = (info.context or {}).get("folder", Path.cwd())
             return value | {"python": str(folder / Path(python).expanduser())}
         return value
 

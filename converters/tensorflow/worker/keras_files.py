@@ -55,7 +55,7 @@ def load_keras_model(
 
 def _load(keras: Any, path: Path, custom: dict[str, Any], allow_pickle: bool) -> Any:
     if path.suffix == ".json":
-        return keras.models.model_from_json(path.read_text(encoding="utf-8"), custom)
+        return keras.models.model_from_json(json.dumps(json.loads(path.read_bytes())), custom)
     options = {"safe_mode": False} if allow_pickle and zipfile.is_zipfile(str(path)) else {}
     return keras.models.load_model(str(path), custom, compile=False, **options)
 

@@ -263,6 +263,8 @@ def test_an_environment_without_the_tool_is_named(tmp_path, converter):
 
 def test_caffe2onnx_keeps_its_graph_and_is_held_against_ours(tmp_path, caffe2onnx):
     write_network(tmp_path, data(1, 3, 8, 8) + BODY)
+    prototxt = tmp_path / SOURCE["path"]
+    prototxt.write_text(prototxt.read_text(), "utf-16")
     exported = export(tmp_path, SOURCE | caffe2onnx)
     assert load_graph(exported.graph).producer_name == "caffe"
     assert [check.status for check in exported.findings.checks] == ["not_run", "passed"]

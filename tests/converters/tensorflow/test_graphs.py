@@ -38,7 +38,10 @@ def saved_model(worker, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["frozen.pb", "frozen.pbtxt"])
 def test_finds_the_ends_of_a_frozen_graph(export, frozen, name):
-    result = export(frozen("cnn", name), inputs=PICTURE, batch={"max": 3})
+    path = frozen("cnn", name)
+    if path.suffix == ".pbtxt":  # as PowerShell saves it
+        path.write_text(path.read_text(), "utf-16")
+    result = export(path, inputs=PICTURE, batch={"max": 3})
     assert result.proved
     assert result.inputs == {"image": ("batch", 8, 6, 3)}
     assert [(each.name, each.shape) for each in result.interface.outputs] == [("scores", ("batch", 5))]
