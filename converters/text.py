@@ -6,9 +6,10 @@ from pathlib import Path
 from converters.errors import EngineryError
 
 
-def decode_text(data: bytes, name: object = "The file", *, stray_bytes: bool = False) -> str:
+def decode_text(data: bytes, name: object, *, stray_bytes: bool = False) -> str:
     """The text in UTF-8, UTF-16 or Windows-1252, the first that fits, without a byte-order mark.
 
+    `name` is what the error calls the file.
     `stray_bytes` is for logs, where a few wrong characters do no harm: any bytes are Latin-1.
     """
     from charset_normalizer import from_bytes  # a rerun with nothing to do should not pay for this import

@@ -47,4 +47,5 @@ def _read(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
         raise EngineryError(f"Cannot read '{name}': {error.strerror}.", "Name the log's file.") from error
-    return decode_text(data, name, stray_bytes=True)
+    # A UTF-16 log that is cut or damaged decodes byte by byte, with a zero after each letter.
+    return decode_text(data, name, stray_bytes=True).replace("\0", "")

@@ -12,7 +12,7 @@ _NUMBERED = re.compile(r"(\d{1,6})(?:\s*([:,;=\t]|[.)](?!\d)|\s-\s)\s*|\s+)(\S.*
 def read_labels(path: Path) -> tuple[str, ...]:
     """One name for each class, from the first on."""
     try:
-        text = decode_text(path.read_bytes())
+        text = decode_text(path.read_bytes(), path)
     except OSError as error:
         raise EngineryError(
             f"The labels in '{path}' cannot be read: {error.strerror}.", "Give a text file, one name a line."

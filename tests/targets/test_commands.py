@@ -40,6 +40,9 @@ def test_explain_reads_a_file_or_standard_input(encoding, tmp_path, capsys, monk
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(log)))
     assert run(explain) == 0
     assert capsys.readouterr().out == said
+    (tmp_path / "log").write_bytes(log + b"\x81")
+    assert run(explain, tmp_path / "log") == 0
+    assert capsys.readouterr().out == said
 
 
 @pytest.mark.parametrize("stray", [b"\x81\x8d", b"\xff\xfe\x00", "\u20ac".encode()[:2], b"\x00\x1b\x90"])
