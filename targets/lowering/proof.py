@@ -9,11 +9,13 @@ import onnx_ir as ir
 from converters.cleanup.lineage import tensors_of
 from converters.compare import TOLERANCE, compare
 from converters.detection.nms import NmsNode, find_nms
+from converters.editing import constant_of, required
 from converters.findings import Check
 from converters.graphs import load_graph
 from converters.interface import DETECTION_OUTPUTS, Interface, Padding
 from converters.probes import probes
 from converters.runtime import Arrays, CannotRun, Session
+from targets.check.quantized import QDQ
 from targets.lowering.rewrite import fixed_sizes
 from targets.lowering.selection_proof import prove_selection
 
@@ -76,6 +78,19 @@ def _part(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.
     return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
 
 
+def _unrounded(model: ir.Model) -> ir.Model:
+    """A copy whose activations skip their Q/DQ pairs, where a value's last bit can move it by a level."""
+    copy = model.clone()
+    for node in copy.graph.all_nodes():
+        source = required(node).producer() if node.op_type == "DequantizeLinear" else None
+        if source and source.op_type == "QuantizeLinear" and constant_of(source.inputs[0]) is None:
+            node.op_type, node.domain = "Identity", ""
+            node.attributes.clear()
+            node.resize_inputs(1)
+            node.replace_input_with(0, source.inputs[0])
+    return copy
+
+
 def _compared(
     name: str,
     clean: Path | ir.Model,
@@ -85,15 +100,21 @@ def _compared(
     half: bool,
     found: NmsNode | None = None,
 ) -> Check:
+    is_float = not any(node.op_type in QDQ for node in lowered.graph.all_nodes())
+    if not is_float:
+        clean, lowered = (
+            _unrounded(load_graph(clean) if isinstance(clean, Path) else clean),
+            _unrounded(lowered),
+        )
     try:
-        session = Session(clean)
+        session = Session(clean, optimize=is_float)
         expected = [session.run(each) for each in feeds]
     except CannotRun as error:
         return Check.not_run(name, error.cause)
     del session  # a large model's two copies need not be in memory together
     types = {spec.name: spec.dtype for spec in interface.inputs}
     try:
-        session = Session(lowered)
+        session = Session(lowered, optimize=is_float)
         actual = [
             session.run(
                 {key: array.astype(types.get(key, array.dtype), copy=False) for key, array in each.items()}

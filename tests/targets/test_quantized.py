@@ -62,6 +62,23 @@ def test_an_int32_bias_is_folded_to_float(bias, steps, version, tmp_path):
     assert version != "rtx" or build_engine(out / "model.onnx")
 
 
+def test_a_level_that_rounds_the_other_way_does_not_fail_the_proof(tmp_path):
+    nodes = "g = LayerNormalization(x, w)  r = QuantizeLinear(g, s, z)  y = DequantizeLinear(r, s, z)"
+    given = {"w": (1024,), "s": np.array(0.01, np.float32), "z": np.zeros((), np.int8)}
+    model = case(nodes, "float[batch,1024,1024]", opset=17, **given)
+    assert [check.status for check in prepared(tmp_path, model, "8.5")[2].checks] == ["passed", "passed"]
+
+
+def test_a_wrong_bias_fails_the_proof(tmp_path, monkeypatch):
+    def doubled(value, opset):
+        return None if value is None else 2 * constant_of(value)
+
+    monkeypatch.setattr("targets.lowering.bias._fixed", doubled)
+    nodes = "b = DequantizeLinear(levels, step)  y = Conv(d, k, b)"
+    with pytest.raises(EngineryError, match="'lowered graph' failed"):
+        prepared(tmp_path, quantized(nodes, levels=LEVELS, step=np.array(1e-4, np.float32)), "8.5")
+
+
 def test_the_builder_is_allowed_int8_for_a_models_own_qdq_in_fp32(tmp_path):
     out = prepared(tmp_path, quantized(), "8.5")[1]
     words = trtexec_line(build_spec(out, platform("8.5"), BuilderOptions())).split()
