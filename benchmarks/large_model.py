@@ -19,7 +19,7 @@ def build():
 CONFIG = """
 models:
   large:
-    source: {path: large.py, factory: build}
+    source: {path: large.py, factory: build, random_weights: true}
     inputs: {x: {shape: [8192]}}
     batch: {min: 1, max: 2}
 targets:

@@ -12,7 +12,10 @@ _OWN_KEYS = {
     "caffe": ("converter", "layers", "ignore_fields"),
     "tensorflow": ("tags", "signature", "pin", "repair_ssd", "layers", "allow_pickle"),
     "onnx": ("repair_ssd",),
-    "pytorch": ("module", "factory", "args", "allow_pickle", "weights_key", "ignore_weights", "exporter"),
+    "pytorch": (
+        *("module", "factory", "args", "allow_pickle", "exporter"),
+        *("weights_key", "ignore_weights", "random_weights"),
+    ),
 }
 
 

@@ -34,9 +34,23 @@ def _answer(request: Dict[str, Any]) -> Dict[str, Any]:
         return {"cause": f"{type(error).__name__}: {error}"[:2000], "fix": "The log holds the traceback."}
 
 
+def _recorded_answer(request: Dict[str, Any], channel: int) -> Dict[str, Any]:
+    import socket
+
+    from converters.depfile.native import report_opens
+    from converters.depfile.recorder import Recorder
+
+    recorder = Recorder()
+    with socket.socket(fileno=channel) as parent:
+        recorder.start(report_opens(parent))
+    return dict(_answer(request), noted=recorder.finish())
+
+
 if __name__ == "__main__":
     _expose_package()
-    Path(sys.argv[2]).write_text(json.dumps(_answer(json.loads(Path(sys.argv[1]).read_text()))))
+    asked, reply, channels = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]), sys.argv[3:]
+    del sys.argv[3:]
+    reply.write_text(json.dumps(_recorded_answer(asked, int(channels[0])) if channels else _answer(asked)))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the frameworks take a second or more to tear themselves down

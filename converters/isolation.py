@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from converters.depfile.collect import Depfile
+from converters.depfile.native import opens
 from converters.errors import EngineryError
 
 _ENTRY = Path(__file__).with_name("isolated_entry.py")
@@ -20,11 +23,14 @@ class Crashed(EngineryError):
     """The child ended with no answer, as native code does when it aborts."""
 
 
-def call_isolated(function: str, arguments: Mapping[str, Any], python: str | None = None) -> Any:
+def call_isolated(
+    function: str, arguments: Mapping[str, Any], python: str | None = None, depfile: Depfile | None = None
+) -> Any:
     """Calls `module:function` with JSON keyword arguments, and returns its JSON result.
 
     Another interpreter sees the `converters` package and its own libraries, not ours: the module may
-    import only what that environment has. The child's output goes where ours does.
+    import only what that environment has. The child's output goes where ours does. What it reads is added
+    to `depfile`.
     """
     interpreter = python or sys.executable
     if not shutil.which(interpreter):
@@ -38,13 +44,34 @@ def call_isolated(function: str, arguments: Mapping[str, Any], python: str | Non
         command = [interpreter, str(_ENTRY), str(request), str(reply)]
         # Exporters walk sets of names, and the order of a walk shows in their output.
         environment = os.environ | {"PYTHONHASHSEED": "0"}
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, env=environment, check=False).returncode
+        if depfile:
+            status = _run_recording(command, environment, depfile)
+        else:
+            status = subprocess.run(
+                command, stdin=subprocess.DEVNULL, env=environment, check=False
+            ).returncode
         if not reply.exists():
             raise Crashed(f"The exporter's process {ending(status)}.", crash_fix(status))
         answer = json.loads(reply.read_text())
     if "cause" in answer:
         raise EngineryError(answer["cause"], answer["fix"])
+    if depfile:
+        depfile.add(answer["noted"])
     return answer["result"]
+
+
+def _run_recording(command: list[str], environment: dict[str, str], depfile: Depfile) -> int:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = [theirs.fileno()]
+        command = [*command, str(theirs.fileno())]
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=channel)
+    try:
+        for opened in opens(ours, child.pid, lambda: child.poll() is None):
+            depfile.native_open(*opened)
+        return child.wait()
+    finally:
+        child.kill()
 
 
 def ending(status: int) -> str:

@@ -13,7 +13,6 @@ from typing import Any
 
 from converters import wire
 from converters.errors import EngineryError
-from converters.local_imports import factory_files, imported_files
 
 _BY_SUFFIX = {
     suffix: framework
@@ -54,8 +53,19 @@ def framework_of(source: Mapping[str, Any]) -> str:
     )
 
 
+def runs_user_code(source: Mapping[str, Any]) -> bool:
+    """Then only the export's depfile can tell all that it reads."""
+    return any(source.get(key) for key in ("factory", "layers", "allow_pickle"))
+
+
+def home_folder(source: Mapping[str, Any]) -> str:
+    """The folder that a depfile's relative names start from: that of the user's code."""
+    code = next(iter(source.get("layers") or ()), source.get("path"))
+    return str(Path(code).parent if code else Path.cwd())
+
+
 def source_files(source: Mapping[str, Any]) -> list[Path]:
-    """Every file that the export reads. A missing or damaged one is for the export itself to name."""
+    """The files that the source names or leads to. A missing or damaged one is for the export to name."""
     framework = framework_of(source)
     path, weights = (Path(source[key]) if source.get(key) else None for key in ("path", "weights"))
     files: list[Path] = []
@@ -65,11 +75,7 @@ def source_files(source: Mapping[str, Any]) -> list[Path]:
             files += _checkpoint_parts(named) if framework == "tensorflow" else _shards(named)
     if framework == "onnx" and path and path.is_file():
         files += external_data(path)
-    if framework in ("caffe", "tensorflow"):
-        for file in map(Path, source.get("layers", ())):
-            files += imported_files(file, [file.parent])
-    if framework == "pytorch":
-        files += factory_files(source)
+    files += map(Path, source.get("layers", ()))
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from converters.errors import EngineryError
 from pipelines.errors import explained
 from pipelines.execution.runs import announced, share_plan
 from pipelines.kits import remember_kits
+from pipelines.plan.depfiles import settle
 from pipelines.plan.history import remember_run
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
@@ -33,13 +35,14 @@ def run(request: Request, epilogue: Epilogue | None = None, nightly: bool = Fals
         store = Store(request.store)
         plan = make_plan(request, store.memo)
         report.project, report.error = plan.project, plan.error
+        exported = _settle_keys(request, plan, store)
         if request.lock:
             from pipelines.release.lock import refuse_drift
 
             refuse_drift(request.lock, plan, request)
         refuse_obstacles(plan, request.out, store)
         with announced(store, plan.steps()) as run_id:
-            _build(request, plan, store, run_id, report)
+            _build(request, plan, store, run_id, report, exported)
             if request.lock:
                 from pipelines.release.lock import refuse_other_outputs
 
@@ -58,9 +61,21 @@ def run(request: Request, epilogue: Epilogue | None = None, nightly: bool = Fals
     return report
 
 
-def _build(request: Request, plan: Plan, store: Store, run_id: str, report: Report) -> None:
+def _settle_keys(request: Request, plan: Plan, store: Store) -> list[Step]:
+    """Runs the exports whose keys depend on what they will read: here, where the next plan will look."""
+    steps, ledger = [step for step in plan.steps() if step.provisional], Ledger(store)
+    if not steps:
+        return []
+    with announced(store, steps) as run_id:
+        run_steps(replace(request, scheduler=None, take="all"), steps, ledger, run_id)
+        return settle(plan, ledger)
+
+
+def _build(
+    request: Request, plan: Plan, store: Store, run_id: str, report: Report, exported: list[Step]
+) -> None:
     steps, ledger = plan.steps(request.until), Ledger(store)
-    undone: dict[str, Done | None] = {}
+    undone: dict[str, Done | None] = {step.key: None for step in exported}
     if request.recheck:
         _forget_checks(steps, store)
     for last_try in (False, False, True):

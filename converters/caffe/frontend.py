@@ -1,6 +1,7 @@
 """Exports a Caffe network, and checks it against Caffe if `source.python` names one."""
 
 from pathlib import Path
+from typing import Any
 
 from converters.caffe.caffe2onnx import export_with_caffe2onnx
 from converters.caffe.conversion import Conversion, convert, declared_inputs
@@ -10,18 +11,44 @@ from converters.caffe.importer import OPSET
 from converters.caffe.network import wire_network
 from converters.caffe.pycaffe import caffe_results
 from converters.caffe.registry import layer_types
+from converters.depfile.collect import Depfile
 from converters.detection.nms import find_nms
+from converters.errors import EngineryError
 from converters.findings import Check, Findings
 from converters.intake.ends import adapt_inputs
 from converters.intake.inputs import infer_layout
 from converters.intake.result import PARITY, check_parity, write_export
 from converters.interface import Input, Tensor
-from converters.isolation import Crashed
+from converters.isolation import Crashed, call_isolated
 from converters.settings.preprocess import Preprocess
 from converters.settings.source import ExportSettings, Source
 
 
 def export(settings: ExportSettings, out: Path) -> Findings:
+    """The user's layers run in a process of their own, which records what they read."""
+    if not settings.source.layers:
+        return _export(settings, out)
+    depfile = Depfile(settings.source.model_dump(mode="json"))
+    arguments = {"settings": settings.model_dump(mode="json"), "out": out}
+    answer = call_isolated("converters.caffe.frontend:export_in_child", arguments, depfile=depfile)
+    findings = Findings.model_validate(answer["findings"])
+    if answer["failure"]:
+        raise EngineryError(*answer["failure"], findings=findings)
+    findings.measurements["depfile"] = depfile.entries
+    return findings
+
+
+def export_in_child(settings: dict[str, Any], out: str) -> dict[str, Any]:
+    try:
+        findings, failure = _export(ExportSettings.model_validate(settings), Path(out)), None
+    except EngineryError as error:
+        if not error.findings:
+            raise
+        findings, failure = error.findings, (error.cause, error.fix)
+    return {"findings": findings.model_dump(mode="json"), "failure": failure}
+
+
+def _export(settings: ExportSettings, out: Path) -> Findings:
     if settings.source.converter == "caffe2onnx":
         return export_with_caffe2onnx(settings, out)
     conversion = convert(settings)

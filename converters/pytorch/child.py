@@ -17,9 +17,10 @@ import torch
 
 from converters.pytorch.calling import Flat
 from converters.pytorch.exporters import FixedAxis, Job, export_graph
-from converters.pytorch.factory import build_network, explained, files_read
+from converters.pytorch.factory import build_network, explained
 from converters.pytorch.guessing import guess_inputs
 from converters.pytorch.programs import Program, load_script
+from converters.pytorch.seeds import seed_everything, unloaded_digests
 from converters.pytorch.unpickling import load_file
 from converters.pytorch.weights import load_weights
 
@@ -42,12 +43,9 @@ def export(
     folder: str,
 ) -> dict[str, Any]:
     """Exports by the first plan that the network can follow, and saves its results for that plan's feeds."""
-    with files_read() as read:
-        network, warnings = _load(source)
-    # The fused kernel of PyTorch's transformer layers has no ONNX form.
-    if hasattr(torch.backends, "mha"):
-        torch.backends.mha.set_fastpath_enabled(False)
-    flat = Flat(network, inputs, outputs).eval()
+    network, warnings = _load(source)
+    flat = _flat(network, inputs, outputs)
+    digests = unloaded_digests(network, bool(source["weights"])) if source["format"] == "factory" else {}
     with torch.no_grad():
         for chosen, plan in enumerate(plans):
             with _foldable_modules(network) as fed_by:
@@ -76,12 +74,42 @@ def export(
         "modules": [name for name, _ in network.named_modules() if name],
         "fed_by": fed_by,
         "warnings": warnings,
-        "files": sorted(read),
+        "digests": digests,
         "torch": str(torch.__version__),
     }
 
 
-def _load(source: dict[str, Any]) -> tuple[Any, list[str]]:
+def random_tensors(
+    source: dict[str, Any],
+    inputs: list[str],
+    outputs: list[str] | None,
+    folder: str,
+    feeds: dict[str, str],
+    digests: dict[str, str],
+) -> list[str]:
+    """The tensors that come out otherwise from other seeds than in `export`, if the outputs do too."""
+    network, _ = _load(source, seed=1)
+    now = unloaded_digests(network, bool(source["weights"]))
+    random = [name for name in digests if now.get(name) != digests[name]]
+    flat = _flat(network, inputs, outputs)
+    with torch.no_grad():
+        for run, file in feeds.items() if random else ():
+            for before, result in zip(_tensors(f"{folder}/expected{run}.npz"), flat(*_tensors(file))):
+                if before.shape != result.shape or not np.allclose(before, result.detach(), 1e-6, 0, True):
+                    return random
+    return []
+
+
+def _flat(network: Any, inputs: list[str], outputs: list[str] | None) -> Flat:
+    # The fused kernel of PyTorch's transformer layers has no ONNX form.
+    if hasattr(torch.backends, "mha"):
+        torch.backends.mha.set_fastpath_enabled(False)
+    flat: Flat = Flat(network, inputs, outputs).eval()
+    return flat
+
+
+def _load(source: dict[str, Any], seed: int = 0) -> tuple[Any, list[str]]:
+    seed_everything(seed)
     sys.dont_write_bytecode = True  # the user's folders are not ours to write in
     path, trusted = Path(source["path"] or ""), source["allow_pickle"]
     warnings: list[str] = []

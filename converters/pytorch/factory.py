@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import importlib.util
 import inspect
 import os
-import random
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
-import numpy as np
 import torch
 
 from converters.errors import EngineryError, suggest
@@ -25,14 +22,11 @@ _SEE_THE_LOG = "It runs in its file's folder, on the CPU. The log holds the trac
 def build_network(
     path: str | None, module: str, roots: Sequence[str], factory: str, args: Mapping[str, Any]
 ) -> Any:
-    """Imports `module` from the roots that `import_plan` gave, and calls its factory."""
+    """Imports `module` from the roots given, and calls its factory."""
     if path:
         os.chdir(Path(path).parent)
     sys.path[:0] = roots[:1]
     sys.path += roots[1:]
-    # Whatever the weights don't fill must be the same on every run.
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
     maker = _attribute(_imported(module, path), factory)
     if isinstance(maker, torch.nn.Module):
         return maker
@@ -51,26 +45,6 @@ def build_network(
             "Name a function or class that gives the network alone.",
         )
     return network
-
-
-@contextlib.contextmanager
-def files_read() -> Iterator[set[str]]:
-    """Gathers the files that are opened for reading or imported, to find those that the cache key misses."""
-    read: set[str] = set()
-    before = set(sys.modules)
-    watching = True
-
-    def audit(event: str, details: tuple[Any, ...]) -> None:
-        if watching and event == "open" and isinstance(details[0], (str, Path)) and "r" in (details[1] or ""):
-            read.add(str(Path.cwd() / details[0]))
-
-    sys.addaudithook(audit)
-    try:
-        yield read
-    finally:
-        watching = False
-    modules = [module for name, module in list(sys.modules.items()) if name not in before]
-    read.update(str(vars(module).get("__file__")) for module in modules if isinstance(module, ModuleType))
 
 
 def _imported(name: str, path: str | None) -> ModuleType:

@@ -1,6 +1,5 @@
 """Exports a PyTorch network in a child process, and checks the graph against what the network gave there."""
 
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.depfile.collect import Depfile
 from converters.errors import EngineryError
 from converters.findings import Findings
 from converters.graphs import load_graph
@@ -20,14 +20,13 @@ from converters.intake.inputs import InputPlan, infer_layout, plan_inputs
 from converters.intake.result import check_parity, write_export
 from converters.interface import BATCH, Input, Tensor
 from converters.isolation import call_isolated
-from converters.local_imports import import_plan
 from converters.progress import report
 from converters.pytorch.formats import file_format
 from converters.pytorch.layers import module_layers
 from converters.runtime import Arrays
 from converters.settings.shapes import Span
 from converters.settings.source import ExportSettings, Source
-from converters.sources import source_files
+from converters.sources import runs_user_code
 
 
 def export(settings: ExportSettings, out: Path) -> Findings:
@@ -74,7 +73,7 @@ def _for_child(source: Source) -> dict[str, Any]:
                     f"With source.factory, source.path must be a Python file, not '{source.file.name}'.",
                     "Weights go in source.weights.",
                 )
-            request["module"], request["roots"] = import_plan(source.file, source.module)
+            request["module"], request["roots"] = _import_plan(source.file, source.module)
         return request | {"format": "factory"}
     check_file(source.file)
     kind = file_format(source.file)
@@ -134,8 +133,13 @@ def _export(
             ],
             "folder": folder,
         }
-        answer = call_isolated("converters.pytorch.child:export", request, settings.source.python)
-        findings = Findings(warnings=answer["warnings"] + _source_warnings(settings.source, answer["files"]))
+        depfile = Depfile(source) if runs_user_code(source) else None
+        answer = call_isolated("converters.pytorch.child:export", request, settings.source.python, depfile)
+        findings = Findings(warnings=answer["warnings"])
+        if depfile:
+            findings.measurements["depfile"] = depfile.entries
+        if answer["digests"] and not settings.source.random_weights:
+            _refuse_random_weights(settings.source, request, answer, depfile)
         model = load_graph(Path(answer["graph"]))
         findings.facts = {
             "exporter": answer["exporter"],
@@ -156,6 +160,30 @@ def _export(
         ]
     check_parity(graph, runs, findings)
     return findings
+
+
+def _refuse_random_weights(
+    source: Source, request: dict[str, Any], exported: dict[str, Any], depfile: Depfile | None
+) -> None:
+    """Builds the network again from other seeds. Weights that were loaded come out the same."""
+    report("looking for random weights")
+    runs = exported["runs"][:2]
+    again = {key: request[key] for key in ("source", "inputs", "outputs", "folder")}
+    again |= {"feeds": {run: request["plans"][exported["plan"]]["feeds"][run] for run in runs}}
+    again |= {"digests": exported["digests"]}
+    random = call_isolated("converters.pytorch.child:random_tensors", again, source.python, depfile)
+    if random:
+        listed = ", ".join(random[:4]) + (f" and {len(random) - 4} more" if len(random) > 4 else "")
+        load = (
+            "Register them as persistent buffers, so that they are saved with the weights"
+            if source.weights
+            else "Name the trained weights in source.weights, or let the factory load all of them"
+        )
+        raise EngineryError(
+            f"The network from '{source.factory}' has random weights: {listed} change with the random seed, "
+            "and so do its outputs.",
+            f"{load}. For an untrained network, as for timing, set source.random_weights: true.",
+        )
 
 
 def _probes_between(plan: InputPlan) -> list[Arrays]:
@@ -209,29 +237,14 @@ def _strip_metadata(model: ir.Model) -> None:
             value.doc_string = None
 
 
-def _source_warnings(source: Source, read: Sequence[str]) -> list[str]:
-    warnings = []
-    if source.factory and not source.weights:
-        warnings.append("There is no source.weights, so the export holds whatever weights the factory made.")
-    if source.factory and source.path:
-        project = import_plan(source.path, source.module)[1][0].resolve()
-        covered = {file.resolve() for file in source_files(source.model_dump(mode="json"))}
-        missed = [
-            str(file.relative_to(project))
-            for file in sorted({Path(name).resolve() for name in read} - covered)
-            if file.is_relative_to(project) and file.is_file() and not _belongs_to_python(file)
-        ]
-        missed = [name for name in missed if not name.startswith(".")]  # such as a hub's cache
-        if missed:
-            warnings.append(
-                f"The factory reads {', '.join(missed[:5])}, and a change there would not redo the export. "
-                "List such files in source.depends."
-            )
-    return warnings
+def _import_plan(path: Path, module: str | None = None) -> tuple[str, list[Path]]:
+    """The name to import a file by, and the folders to search, the first of which holds that name.
 
-
-def _belongs_to_python(file: Path) -> bool:
-    libraries = (Path(sys.base_prefix), Path(__file__).parents[1])
-    return bool({"site-packages", "__pycache__"} & set(file.parts)) or any(
-        map(file.is_relative_to, libraries)
-    )
+    The last is one level up: projects run from their root, so models/net.py may import its sibling utils/.
+    """
+    parts = [] if path.stem == "__init__" else [path.stem]
+    root = path.parent
+    while len(parts) <= module.count(".") if module else (root / "__init__.py").is_file():
+        parts.insert(0, root.name)
+        root = root.parent
+    return ".".join(parts), list(dict.fromkeys([root, path.parent, root.parent]))

@@ -22,7 +22,7 @@ class Source(Settings):
     python: str | None = None
     """Another interpreter, for a model that needs its own environment."""
     depends: Many[InputPath] = ()
-    """More files or folders that the model's code reads. A change in them redoes the export."""
+    """More files or folders whose change redoes the export. What the model's code reads is found unaided."""
 
     converter: Choice[Literal["enginery", "caffe2onnx"]] = "enginery"
     """Caffe: the importer. caffe2onnx runs in the `python` environment."""
@@ -50,6 +50,8 @@ class Source(Settings):
     """PyTorch: the checkpoint's entry that holds the weights, such as `ema`. Default: the one that fits."""
     ignore_weights: Many[str] = ()
     """PyTorch: tensors of the weights file that the network has no place for, such as `aux_head.*`."""
+    random_weights: bool = False
+    """PyTorch: accepts a factory's untrained weights, as for timing an architecture."""
     exporter: Choice[Literal["auto", "trace", "dynamo"]] = "auto"
     """PyTorch: `auto` traces, and turns to `dynamo` (torch.export) where a trace can't be trusted."""
     allow_pickle: bool = False

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from converters.depfile.collect import Depfile
 from converters.findings import Findings
 from converters.interface import Input, Tensor
 from converters.isolation import call_isolated
 from converters.progress import report
 from converters.settings.source import ExportSettings, Source
+from converters.sources import runs_user_code
 from converters.tensorflow.dialogue import answer, hang_up
 from converters.tensorflow.formats import ModelFiles, locate
 from converters.text import utf8_copy
@@ -20,13 +22,14 @@ GRAPH_WEIGHTS_LIMIT = 1 << 30
 
 def export(settings: ExportSettings, out: Path) -> Findings:
     files = locate(settings.source)
+    source = settings.source.model_dump(mode="json")
+    depfile = Depfile(source) if runs_user_code(source) else None
     report("converting with tf2onnx")
     with tempfile.TemporaryDirectory(prefix="enginery-") as temporary, ThreadPoolExecutor(1) as pool:
         folder = Path(temporary)
         arguments = {"request": _request(settings, files, folder), "folder": temporary}
-        child = pool.submit(
-            call_isolated, "converters.tensorflow.worker.entry:export", arguments, settings.source.python
-        )
+        entry = "converters.tensorflow.worker.entry:export"
+        child = pool.submit(call_isolated, entry, arguments, settings.source.python, depfile)
         try:
             # Only now, so that our libraries load while TensorFlow's do.
             from converters.tensorflow.finishing import finish
@@ -38,6 +41,8 @@ def export(settings: ExportSettings, out: Path) -> Findings:
             hang_up(folder)
         findings = finish(child.result(), planner, folder, out)
     findings.facts["format"] = files.kind
+    if depfile:
+        findings.measurements["depfile"] = depfile.entries
     return findings
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from converters.errors import EngineryError
 from pipelines.commands.options import add_selection, request_of
+from pipelines.plan.depfiles import with_last_reads
 from pipelines.plan.history import differences, last_made, slot
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
@@ -54,10 +55,12 @@ def _verdict(build: Build, step: Step, ledger: Ledger) -> Iterator[str]:
         yield from ("would fail", step.problem.cause.splitlines()[0])
         return
     before = last_made(store, build).get(slot(build, step))
-    stored, failure = store.done(step.key), store.failure(step.key)
+    stored, failure = store.done(step.key), store.failure(step.named_key if step.provisional else step.key)
     reasons = [f"it failed last time: {failure.cause.splitlines()[0]}"] if failure else []
     if stored and not store.intact(stored.result):
         reasons.append("its stored result is damaged")
+    if before and step.provisional:
+        step = with_last_reads(step, before, store)
     reasons += (
         differences(before, step.ingredients()) if before else [] if reasons else ["it has not run before"]
     )

@@ -6,16 +6,18 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from converters.errors import EngineryError, TransientError
+from converters.errors import TransientError
 from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.status import Status
 from pipelines.hashing import digest_of
 from pipelines.kits import engine_identity
+from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfile, resolved
 from pipelines.plan.ledger import Ledger
-from pipelines.plan.steps import Step
+from pipelines.plan.steps import READS, Step
 from pipelines.store.records import Done, Failure, Result
 from pipelines.store.store import Store
 
@@ -65,7 +67,8 @@ def execute(step: Step, store: Store) -> None:
         error = explained(raised)
         failure = Failure(error.cause, error.fix, time.monotonic() - started, error.findings)
         with contextlib.suppress(OSError, TransientError):  # then the scheduler carries the message
-            store.write(f"failures/{step.key}", failure._asdict())
+            for key in (step.key, step.named_key) if step.provisional else (step.key,):
+                store.write(f"failures/{key}", failure._asdict())
         raise error from raised
     finally:
         store.memo.save()
@@ -76,6 +79,8 @@ def _attempt(step: Step, store: Store) -> None:
     upstream = {kind: done.result for kind, above in step.upstream.items() if (done := ledger.done(above))}
     if len(upstream) < len(step.upstream):
         return  # something upstream was damaged meanwhile: the next round redoes it, and then this step
+    if step.reads is not None:
+        return _export_with_depfile(step, store)
     key = content_key(step, upstream)
     outputs = {kind: result.outputs for kind, result in upstream.items()}
 
@@ -106,6 +111,33 @@ def _turn(lock: str, step: Step, store: Store) -> contextlib.AbstractContextMana
         what = "its device" if lock.startswith("device") else "the same work"
         print(f"  {step.label}: {step.task} waits for another process, which has {what}.", file=sys.stderr)
     return store.backend.lock(lock)
+
+
+def _export_with_depfile(step: Step, store: Store) -> None:
+    """The result's key is known only afterwards. It is recorded under that, and under the step's own."""
+    with _turn(step.named_key, step, store):
+        with store.pause_gc():
+            if (known := resolved(step, store, store.memo)) and (done := store.done(known.key)):
+                if step.provisional:  # another run got there first
+                    store.write(f"recipes/{step.key}", done._replace(reused=True).record())
+                if step.provisional or known.key == step.key:
+                    return
+        with store.scratch() as scratch:
+            job = Job(step.kind, step.settings, {}, False, scratch, store.location)
+            findings = _run(step, job, store)
+            _refuse_changed_inputs(step, store)
+            reads = checked_reads(step, findings["measurements"].pop("depfile"), str(scratch), store.memo)
+            known = replace(step, reads=reads, provisional="")
+            if not step.provisional and known.key != step.key:
+                raise changed_meanwhile("Something that the model's code reads")
+            key, seconds = content_key(known, {}), findings["measurements"]["seconds"]
+            with store.pause_gc():
+                result = store.publish(key, job.out, findings | {"reads": reads, "depfile": step.named_key})
+                keep_depfile(step, reads, store)
+                done = Done(key, result, {}, seconds, False, os.urandom(8).hex())
+                for name in dict.fromkeys((known.key, step.key)):
+                    store.write(f"recipes/{name}", done.record())
+                store.delete(f"failures/{step.named_key}")
 
 
 def _run(step: Step, job: Job, store: Store) -> dict[str, Any]:
@@ -146,7 +178,7 @@ def _on_device(step: Step, job: Job, store: Store) -> Iterator[None]:
 
 def changed_inputs(step: Step, store: Store) -> Iterator[str]:
     """The step's files that are not, on this machine, what they were when the plan was made."""
-    for found in step.inputs.values():
+    for found in (found for name, found in step.inputs.items() if name != READS):
         yield from (
             path
             for path, digest in zip(found.paths, found.files.values(), strict=True)
@@ -157,4 +189,4 @@ def changed_inputs(step: Step, store: Store) -> Iterator[str]:
 def _refuse_changed_inputs(step: Step, store: Store) -> None:
     """Otherwise the result of the new file would be stored under the key of the old."""
     if path := next(changed_inputs(step, store), None):
-        raise EngineryError(f"{path} changed while the run was reading it.", "Run again.")
+        raise changed_meanwhile(path)

@@ -1,5 +1,6 @@
 """Hashes of Enginery's own code, so that an upgrade redoes only the stages that it changed."""
 
+import ast
 import functools
 import os
 import re
@@ -11,72 +12,103 @@ from pipelines.plan.steps import KINDS
 from pipelines.store.memo import Memo, stamp
 
 ROOT = Path(__file__).parent.parent.parent
-_PACKAGES = ("converters", "targets")
-# Parsing every file whole would add a second to a first run.
-_IMPORT = re.compile(r"^ *(?:from (\.*)([\w.]*) )?import (\([^)]*\)|.*)", re.MULTILINE)
+_PACKAGES = ("converters", "targets", "pipelines")
+_WIRING = "pipelines/execution/stages.py"
+# Every result passes through these. What they import serves the scheduler, or one kind of step.
+_AROUND_EVERY_STAGE = (_WIRING, *(f"pipelines/execution/{name}.py" for name in ("job", "child", "execute")))
 _NAMED_MODULE = re.compile(r'"((?:converters|targets)(?:\.\w+)+)[:"]')
 _NAMED_FILE = re.compile(r'"(\w+\.py)"')
 
 
 def code_digests(memo: Memo) -> dict[str, str]:
     """One for each kind of step, and under `config` one for all that goes into compiling a config."""
-    folders = (*_PACKAGES, "pipelines/config", "pipelines/execution")
-    files = sorted(file for folder in folders for file in _files_in(f"{ROOT}/{folder}"))
+    files = sorted(file for package in _PACKAGES for file in _files_in(f"{ROOT}/{package}"))
     return memo.remember(f"code:{ROOT}", digest_of(list(map(stamp, files))), lambda: _compute(files))
 
 
 def _files_in(folder: str) -> Iterator[str]:
     for entry in os.scandir(folder):
-        if entry.name == "__pycache__" or entry.name.startswith("."):
+        if entry.name in ("__pycache__", "example") or entry.name.startswith("."):
             continue
         yield from _files_in(entry.path) if entry.is_dir() else (entry.path,)
 
 
 def _compute(files: list[str]) -> dict[str, str]:
     digests = {Path(file).relative_to(ROOT).as_posix(): digest_of_file(file) for file in files}
-    uses = {name: set(_uses(name, digests)) for name in digests if name.startswith(_PACKAGES)}
+    sources = _Sources(digests)
     code = {"config": digest_of(digests)}
     for name, kind in KINDS.items():
-        reached = _closure(_module_files(kind.code, digests), uses)
+        reached = sources.reached_from([*kind.code, *_wired(name)]) | set(_AROUND_EVERY_STAGE)
         code[name] = digest_of({file: digests[file] for file in reached})
     return code
 
 
-def _closure(start: Iterable[str], uses: dict[str, set[str]]) -> set[str]:
-    reached, todo = set(), set(start)
-    while todo:
-        reached.add(file := todo.pop())
-        todo |= uses[file] - reached
-    return reached
+def _wired(kind: str) -> Iterator[str]:
+    """What the wiring imports for this kind of step, in its function and in those that it calls."""
+    body = ast.parse((ROOT / _WIRING).read_bytes()).body
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    called = [functions[f"_{kind}"]]
+    for function in called:
+        names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+        called += [functions[name] for name in names & functions.keys() if functions[name] not in called]
+    statements = [*called, *(node for node in body if not isinstance(node, ast.FunctionDef))]
+    return (name for name in _imports(statements, "pipelines/execution") if not name.startswith("pipelines"))
 
 
-def _module_files(modules: Iterable[str], known: dict[str, str]) -> list[str]:
-    stems = (module.replace(".", "/") for module in modules)
-    return [file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py") if file in known]
+class _Sources:
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = set(files)
+        self._uses = functools.cache(lambda file: set(self._find_uses(file)))
+        self._data = functools.cache(self._find_data)
+
+    def reached_from(self, modules: Iterable[str]) -> set[str]:
+        reached, todo = set(), set(self._files_of(modules))
+        while todo:
+            reached.add(file := todo.pop())
+            todo |= self._uses(file) - reached
+        return reached
+
+    def _files_of(self, modules: Iterable[str]) -> Iterator[str]:
+        stems = (module.replace(".", "/") for module in modules)
+        return (
+            file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py") if file in self._files
+        )
+
+    def _find_uses(self, file: str) -> Iterator[str]:
+        """A module's package, the modules that it imports or names in a string, and the data beside it."""
+        if not file.endswith(".py"):
+            return
+        folder, source = file.rpartition("/")[0], (ROOT / file).read_text(encoding="utf-8")
+        packages = (folder, folder.rpartition("/")[0])
+        yield from self._files_of([*packages, *_imported(source, folder), *_NAMED_MODULE.findall(source)])
+        yield from {f"{folder}/{name}" for name in _NAMED_FILE.findall(source)} & self._files
+        yield from self._data(folder)
+
+    def _find_data(self, folder: str) -> list[str]:
+        """What is below a package and is no module. A kit's script is copied whole, so all of that."""
+        inside = [(file.rpartition("/")[0], file) for file in self._files if file.startswith(f"{folder}/")]
+        return [
+            file
+            for parent, file in inside
+            if (parent == folder and (folder.endswith("/script") or not file.endswith(".py")))
+            or f"{parent}/__init__.py" not in self._files
+        ]
 
 
-@functools.lru_cache(maxsize=4)
-def _data_beside(folder: str, files: tuple[str, ...]) -> list[str]:
-    """The files in a package that are not modules, and everything in its folders that are not packages."""
-    inside = [(file.rpartition("/")[0], file) for file in files if file.startswith(f"{folder}/")]
-    return [
-        file
-        for parent, file in inside
-        if (parent == folder and not file.endswith(".py")) or f"{parent}/__init__.py" not in files
-    ]
+@functools.cache
+def _imported(source: str, folder: str) -> list[str]:
+    return list(_imports(ast.parse(source).body, folder))
 
 
-def _uses(name: str, known: dict[str, str]) -> Iterator[str]:
-    """The modules that a file imports or names in a string, and the data beside it."""
-    if not name.endswith(".py"):
-        return
-    folder = name.rpartition("/")[0]
-    yield from _data_beside(folder, tuple(known))
-    source = (ROOT / name).read_text(encoding="utf-8")
-    modules = _NAMED_MODULE.findall(source)
-    for dots, module, names in _IMPORT.findall(source):
-        package = folder.split("/")[: folder.count("/") + 2 - len(dots)] if dots else []
-        base = [*package, module] if module else package
-        modules += [".".join(base), *(".".join([*base, item]) for item in re.findall(r"[\w.]+", names))]
-    yield from _module_files(modules, known)
-    yield from (f"{folder}/{file}" for file in _NAMED_FILE.findall(source) if f"{folder}/{file}" in known)
+def _imports(statements: Iterable[ast.AST], folder: str) -> Iterator[str]:
+    """Each name that may be a module. Only statements are visited: `ast.walk` would double the time."""
+    for node in statements:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = folder.split("/")[: folder.count("/") + 2 - node.level] if node.level else []
+            base = ".".join(filter(None, [*package, node.module]))
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+        else:
+            for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+                yield from _imports(getattr(node, block, ()), folder)

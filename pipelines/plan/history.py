@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from converters.depfile.state import ON_PATH
 from pipelines.hashing import digest_of
 from pipelines.plan.ledger import Ledger
-from pipelines.plan.steps import MODEL_STEPS, Build, Plan, Step
+from pipelines.plan.steps import MODEL_STEPS, READS, Build, Plan, Step
 from pipelines.store.store import Store
 
 _NAMED_FILES = 5
@@ -63,7 +64,15 @@ def _files(setting: str, before: dict[str, Any], now: dict[str, Any]) -> list[st
     old, new = before["files"].get(setting, {}), now["files"].get(setting, {})
     words = {(True, True): "changed", (False, True): "is new", (True, False): "is gone"}
     differing = (name for name in old | new if old.get(name) != new.get(name))
-    changes = [f"file {name} ({setting}) {words[name in old, name in new]}" for name in differing]
+    if setting == READS:  # an upgrade of a library changes many of its files too
+        changes = [
+            f"{name} changed from {_shown(old.get(name))} to {_shown(new.get(name))}"
+            if name.startswith("library ")
+            else f"{name} (read by the {setting}) {words[name in old, name in new]}"
+            for name in sorted(differing, key=lambda name: (not name.startswith("library "), ON_PATH in name))
+        ]
+    else:
+        changes = [f"file {name} ({setting}) {words[name in old, name in new]}" for name in differing]
     more = len(changes) - _NAMED_FILES
     return changes[:_NAMED_FILES] + ([f"{more} more files of {setting} differ"] if more > 0 else [])
 

@@ -30,7 +30,7 @@ class Inputs:
         self._found: dict[tuple[str, bool], Input] = {}
 
     def source(self, source: dict[str, Any], named: list[str]) -> Input:
-        """A model's own files, and those that they lead to: external weights, shards, imported code."""
+        """A model's own files, and those that they lead to: external weights and shards."""
 
         def search() -> list[Path]:
             from converters.sources import source_files

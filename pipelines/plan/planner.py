@@ -1,18 +1,22 @@
 """Resolves a request into builds and steps, with every key known before anything runs."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
+from converters.sources import framework_of, runs_user_code
 from pipelines.hashing import digest_of
 from pipelines.plan.code import code_digests
+from pipelines.plan.depfiles import provisional, resolved
 from pipelines.plan.inputs import Inputs, Missing, roles
 from pipelines.plan.steps import FRAMEWORK_TOOLS, KINDS, Build, Input, Origin, Plan, Step
 from pipelines.plan.tools import Installed, has_driver
 from pipelines.request import Request
 from pipelines.store.memo import Memo
 from pipelines.store.records import Failure
+from pipelines.store.store import Store
 
 _UPSTREAM = {
     "export": (),
@@ -29,7 +33,7 @@ _UPSTREAM = {
 
 
 def make_plan(request: Request, memo: Memo) -> Plan:
-    planner = _Planner(memo)
+    planner = _Planner(memo, request.store)
     configs, errors = {}, []
     for path in request.configs:
         try:
@@ -92,8 +96,6 @@ def tools_of(kind: str, settings: dict[str, Any], installed: Installed, memo: Me
     if kind == "calibrate" and settings["calibration"]["device"] == "cuda":
         names += ("onnxruntime-gpu",)
     elif kind == "export":
-        from converters.sources import framework_of
-
         source = settings["source"]
         framework = FRAMEWORK_TOOLS.get(framework_of(source), ())
         if source["python"]:
@@ -115,9 +117,11 @@ def _builder_version(settings: dict[str, Any], installed: Installed, memo: Memo)
 
 
 class _Planner:
-    def __init__(self, memo: Memo) -> None:
+    def __init__(self, memo: Memo, store: str | None) -> None:
         self._memo = memo
-        self._installed = Installed()
+        self._store_location = store
+        self._token = os.urandom(8).hex()
+        self._installed = Installed(memo=memo)
         self._code = code_digests(memo)
         self._inputs = Inputs(memo)
         self._steps: dict[tuple[Any, ...], Step] = {}
@@ -207,7 +211,15 @@ class _Planner:
         with_gpu = kind == "check" and piece["portable"]["local"] and has_driver()
         portable = piece["portable"] | ({"files": roles(piece["paths"])} if kind == "export" else {})
         recipe = (portable, inputs, tools, self._code[kind], upstream)
-        return Step(kind, label, settings, *recipe, timeout, problem, with_gpu)
+        step = Step(kind, label, settings, *recipe, timeout, problem, with_gpu)
+        if kind == "export" and not problem and runs_user_code(settings["source"]):
+            known = resolved(step, self._store, self._memo)
+            return known or provisional(step, self._store, self._memo, self._token)
+        return step
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self._store_location)
 
     def _read(self, kind: str, piece: dict[str, Any]) -> dict[str, Input]:
         paths: dict[str, str] = piece["paths"]

@@ -48,6 +48,13 @@ FRAMEWORK_TOOLS = {
 }
 
 
+READS = "source code"
+"""Among an export's inputs, what the user's code read."""
+
+Reads = dict[str, str | None]
+"""A depfile's names, each with a hash or a version, or None for what is not there."""
+
+
 class Input(NamedTuple):
     """The files that one setting names."""
 
@@ -77,16 +84,34 @@ class Step:
     """Why the step cannot run, if planning has shown that already."""
     with_gpu: bool = False
     """For a check on this machine: whether it has a driver, so that installing one redoes the check."""
+    reads: Reads | None = None
+    """For an export that runs the user's code."""
+    provisional: str = ""
+    """Random, while `reads` is a guess, so that no stored result has this key or a later step's."""
+    named_key: str = field(init=False)
+    """Like `own_key`, but only of what the config names."""
     own_key: str = field(init=False)
     """The hash of all that the result depends on, except what comes from upstream."""
     key: str = field(init=False)
     """The recipe key."""
 
     def __post_init__(self) -> None:
-        inputs = {name: found.digest for name, found in self.inputs.items()}
-        self.own_key = digest_of(
+        self.make_keys()
+
+    def make_keys(self) -> None:
+        inputs = {name: found.digest for name, found in self.inputs.items() if name != READS}
+        self.own_key = self.named_key = digest_of(
             [self.kind, self.portable, inputs, self.tools, self.code, self.problem, self.with_gpu]
         )
+        if self.reads is not None:
+            self.own_key = digest_of([self.named_key, self.provisional or self.reads])
+            # Locks and manifests list these. What is absent differs between machines to no effect.
+            named = {f"file {name}": digest for name, digest in self.inputs["source"].files.items()}
+            found = {
+                name: value for name, value in self.reads.items() if value not in (None, named.get(name))
+            }
+            files = {name: str(value) for name, value in found.items()}
+            self.inputs = self.inputs | {READS: Input(digest_of(files), files, [], 0)}
         self.key = digest_of([self.own_key, [step.key for step in self.upstream.values()]])
 
     @property

@@ -1,17 +1,17 @@
-"""The versions of installed packages, found without importing them or `importlib.metadata`."""
+"""The versions of installed packages, found without importing them."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from pipelines.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 
-
-def _normal(name: str) -> str:
-    return name.lower().replace("_", "-").replace(".", "-")
+_METADATA = {".dist-info": "/METADATA", ".egg-info": "/PKG-INFO", ".pth": "", ".egg-link": "", ".egg": ""}
 
 
 def has_driver() -> bool:
@@ -20,36 +20,42 @@ def has_driver() -> bool:
 
 
 class Installed:
-    def __init__(self, search_path: Iterable[str] | None = None) -> None:
-        self._metadata: dict[str, str] = {}
-        self._versions: dict[str, str] = {}
-        for folder in sys.path if search_path is None else search_path:
-            for entry in sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else ():
-                if entry.endswith(".dist-info"):
-                    self._metadata.setdefault(_normal(entry.partition("-")[0]), os.path.join(folder, entry))
+    def __init__(self, search_path: Iterable[str] | None = None, memo: Memo | None = None) -> None:
+        """With a memo, `importlib.metadata` is asked only after an install, since a rerun would feel it."""
+        self.search_path = list(sys.path if search_path is None else search_path)
+        self._memo = memo
+        self._installs = digest_of(list(_installs(self.search_path)))
+        self._versions: dict[str, str | None] = {}
 
     @classmethod
     def of(cls, python: str, memo: Memo) -> "Installed":
-        """Another interpreter's packages. If it doesn't run, the stage that needs it says so."""
+        """The packages that a fresh interpreter finds. If it doesn't run, the stage that needs it says so."""
         executable = shutil.which(python)
         if executable is None:
             return cls(())
-
-        def search_path() -> list[str]:
-            command = [executable, "-c", "import json, sys; print(json.dumps(sys.path[1:]))"]
-            try:
-                printed = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-                return list(json.loads(printed.stdout.splitlines()[-1]))
-            except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
-                return []
-
-        version = f"{stamp(executable)}:{os.environ.get('PYTHONPATH')}"
-        return cls(memo.remember(f"sys.path:{executable}", version, search_path))
+        settings = {key: value for key, value in os.environ.items() if key.startswith("PYTHON")}
+        name, version = f"sys.path:{executable}", digest_of([stamp(executable), settings, os.getcwd()])
+        if known := memo.get(name, version):
+            search_path, installs = json.loads(known)
+            if (installed := cls(search_path, memo))._installs == installs:  # a .pth file extends the path
+                return installed
+        installed = cls(_search_path(executable), memo)
+        memo.put(name, version, json.dumps([installed.search_path, installed._installs]))
+        return installed
 
     def version(self, name: str) -> str | None:
-        if name not in self._versions and name in self._metadata:
-            self._versions[name] = _read_version(self._metadata[name])
-        return self._versions.get(name)
+        def look_up() -> str | None:
+            from importlib.metadata import distributions
+
+            found = distributions(name=name, path=self.search_path)
+            return next(filter(None, (each.metadata.get("Version") for each in found)), None)
+
+        if name not in self._versions:
+            key = f"version:{name}:{digest_of(self.search_path)}"
+            self._versions[name] = (
+                self._memo.remember(key, self._installs, look_up) if self._memo else look_up()
+            )
+        return self._versions[name]
 
     def versions(self, names: Iterable[str]) -> dict[str, str]:
         """Of those that are installed."""
@@ -60,9 +66,22 @@ class Installed:
         return next(filter(None, map(self.version, ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"))), None)
 
 
-def _read_version(folder: str) -> str:
+def _search_path(executable: str) -> list[str]:
+    script = "import json, os, sys; print(json.dumps([os.path.abspath(p) for p in sys.path if p]))"
+    command = [executable, "-c", script]
     try:
-        with open(os.path.join(folder, "METADATA"), encoding="utf-8", errors="replace") as file:
-            return next(line.partition(":")[2].strip() for line in file if line.startswith("Version:"))
-    except (OSError, StopIteration):
-        return os.path.basename(folder).removesuffix(".dist-info").partition("-")[2]
+        printed = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+        return list(json.loads(printed.stdout.splitlines()[-1]))
+    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
+        return []
+
+
+def _installs(search_path: list[str]) -> Iterator[str]:
+    """Stamps that change with any install."""
+    for folder in search_path:
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(folder or "."):
+                if (inside := _METADATA.get(entry[entry.rfind(".") :])) is not None:
+                    path = os.path.join(folder, entry)
+                    found = stamp(path + inside)
+                    yield entry + (stamp(path) if found == "absent" else found)  # an .egg-info may be a file

@@ -13,7 +13,7 @@ from pipelines.store.records import Done, Result
 from pipelines.store.store import Store, blob_name
 
 _ABANDONED_SECONDS = 86400
-_FOLDERS = ("blobs", "results", "recipes", "uses", "runs", "plans", "failures", "logs")
+_FOLDERS = ("blobs", "results", "recipes", "uses", "runs", "plans", "failures", "logs", "depfiles")
 # Somebody may keep files of their own in the store's folder, so only names of this form are ever deleted.
 _OURS = re.compile(
     r"\w+/([0-9a-f]{2}/)?\.?([0-9a-f]{16}|[0-9a-f]{64})(\.json|\.log)?(\.[0-9a-f]{12}\.partial)?"
@@ -35,6 +35,7 @@ class _Item:
     blobs: set[str] = field(default_factory=set)
     used: float = 0.0
     pinned: bool = False
+    depfile: str | None = None
 
 
 def collect(store: Store, older_than: float | None, max_size: int | None, dry_run: bool = False) -> Swept:
@@ -60,6 +61,8 @@ def collect(store: Store, older_than: float | None, max_size: int | None, dry_ru
                 return entry.modified > time.time() - _ABANDONED_SECONDS
             if folder in ("runs", "plans"):
                 return key in live
+            if folder == "depfiles":
+                return any(key == item.depfile for item in staying)
             if folder == "uses":
                 return not recipes.isdisjoint(uses.get(f"uses/{key}", ()))
             if folder in ("failures", "logs"):
@@ -106,10 +109,9 @@ def _items(
             done = Done.parse(record) if name.startswith("recipes/") else None
             item = items[done.content_key if done else _key(name)]
             item.records.append(f"{name}.json")
-            item.blobs.update(
-                blob_name(file.sha256)
-                for file in (done.result if done else Result.parse(record)).files.values()
-            )
+            result = done.result if done else Result.parse(record)
+            item.blobs.update(blob_name(file.sha256) for file in result.files.values())
+            item.depfile = result.findings.get("depfile")
             item.used = max(item.used, entries[f"{name}.json"].modified, used[_key(name)])
             item.pinned |= _key(name) in pinned
     return items

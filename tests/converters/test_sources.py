@@ -56,31 +56,10 @@ def test_an_onnx_files_external_data_is_found_and_damage_is_left_to_the_export(t
     assert files_read(tmp_path, {}, path="m.onnx") == ["m.onnx"]
 
 
-def test_a_factorys_own_imports_are_followed_and_nothing_else(tmp_path):
-    used = {
-        "models/__init__.py": "from . import registry",
-        "models/registry.py": "import importlib\nimportlib.import_module('plugins.extra')",
-        "models/net.py": "import torch\nfrom .parts.block import B\ndef build():\n from tools import init",
-        "models/parts/block.py": "from ..net import *\nimport constants",
-        "models/sizes.yaml": "",
-        "constants.py": "not Python (",
-        "plugins/extra.py": "",
-        "tools/init.py": "",
-        "w.index.json": json.dumps({"weight_map": {"a": "w1.safetensors"}}),
-        "w1.safetensors": "",
-    }
-    tree = used | {"train.py": "", "tools/plot.py": "", "models/other.py": ""}
-    keys = {"factory": "build", "weights": "w.index.json", "args": {"cfg": ["sizes.yaml"], "name": "small"}}
-    assert files_read(tmp_path, tree, path="models/net.py", **keys) == sorted(used)
-    assert files_read(tmp_path, tree, module="models.net", **keys) == sorted(used)
-
-
-def test_an_importable_module_is_covered_whether_checked_out_or_installed(tmp_path, monkeypatch):
-    tree = {"src/zoo/__init__.py": "from zoo import a", "src/zoo/a.py": "", "src/zoo/b.py": ""}
-    tree |= {"site-packages/lib/__init__.py": "", "site-packages/lib-1.0.dist-info/RECORD": ""}
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "src"), str(tmp_path / "site-packages"), *sys.path])
-    assert files_read(tmp_path, tree, module="zoo", factory="f") == list(tree)[:2]
-    assert files_read(tmp_path, tree, module="lib", factory="f") == sorted(list(tree)[3:])
+def test_a_factorys_file_and_the_shards_of_its_weights_are_named(tmp_path):
+    used = {"net.py": "", "w.index.json": json.dumps({"weight_map": {"a": "w1.bin"}}), "w1.bin": ""}
+    keys = {"path": "net.py", "factory": "build", "weights": "w.index.json"}
+    assert files_read(tmp_path, used | {"train.py": ""}, **keys) == sorted(used)
 
 
 def test_tensorflows_folders_and_checkpoints_are_covered(tmp_path):

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 from pipelines.plan import code
+from pipelines.plan.steps import KINDS
+from pipelines.plan.tools import Installed
 from pipelines.store.memo import Memo
 from tests.pipelines.project import Project, pretend_installed, ran, tasks_run, write_model, write_picture
 from tests.targets.kit.boards import FakeBoard
@@ -68,6 +70,15 @@ def test_a_new_version_of_a_tool_redoes_its_own_stage(project, enginery, monkeyp
     said = enginery("why", "tiny", *project.options)[1]
     assert f"tool {tool.replace('_', '-')} changed from" in said and "to 99.0" in said
     assert tasks_run(project.built()) == {task}
+
+
+@pytest.mark.parametrize("metadata", ["tool.egg-info/PKG-INFO", "Tool-1.0-py3.11.egg-info"])
+def test_an_egg_info_install_has_its_version(tmp_path, metadata):
+    file, memo = tmp_path / "site" / metadata, Memo(str(tmp_path / "memo"))
+    file.parent.mkdir(parents=True)
+    for version in ("1.0", "1.0.1"):
+        file.write_text(f"Metadata-Version: 1.1\nName: tool\nVersion: {version}\n")
+        assert Installed([str(tmp_path / "site")], memo).versions(["tool", "absent"]) == {"tool": version}
 
 
 def test_another_method_keeps_the_statistics_and_targets_share_a_plan(project, enginery):
@@ -151,6 +162,22 @@ def test_a_change_to_our_code_touches_only_the_stages_that_import_it(tmp_path, m
     assert changed_by(tmp_path / "converters/cleanup/stage.py") == {"clean"}
     assert "kit" in changed_by(tmp_path / "targets/kit/script/workspace.py")
     assert "prepare" in changed_by(next((tmp_path / "targets/catalogue").rglob("*.toml")))
+    every = set(KINDS)
+    assert changed_by(tmp_path / "pipelines/execution/stages.py") == every
+    assert changed_by(tmp_path / "pipelines/execution/job.py") == every
+    assert changed_by(tmp_path / "converters/pytorch/__init__.py") == {"export"}
+    assert not changed_by(tmp_path / "pipelines/report/page.py")
+    # What only the wiring imports, or nothing does, or an import that shares its line.
+    wiring = tmp_path / "pipelines/execution/stages.py"
+    wiring.write_text(
+        wiring.read_text().replace("    transport = ", "    import targets.a\n    transport = ")
+    )
+    (tmp_path / "targets/a.py").write_text("if True: import targets.b")
+    for name in ("b.py", "kit/script/unused.py"):
+        (tmp_path / "targets" / name).touch()
+    changed_by(wiring)
+    assert changed_by(tmp_path / "targets/b.py") == {"engine", "check"}
+    assert "kit" in changed_by(tmp_path / "targets/kit/script/unused.py")
     # Modules that are only named in a string, for a child process, count too.
     for path in sorted((tmp_path / "converters/pytorch").rglob("[a-z]*.py"))[:3]:
         assert changed_by(path) == {"export"}, path

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import re
 import runpy
+import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,6 +31,8 @@ def load_keras_model(
     if not allow_pickle:
         _refuse_code(path, config)
     keras = _keras_for(version)
+    sys.dont_write_bytecode = True  # the user's folders are not ours to write in
+    sys.path += [str(Path(file).parent) for file in layer_files]
     custom = {
         name: item for file in layer_files for name, item in runpy.run_path(file).items() if callable(item)
     }

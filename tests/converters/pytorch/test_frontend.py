@@ -88,7 +88,9 @@ def test_integer_inputs_named_axes_tied_weights_and_dict_outputs(saved):
 
 
 def test_a_built_in_batch_of_one_is_left_for_cleanup(saved):
-    exported = export(saved, factory("BakedBatch"), outputs=["scores", "boxes"], **PICTURE)
+    exported = export(
+        saved, factory("BakedBatch", random_weights=True), outputs=["scores", "boxes"], **PICTURE
+    )
     assert exported.shapes == {"image": (1, 3, 32, 32), "scores": (2048, 2), "boxes": (1, 1024, 4)}
     assert exported.interface.batch.max == 3
 
@@ -132,19 +134,55 @@ def test_a_wrong_shape_is_blamed_on_the_config(saved):
         export(saved, CLASSIFIER, inputs={"image": {"shape": [3, 20, 20]}})
 
 
-def test_a_file_that_the_cache_key_would_miss_is_reported(saved, tmp_path):
-    for name in ("width.txt", "listed.txt"):
-        (tmp_path / name).write_text("2")
-    (tmp_path / "made.py").write_text(
-        "import torch\n"
-        "def build(inputs):\n"
-        "    return torch.nn.Linear(inputs, int(open('width.txt').read()) + int(open('listed.txt').read()))"
-    )
-    source = {"path": "made.py", "factory": "build", "args": {"inputs": 3}, "depends": "listed.txt"}
-    exported = export(tmp_path, source, inputs={"x": {"shape": [3]}})
-    assert exported.shapes["output"] == (1, 4)
-    no_weights, missed = exported.findings.warnings
-    assert "no source.weights" in no_weights and missed.startswith("The factory reads width.txt, and")
+UNTRAINED = """\
+import numpy as np, torch
+from nets import Classifier
+
+def seeded():
+    torch.manual_seed(42)
+    return Classifier()
+
+def all_but_the_head():
+    state = {name: tensor for name, tensor in torch.load("plain.pt").items() if "head" not in name}
+    network = Classifier()
+    network.load_state_dict(state, strict=False)
+    return network
+
+class Projects(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.from_numpy(np.random.rand(5, 5)).float()
+
+    def forward(self, x):
+        return super().forward(x) @ self.projection
+
+def loads_its_own():
+    network = Classifier()
+    network.load_state_dict(torch.load("plain.pt"))
+    network.unused_head = torch.nn.Linear(4, 4)
+    return network
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"factory": "seeded"}, "stem.weight, stem.bias, "),
+        ({"factory": "all_but_the_head"}, "head.weight, head.bias change"),
+        ({"factory": "Projects", "weights": "plain.pt"}, "projection change"),
+    ],
+)
+def test_weights_that_come_from_the_random_seed_are_refused(saved, keys, named):
+    (saved / "untrained.py").write_text(UNTRAINED)
+    with pytest.raises(EngineryError, match=f"(?s)has random weights: {named}.*source.random_weights: true"):
+        export(saved, {"path": "untrained.py"} | keys, **PICTURE)
+
+
+def test_a_factory_that_loads_all_the_weights_in_use_gets_no_warning(saved):
+    (saved / "untrained.py").write_text(UNTRAINED)
+    exported = export(saved, {"path": "untrained.py", "factory": "loads_its_own"}, **PICTURE)
+    assert_gives_truth(exported, saved)
+    assert exported.findings.warnings == []
 
 
 def test_the_starter_finds_the_factory_and_a_size_that_works(saved, tmp_path):
