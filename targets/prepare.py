@@ -165,7 +165,7 @@ class _Stage:
         if self.findings.repairs:
             from targets.lowering.proof import prove_lowering
 
-            for check in prove_lowering(self.clean, self.reference, self.interface, self.is_half):
+            for check in prove_lowering(self.clean, self.reference, self.is_half):
                 self.findings.require(check, _OUR_FAULT)
         if self.plan:
             from converters.precision.apply import check_applied

@@ -14,6 +14,7 @@ from converters.findings import Check
 from converters.graphs import load_graph
 from converters.interface import DETECTION_OUTPUTS, Interface, Padding
 from converters.probes import probes
+from converters.retyping import to_float32
 from converters.runtime import Arrays, CannotRun, Session
 from targets.check.quantized import QDQ
 from targets.lowering.rewrite import fixed_sizes
@@ -24,36 +25,34 @@ _OBJECTS = 40
 _SCORED = 600
 
 
-def prove_lowering(
-    clean: Path, lowered: ir.Model, interface: Interface, half: bool = False
-) -> Iterator[Check]:
-    """`lowered` has a twin in place of any plugin, and `interface` is its own. `half`: float16 was in it.
+def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterator[Check]:
+    """`lowered` has a twin in place of any plugin. `half`: float16 was in it.
 
     A detector may see nothing in generated pictures. So what goes into its NMS is compared too, and the
     NMS itself is compared on generated boxes.
     """
     before = Interface.beside(clean)
     if before.padding:
-        yield from _prove_padded(load_graph(clean), before, lowered, before.padding, interface, half)
+        yield from _prove_padded(load_graph(clean), before, lowered, before.padding, half)
         return
     source = load_graph(clean) if before.detects else None
     found = find_nms(source) if source else None
     if not source or not found:
-        yield _compared(_NAME, clean, lowered, probes(before), interface, half)
+        yield _compared(_NAME, clean, lowered, probes(before), half)
         return
     cut = [value.name or "" for value in (found.boxes, found.scores)]
     others = [output.name for output in before.outputs if output.name not in DETECTION_OUTPUTS]
     inputs = [spec.name for spec in before.inputs]
     if set(cut) != set(inputs):
         bodies = (_part(model, inputs, list(dict.fromkeys([*cut, *others]))) for model in (source, lowered))
-        yield _compared(_NAME, next(bodies), next(bodies), probes(before), interface, half)
+        yield _compared(_NAME, next(bodies), next(bodies), probes(before), half)
     heads = [_part(model, cut, DETECTION_OUTPUTS) for model in (source, lowered)]
     scenes = [crowded_scene(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
-    yield _compared("lowered NMS", heads[0], heads[1], scenes, interface, half, found)
+    yield _compared("lowered NMS", heads[0], heads[1], scenes, half, found)
 
 
 def _prove_padded(
-    source: ir.Model, before: Interface, lowered: ir.Model, padding: Padding, interface: Interface, half: bool
+    source: ir.Model, before: Interface, lowered: ir.Model, padding: Padding, half: bool
 ) -> Iterator[Check]:
     """Up to the last weighted layers on generated pictures, and from there on scenes that select rows."""
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
@@ -62,7 +61,7 @@ def _prove_padded(
     others = [output.name for output in before.outputs if output.name not in padding.outputs]
     if body := [name for name in dict.fromkeys([*seam, *others]) if name not in inputs]:
         bodies = (_part(model, inputs, body) for model in (source, lowered))
-        yield _compared(_NAME, next(bodies), next(bodies), feeds, interface, half)
+        yield _compared(_NAME, next(bodies), next(bodies), feeds, half)
     yield prove_selection(
         source, lowered, padding.model_copy(update={"seam": tuple(seam)}), feeds, _tolerance(half)
     )
@@ -96,34 +95,32 @@ def _compared(
     clean: Path | ir.Model,
     lowered: ir.Model,
     feeds: Sequence[Arrays],
-    interface: Interface,
     half: bool,
     found: NmsNode | None = None,
 ) -> Check:
-    is_float = not any(node.op_type in QDQ for node in lowered.graph.all_nodes())
-    if not is_float:
-        clean, lowered = (
-            _unrounded(load_graph(clean) if isinstance(clean, Path) else clean),
-            _unrounded(lowered),
-        )
+    quantized = any(node.op_type in QDQ for node in lowered.graph.all_nodes())
     try:
-        session = Session(clean, optimize=is_float)
-        expected = [session.run(each) for each in feeds]
+        expected = _results(clean, feeds, half, quantized)
     except CannotRun as error:
         return Check.not_run(name, error.cause)
-    del session  # a large model's two copies need not be in memory together
-    types = {spec.name: spec.dtype for spec in interface.inputs}
     try:
-        session = Session(lowered, optimize=is_float)
-        actual = [
-            session.run(
-                {key: array.astype(types.get(key, array.dtype), copy=False) for key, array in each.items()}
-            )
-            for each in feeds
-        ]
+        actual = _results(lowered, feeds, half, quantized)
     except CannotRun as error:
         return Check(name=name, status="failed", detail=error.cause)
     return compare(name, zip(expected, actual, strict=True), _tolerance(half), found.nms if found else None)
+
+
+def _results(graph: Path | ir.Model, feeds: Sequence[Arrays], half: bool, quantized: bool) -> list[Arrays]:
+    """The graph runs without its own rounding, which would pass for a fault of the lowering."""
+    model = load_graph(graph) if isinstance(graph, Path) else graph
+    if quantized:
+        graph = model = _unrounded(model)
+    if half:
+        graph = model = model.clone()
+        to_float32(model, ir.DataType.FLOAT16)
+    session = Session(graph, optimize=not quantized)
+    types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype}
+    return [session.run({key: each[key].astype(types[key], copy=False) for key in each}) for each in feeds]
 
 
 def crowded_scene(found: NmsNode, batch: int) -> Arrays:

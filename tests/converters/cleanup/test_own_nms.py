@@ -239,7 +239,7 @@ def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(expor
         for node in [node for node in model.graph if node.op_type == op_type][:1]:
             after = Builder(model.graph, "wrong", before=list(model.graph)[list(model.graph).index(node) + 1])
             halved(after, node.outputs[0])
-        return [check.status for check in prove_lowering(cleaned.path, model, cleaned.interface)]
+        return [check.status for check in prove_lowering(cleaned.path, model)]
 
     assert statuses() == ["passed", "passed"]
     assert statuses("Relu") == ["failed", "passed"]
@@ -249,7 +249,7 @@ def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(expor
 def test_a_lowering_that_never_saw_a_row_is_not_called_proved(tmp_path):
     nodes = "p = Sigmoid(s) y = NonMaxSuppression(b, p, most, iou, score)"
     cleaned = clean(bare(tmp_path, nodes, most=[5], score=np.float32([2])))
-    (check,) = prove_lowering(cleaned.path, cleaned.model, cleaned.interface)
+    (check,) = prove_lowering(cleaned.path, cleaned.model)
     assert (check.name, check.status) == ("lowered selection", "not_run")
 
 
