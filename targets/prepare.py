@@ -28,7 +28,6 @@ from targets.prepared import Prepared
 from targets.settings.graph import PrepareSettings
 
 MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.cache", "prepared.json"
-NVDLA_TABLE = "nvdla/calibration.json"
 
 _PER_CHANNEL_QDQ_OPSET = 13
 _OWN_NMS_IN_FP16 = (
@@ -183,18 +182,19 @@ class _Stage:
             self.interface = refreshed(self.interface, self.model)
 
     def write_nvdla_tables(self, exported: Path | None) -> None:
-        from converters.precision.apply import cache_text, nvdla_table
+        from converters.precision.apply import cache_text
+        from converters.precision.nvdla import tied_ranges
+        from targets.nvdla.folder import write_nvdla
 
         assert self.plan is not None, "NVDLA takes only INT8, which has a plan"
-        table = self.out / NVDLA_TABLE
-        table.parent.mkdir()
-        table.write_bytes(nvdla_table(self.plan, self.interface, exported, self.settings.data).encode())
-        (self.out / CACHE).write_bytes(cache_text(self.model, self.plan, self.platform.version).encode())
+        # Measured ranges are tied already, but not those of a user's cache.
+        plan = self.plan.model_copy(update={"ranges": tied_ranges(self.model.graph, self.plan.ranges)})
+        proof = write_nvdla(
+            self.model, self.interface, plan, exported, self.settings.data, self.out / "nvdla"
+        )
+        self.findings.require(proof, _OUR_FAULT)
+        (self.out / CACHE).write_bytes(cache_text(self.model, plan, self.platform.version).encode())
         self._record(int8="cache")
-        if self.interface.framework != "caffe":
-            self.findings.warnings.append(
-                "NVDLA's open compiler reads only Caffe models. The table has this model's own layer names."
-            )
 
     def write(self) -> None:
         model, is_one_file = self.out / MODEL, not _has_external_data(self.model)

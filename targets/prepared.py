@@ -5,7 +5,7 @@ calibration.cache  INT8 by cache
 reference.onnx     what the engine should compute: float32, plain ops, the inputs and outputs of
                    model.onnx. Absent where model.onnx is itself that graph.
 prepared.json      the record below
-nvdla/             NVDLA's table
+nvdla/             NVDLA's network and table
 """
 
 from typing import Literal

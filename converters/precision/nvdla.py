@@ -1,15 +1,41 @@
-"""The table of scales that NVDLA's compiler reads beside the original Caffe files."""
+"""The table of scales that NVDLA's compiler reads beside a Caffe network."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+
+import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.graphs import load_graph
 from converters.interface import Interface
 from converters.precision.qdq import scale_of
 from converters.precision.record import Plan
-from converters.precision.structure import activations, infer_types
+from converters.precision.structure import AVERAGES, RESHAPES, activations, infer_types, name_of, op
 from converters.precision.topping import measure_ranges
+
+_CANNOT_RESCALE = AVERAGES | RESHAPES | {"Relu", "MaxPool", "GlobalMaxPool", "Concat"}
+
+
+def tied_ranges(graph: ir.Graph, ranges: Mapping[str, float]) -> dict[str, float]:
+    """Gives one range, the widest, to the tensors between which NVDLA copies integers as they are.
+
+    Those are the two sides of a pooling, a ReLU or a Concat, and the terms of a sum.
+    """
+    live = activations(graph)
+    groups = {name: {name} for name in live}
+    for node in graph:
+        ends = (*node.inputs, *node.outputs) if op(node) in _CANNOT_RESCALE else node.inputs
+        if op(node) in _CANNOT_RESCALE or op(node) == "Add":
+            group = set().union(*(groups.get(name_of(value), ()) for value in ends if value))
+            groups |= dict.fromkeys(group, group)
+    known = {name: [ranges[each] for each in group if each in ranges] for name, group in groups.items()}
+    return {**ranges, **{name: max(limits) for name, limits in known.items() if limits}}
+
+
+def table_entry(limit: float) -> dict[str, float]:
+    scale = float(scale_of(limit))
+    return {"scale": scale, "min": -127 * scale, "max": 127 * scale, "offset": 0}
 
 
 def nvdla_table(
@@ -22,7 +48,7 @@ def nvdla_table(
     """
     if any(spec.preprocess and spec.preprocess.fold for spec in interface.inputs):
         raise EngineryError(
-            "preprocess.fold changes the graph, but NVDLA compiles the original files.",
+            "preprocess.fold changes the graph, but NVDLA's table also covers the layers of the source.",
             "Remove preprocess.fold for a model that goes to NVDLA.",
         )
     ranges = {spec.name: plan.ranges.get(spec.name, 0.0) for spec in interface.inputs}
@@ -30,21 +56,25 @@ def nvdla_table(
     ranges |= {layer: plan.ranges.get(tensor, 0.0) for layer, tensor in interface.layers.items()}
     if exported:
         ranges |= _fused_layers(plan, interface, exported, data)
-    table = {}
-    for name, limit in ranges.items():
-        scale = float(scale_of(limit))
-        table[name] = {"scale": scale, "min": -127 * scale, "max": 127 * scale, "offset": 0}
-    return json.dumps(table, indent=4) + "\n"
+    return json.dumps({name: table_entry(limit) for name, limit in ranges.items()}, indent=4) + "\n"
 
 
 def _fused_layers(plan: Plan, clean: Interface, exported: Path, data: Path | None) -> dict[str, float]:
     source, model = Interface.beside(exported), infer_types(load_graph(exported))
     last = {tensor: layer for layer, tensor in clean.layers.items()}
     live = activations(model.graph)
+
+    def origin(layer: str) -> ir.Value | None:
+        """A Dropout passes its bottom on, so nothing was fused where cleanup removed one."""
+        value = live.get(source.layers.get(layer, ""))
+        while value and (node := value.producer()) and op(node) in ("Identity", "Dropout"):
+            value = node.inputs[0]
+        return value
+
     fused = {
         layer: source.layers[layer]
         for layer, tensor in clean.layers.items()
-        if source.layers.get(layer) in live and source.layers[layer] != source.layers.get(last[tensor])
+        if source.layers.get(layer) in live and origin(layer) is not origin(last[tensor])
     }
     if data is None:
         scaled = {layer for layer, tensor in clean.layers.items() if tensor in plan.ranges} - set(fused)

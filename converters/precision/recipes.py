@@ -12,6 +12,7 @@ from converters.precision.centring import Centred, centrable
 from converters.precision.equalization import Vectors, equalize, importances
 from converters.precision.histogram import TensorStatistics
 from converters.precision.methods import LEVELS, Distribution, Method, choose_range
+from converters.precision.nvdla import tied_ranges
 from converters.precision.placement import place, shared_ranges
 from converters.precision.record import LayerTuning, Plan
 from converters.precision.rounding import round_with_care
@@ -97,6 +98,8 @@ class Recipes:
         ranges = self._statistics.completed(ranges)
         if self._base.form != "qdq":
             ranges = shared_ranges(self._graph, ranges, set(self._widest.scaled))
+        if self._base.form == "nvdla":
+            ranges = tied_ranges(self._graph, ranges)
         return {name: float(np.float32(limit)) for name, limit in ranges.items()}
 
     def _weighted(self, name: str, tensor: TensorStatistics, gains: np.ndarray | None) -> Distribution:

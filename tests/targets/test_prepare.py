@@ -137,7 +137,7 @@ def test_nvdla_gets_a_cache_and_a_table_of_every_caffe_layer_from_three_samples(
         tmp_path, tmp_path / "clean.onnx", target, "int8", exported.graph, samples=3
     )
     table = json.loads((out / "nvdla" / "calibration.json").read_text())
-    assert set(table) == {INPUT, *exported.interface.layers}
+    assert set(table) >= {INPUT, *exported.interface.layers}
     assert (out / "calibration.cache").read_text().startswith("TRT-7000-")
     assert (out / "model.onnx").read_bytes() == (tmp_path / "clean.onnx").read_bytes()
     assert not findings.warnings
