@@ -26,7 +26,7 @@ class Worker:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, env=environment, text=True
         )
 
-    def call(self, function, arguments, python=None):
+    def call(self, function, arguments, python=None, depfile=None):
         assert python is None
         print(
             json.dumps({"function": function, "arguments": arguments}, default=str), file=self._process.stdin
