@@ -9,7 +9,7 @@ from converters.settings.source import ExportSettings, Source
 from converters.sources import framework_of
 
 _OWN_KEYS = {
-    "caffe": ("converter", "layers", "ignore_fields"),
+    "caffe": ("converter", "layers", "ignore_fields", "ignore_weights"),
     "tensorflow": ("tags", "signature", "pin", "repair_ssd", "layers", "allow_pickle"),
     "onnx": ("repair_ssd",),
     "pytorch": (

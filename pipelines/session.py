@@ -35,12 +35,12 @@ def run(request: Request, epilogue: Epilogue | None = None, nightly: bool = Fals
         store = Store(request.store)
         plan = make_plan(request, store.memo)
         report.project, report.error = plan.project, plan.error
+        refuse_obstacles(plan, request.out, store)
         exported = _settle_keys(request, plan, store)
         if request.lock:
             from pipelines.release.lock import refuse_drift
 
             refuse_drift(request.lock, plan, request)
-        refuse_obstacles(plan, request.out, store)
         with announced(store, plan.steps()) as run_id:
             _build(request, plan, store, run_id, report, exported)
             if request.lock:

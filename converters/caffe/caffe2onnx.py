@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from converters.caffe.conversion import convert
+from converters.caffe.weights import ForeignWeights
 from converters.compare import compare
 from converters.errors import EngineryError
 from converters.findings import Check, Findings
@@ -65,6 +66,8 @@ def _agreement(settings: ExportSettings, graph: Path, interface: Interface) -> C
             for spec, array in zip(ours.plan.native, feeds.values(), strict=True)
         }
         expected = Session(ours.imported.model).run(same)
+    except ForeignWeights:
+        raise
     except EngineryError as error:
         return Check.not_run(AGREEMENT, f"the importer cannot convert the network: {error.cause}")
     actual = Session(graph).run(feeds)

@@ -1,10 +1,11 @@
-"""Takes the blobs out of a .caffemodel, and nothing else.
+"""Takes the blobs and the wiring out of a .caffemodel, and no settings.
 
 Forks gave the same field numbers to different settings, so no one schema reads every file. They all agree
-on where a layer keeps its name and its blobs.
+on where a layer keeps its name, its bottoms and tops, and its blobs.
 """
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ Blobs = dict[str, list[np.ndarray]]
 
 _LAYER, _V1_LAYER, _V0_LAYER = 100, 2, 1
 _NAME_AND_BLOBS = {_LAYER: (1, 7), _V1_LAYER: (4, 6), _V0_LAYER: (1, 50)}
+_BOTTOM_AND_TOP = {_LAYER: (3, 4), _V1_LAYER: (2, 3)}
 _DATA_TYPES = {5: "<f4", 8: "<f8"}
 _SHAPE, _LEGACY_SHAPE = 7, (1, 2, 3, 4)
 
@@ -44,6 +46,27 @@ def read_blobs(path: Path) -> Blobs:
             f"'{path.name}' is not a .caffemodel, or is damaged: {fault}.", "Check source.weights."
         ) from fault
     return {name: blobs for name, blobs in layers if blobs}
+
+
+def layers_between(path: Path, used: Collection[str]) -> set[str]:
+    """The layers that, in the trained network, took from one of the used layers and fed another."""
+    data = wire.mapped(path)
+    between: set[str] = set()
+    since: dict[bytes, set[str]] = {}  # for each blob behind a used layer, the other layers since then
+    for layer in wire.fields(data):
+        if layer.number in _BOTTOM_AND_TOP and layer.kind == wire.BYTES:
+            names, bottoms, tops = (
+                [data[each.start : each.end] for each in wire.fields(data, layer) if each.number == number]
+                for number in (_NAME_AND_BLOBS[layer.number][0], *_BOTTOM_AND_TOP[layer.number])
+            )
+            name = b"".join(names).decode(errors="replace")
+            passed = {other for bottom in bottoms for other in since.get(bottom, ())}
+            if name in used:
+                between |= passed
+                since |= {top: set() for top in tops}
+            elif any(bottom in since for bottom in bottoms):
+                since |= dict.fromkeys(tops, passed | {name})
+    return between
 
 
 def _layer(data: wire.Buffer, layer: wire.Field, generation: int) -> tuple[str, list[np.ndarray]]:

@@ -48,6 +48,8 @@ def convert(settings: ExportSettings) -> Conversion:
     def attempt(plan: InputPlan) -> Imported:
         weights = Weights(source.weights.name if source.weights else None, blobs, network.definition.layers)
         imported = import_network(network, calls, weights, _shapes(plan), batch)
+        if source.weights:
+            weights.refuse_skipped(source.weights, source.ignore_weights)
         for value, spec in zip(imported.model.graph.inputs, plan.native, strict=True):
             value.shape = ir.Shape(spec.shape)
         return imported

@@ -3,16 +3,22 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 import numpy as np
 
-from converters.caffe.caffemodel import Blobs
+from converters.caffe.caffemodel import Blobs, layers_between
 from converters.caffe.definition import LayerText
 from converters.caffe.parameters import scalar
 from converters.caffe.prototxt import Message
 from converters.errors import EngineryError
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
+
+
+class ForeignWeights(EngineryError):
+    """The weights are not this network's, whichever converter reads them."""
 
 
 class Weights:
@@ -67,6 +73,18 @@ class Weights:
         """The layers that have weights in the file, and no place in the prototxt."""
         return [name for name in self.blobs if name not in self.names]
 
+    def refuse_skipped(self, path: Path, ignored: Sequence[str]) -> None:
+        """A VGG-19's weights fill a VGG-16 without a gap. A head for training feeds no other layer."""
+        strangers = [name for name in self.strangers if not any(fnmatchcase(name, each) for each in ignored)]
+        between = layers_between(path, self.owners) if strangers else ()
+        if skipped := [name for name in strangers if name in between]:
+            raise ForeignWeights(
+                f"The weights in '{self.file}' belong to a deeper network: {', '.join(skipped[:8])} "
+                "lay between layers of this prototxt, which lacks them.",
+                "Use the prototxt that the weights were trained with. If those layers are left out on "
+                "purpose, list them in source.ignore_weights.",
+            )
+
     def require_fit(self) -> None:
         """Caffe itself runs a layer that it finds no weights for on random ones, without a word."""
         if not self.faults:
@@ -77,7 +95,7 @@ class Weights:
         more = f"\n  and {len(lines) - 8} more" if len(lines) > 8 else ""
         unused = [name for name in self.blobs if name not in self.owners]
         fix = "Use the prototxt and the weights of one network, at the input size it was trained for."
-        raise EngineryError(
+        raise ForeignWeights(
             f"The weights in '{self.file}' belong to another network:{''.join(lines[:8])}{more}",
             fix + (f" The file also has weights for {', '.join(unused[:8])}." if unused else ""),
         )

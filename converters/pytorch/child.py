@@ -15,6 +15,7 @@ require_extra("torch", "torch", "numpy")
 import numpy as np
 import torch
 
+from converters.pytorch.branches import sizes_to_check
 from converters.pytorch.calling import Flat
 from converters.pytorch.exporters import FixedAxis, Job, export_graph
 from converters.pytorch.factory import build_network, explained
@@ -60,14 +61,18 @@ def export(
             except FixedAxis:
                 if chosen == len(plans) - 1:
                     raise
+        has_branches = exported.frozen or exported.exporter == "dynamo"
+        sizes = sizes_to_check(plan["sizes"], plan["spans"], exported.conditions) if has_branches else []
+        cuts = _record_cuts(flat, plan, dynamic, sizes, Path(folder))
     if exported.frozen:
         warnings.append(
             f"The trace keeps what Python decided for one example at {', '.join(exported.frozen[:5])}. "
-            "It was checked at a few shapes only."
+            "It was checked at a spread of sizes, not at all of them."
         )
     return {
         "plan": chosen,
         "runs": runs,
+        "cuts": cuts,
         "graph": str(exported.file),
         "exporter": exported.exporter,
         "outputs": flat.names,
@@ -178,6 +183,25 @@ def _record(flat: Flat, plan: dict[str, Any], folder: Path, is_last: bool) -> li
         np.savez(folder / f"expected{run}.npz", *(each.detach().numpy() for each in results))
         runs.append(run)
     return runs
+
+
+def _record_cuts(
+    flat: Flat, plan: dict[str, Any], dynamic: list[dict[int, str]], tried: list[dict[str, int]], folder: Path
+) -> list[dict[str, int]]:
+    """Saves the results for the largest feed cut down to each of these sizes, and lists those that ran."""
+    cuts: list[dict[str, int]] = []
+    for sizes in tried:
+        feeds = [
+            feed[tuple(slice(sizes.get(axes.get(at, ""))) for at in range(feed.dim()))].contiguous()
+            for feed, axes in zip(_tensors(plan["feeds"][1]), dynamic)
+        ]
+        try:
+            results = flat(*feeds)
+        except Exception:  # the network does not take this size
+            continue
+        np.savez(folder / f"expected-cut{len(cuts)}.npz", *(each.detach().numpy() for each in results))
+        cuts.append(sizes)
+    return cuts
 
 
 @contextlib.contextmanager

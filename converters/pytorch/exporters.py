@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from converters.errors import EngineryError
+from converters.pytorch.branches import conditions_of
 from converters.pytorch.calling import Flat
 
 _TRACE_OPSET, _DYNAMO_OPSET = 17, 18
@@ -50,6 +51,8 @@ class Exported:
     file: Path
     frozen: tuple[str, ...] = ()
     """The lines at which a trace took a tensor for a Python value."""
+    conditions: tuple[dict[str, str], list[str]] | None = None
+    """Those on the inputs' sizes under which torch.export made the graph."""
 
 
 def export_graph(job: Job, exporter: str) -> Exported:
@@ -124,11 +127,14 @@ def _dynamo(job: Job, file: Path) -> Exported:
         job.network, job.example, dynamic_shapes=(shapes,) if any(shapes) else None, strict=False
     )
     given = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    symbols = []
     for node, axes in zip(given, job.dynamic):
         for axis, name in axes.items():
             size = node.meta["val"].shape[axis]
             if isinstance(size, int) or size.node.expr.is_number:
                 raise FixedAxis(name)
+            symbols.append((name, size))
+    conditions = conditions_of(symbols)
     torch.onnx.export(
         program,
         input_names=job.network.inputs,
@@ -137,4 +143,4 @@ def _dynamo(job: Job, file: Path) -> Exported:
         dynamo=True,
         verbose=False,
     ).save(file, external_data=True)
-    return Exported("dynamo", file)
+    return Exported("dynamo", file, conditions=conditions)

@@ -158,6 +158,10 @@ def _export(
             for run, given in enumerate(feeds[answer["plan"]])
             if run in answer["runs"]
         ]
+        runs += [
+            (_cut(feeds[answer["plan"]][1], plan, sizes), _expected(folder, f"-cut{run}", answer["outputs"]))
+            for run, sizes in enumerate(answer["cuts"])
+        ]
     check_parity(graph, runs, findings)
     return findings
 
@@ -207,10 +211,20 @@ def _plan_for_child(plan: InputPlan, feeds: Sequence[Arrays], folder: Path) -> d
         name for name, span in plan.axes.items() if span.max > span.min or (name == BATCH and span.max > 1)
     }
     dynamic = [{at: dim for at, dim in enumerate(spec.shape) if dim in varying} for spec in plan.native]
-    return {"feeds": files[:-1], "example": files[-1], "dynamic": dynamic}
+    used = sorted({axis for axes in dynamic for axis in axes.values()})
+    ranges = {
+        "sizes": {axis: sizes[axis] for axis in used},
+        "spans": {axis: (plan.axes[axis].min, plan.axes[axis].max) for axis in used},
+    }
+    return {"feeds": files[:-1], "example": files[-1], "dynamic": dynamic} | ranges
 
 
-def _expected(folder: Path, run: int, names: Sequence[str]) -> Arrays:
+def _cut(largest: Arrays, plan: InputPlan, sizes: dict[str, int]) -> Arrays:
+    cuts = {spec.name: tuple(slice(sizes.get(str(dim))) for dim in spec.shape) for spec in plan.engine}
+    return {name: np.ascontiguousarray(largest[name][cut]) for name, cut in cuts.items()}
+
+
+def _expected(folder: Path, run: int | str, names: Sequence[str]) -> Arrays:
     with np.load(folder / f"expected{run}.npz") as arrays:
         return {name: arrays[f"arr_{index}"] for index, name in enumerate(names)}
 

@@ -49,7 +49,7 @@ class Source(Settings):
     weights_key: str | None = None
     """PyTorch: the checkpoint's entry that holds the weights, such as `ema`. Default: the one that fits."""
     ignore_weights: Many[str] = ()
-    """PyTorch: tensors of the weights file that the network has no place for, such as `aux_head.*`."""
+    """PyTorch's tensors, or Caffe's layers, that the network has no place for, such as `aux_head.*`."""
     random_weights: bool = False
     """PyTorch: accepts a factory's untrained weights, as for timing an architecture."""
     exporter: Choice[Literal["auto", "trace", "dynamo"]] = "auto"

@@ -1,4 +1,4 @@
-"""Resolves a request into builds and steps, with every key known before anything runs."""
+"""Resolves a request into builds and steps, each with a key that is sound before anything runs."""
 
 import os
 from functools import cached_property

@@ -51,11 +51,17 @@ def trace(keras: Any, model: Any, given: Mapping[str, Any], outputs: Sequence[st
         return model(tensors[0] if len(tensors) == 1 else list(tensors), training=False)
 
     widened = _without_mixed_precision(model)
-    layers = _watch(model.layers)
+    layers, loaded = _watch(model.layers), {id(weight) for weight in model.weights}
     try:
         traced = tf.function(call, autograph=not names).get_concrete_function(*specs.values())
     except Exception as error:  # whatever the model's own code raises
         raise _untraceable(specs, error) from error
+    fresh = [getattr(each, "path", each.name) for each in model.weights if id(each) not in loaded]
+    if fresh:
+        raise EngineryError(
+            f"The model's file has no values for {', '.join(fresh[:4])}, so they would be untrained.",
+            "Save the model after it has been called or trained, and name that file.",
+        )
     inputs = [tensor.name for tensor in traced.inputs[: len(specs)]]
     results = [tensor.name for tensor in traced.outputs]
     if len(names) != len(results):

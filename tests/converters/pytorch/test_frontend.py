@@ -129,6 +129,18 @@ def test_a_branch_on_an_odd_size_is_caught_though_the_range_is_round(saved, tmp_
     assert export(tmp_path, {"path": "made.py", "factory": "Pairs"}, **keys).parity.status == "passed"
 
 
+def test_a_branch_that_few_sizes_take_is_caught(saved, tmp_path):
+    (tmp_path / "made.py").write_text(
+        "import torch\n"
+        "class Rare(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return -x if x.shape[1] == 137 else x\n"
+    )
+    keys = {"inputs": {"x": {"shape": ["length"]}}, "axes": {"length": {"min": 4, "opt": 8, "max": 500}}}
+    with pytest.raises(EngineryError, match="'source parity' failed"):
+        export(tmp_path, {"path": "made.py", "factory": "Rare"}, batch={"max": 3}, **keys)
+
+
 def test_a_wrong_shape_is_blamed_on_the_config(saved):
     with pytest.raises(EngineryError, match=r"itself fails on image \[1, 3, 20, 20\]"):
         export(saved, CLASSIFIER, inputs={"image": {"shape": [3, 20, 20]}})

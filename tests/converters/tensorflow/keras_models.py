@@ -36,6 +36,10 @@ def make_subclass(path, code):
     model.save(path)
 
 
+def make_unbuilt(path, code):
+    runpy.run_path(code)["Net"]().save(path)
+
+
 def _sequential(keras, layers, width, *extra):
     return keras.Sequential(
         [

@@ -142,6 +142,14 @@ def test_subclass(export, worker, tmp_path):
         export(source, inputs={"x": {"shape": [6, 5, 2]}})
 
 
+def test_a_model_that_was_saved_before_it_had_weights_is_refused(export, worker, tmp_path):
+    file, code = tmp_path / "m.keras", tmp_path / "net.py"
+    code.write_text(SUBCLASS)
+    worker.make("keras_models:make_unbuilt", path=file, code=code)
+    with pytest.raises(EngineryError, match=r"no values for .*kernel.*untrained"):
+        export({"path": file, "layers": [code]}, inputs={"x": {"shape": [6, 5, 3]}})
+
+
 def test_json_with_weights(export, saved, tmp_path):
     saved("other.json", "sequential", 2, width=7)
     file = saved("m.json", "sequential", 2)
