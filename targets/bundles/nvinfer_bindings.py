@@ -22,10 +22,9 @@ def require_bindings(subject: Subject) -> None:
                 f"nvinfer cannot use the input '{spec.name}': {problem}.",
                 "Export the model with that input as a constant, or as float32 of shape [batch, values].",
             )
-    sized_by_input = any(isinstance(dim, str) for spec in interface.inputs for dim in spec.shape[1:])
     for output in interface.outputs:
         problem = _problem(subject, output)
-        if not problem and not sized_by_input and any(isinstance(dim, str) for dim in output.shape[1:]):
+        if not problem and subject.is_sized_by_data(output):
             problem = f"its shape {list(output.shape)} has a size that depends on the data"
         if problem:
             raise EngineryError(

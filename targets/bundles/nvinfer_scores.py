@@ -3,7 +3,6 @@
 import numpy as np
 
 from converters.errors import EngineryError
-from converters.graphs import load_graph
 from converters.interface import Tensor
 from targets.bundles.keyfile import Group
 from targets.bundles.nvinfer_input import picture_size
@@ -23,8 +22,7 @@ _UP_TO_ONE = ("Sigmoid", "HardSigmoid", "Softmax", "Clip", "Greater", "GreaterOr
 
 def last_operator(subject: Subject, output: Tensor) -> str:
     """The one that gave the output its values."""
-    graph = load_graph(subject.folder / files.MODEL).graph
-    node = next(value for value in graph.outputs if value.name == output.name).producer()
+    node = subject.value_of(output).producer()
     while node and node.op_type in _KEEPS_VALUES and node.inputs[0]:
         node = node.inputs[0].producer()
     return node.op_type if node else ""

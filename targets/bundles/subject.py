@@ -3,13 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
+
+from converters.graphs import load_graph
 from converters.interface import Interface, Tensor
+from converters.precision.structure import upstream
 from converters.settings.shapes import Span
 from targets.bundles.labels import read_labels
 from targets.bundles.servers import deepstream_release
+from targets.kit.script import files
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
 from targets.settings.bundles import BundleSettings
+
+_SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,19 @@ class Subject:
         if isinstance(dim, str):
             return self.interface.axes.get(dim)
         return Span.model_validate(dim) if dim else None
+
+    def is_sized_by_data(self, output: Tensor) -> bool:
+        """Whether the inputs' shapes leave its size open."""
+        if all(isinstance(dim, int) or dim in self.interface.axes for dim in output.shape):
+            return False
+        if not any(isinstance(dim, str) for spec in self.interface.inputs for dim in spec.shape[1:]):
+            return True
+        makers = (value.producer() for value in upstream([self.value_of(output)], lambda node: True))
+        return any(node and node.op_type in _SELECTIONS for node in makers)
+
+    def value_of(self, output: Tensor) -> ir.Value:
+        graph = load_graph(self.folder / files.MODEL).graph
+        return next(value for value in graph.outputs if value.name == output.name)
 
     def unused_labels(self) -> list[str]:
         """A warning, if the model looks like a classifier but for the number of its labels."""

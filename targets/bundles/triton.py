@@ -76,14 +76,12 @@ def plan_triton(subject: Subject) -> TritonBundle:
 def _require_bindings(subject: Subject) -> None:
     """The backend has bfloat16 from 24.06, on TensorRT 10.1, and sizes that depend on data from 23.09."""
     interface, platform = subject.interface, subject.settings.platform
-    sized_by_input = any(isinstance(dim, str) for spec in interface.inputs for dim in spec.shape[1:])
     for tensor in (*interface.inputs, *interface.outputs):
-        unsized = any(isinstance(dim, str) and not subject.span(dim) for dim in tensor.shape)
         if not tensor.shape:
             problem = "it has no axis"
         elif tensor.dtype not in _TYPES or (tensor.dtype == "bfloat16" and not platform.at_least("10.1")):
             problem = f"that release has no {tensor.dtype}"
-        elif unsized and not sized_by_input and not platform.at_least("8.6"):
+        elif not platform.at_least("8.6") and subject.is_sized_by_data(tensor):
             problem = f"its shape {list(tensor.shape)} has a size that depends on the data"
         else:
             continue

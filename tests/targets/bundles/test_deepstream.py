@@ -175,6 +175,13 @@ def test_objects_and_small_inputs_are_scaled_on_the_gpu(tmp_path):
     assert properties(tmp_path / "objects", model=secondary, **SSD)["scaling-compute-hw"] == "1"
 
 
+def test_a_size_that_depends_on_the_data_is_refused_beside_a_dynamic_input_too(tmp_path):
+    text = "g (float[batch,3,batch,4] x) => (float[batch,n] y) { v = OP (x)  y = custom.F (v) }"
+    bundle(tmp_path / "by size", "deepstream", text=text.replace("OP", "Relu"))
+    with pytest.raises(EngineryError, match="depends on the data"):
+        bundle(tmp_path / "by data", "deepstream", text=text.replace("OP", "NonZero"))
+
+
 def test_a_uri_comes_whole_through_printf(tmp_path):
     uri = "rtsp://me:p%40ss@camera/my%20door%s"
     folder, _ = bundle(tmp_path, "deepstream", model={"deepstream": {"source": uri}})
