@@ -18,9 +18,15 @@ _EXISTENCE = re.compile(r"l?exists|is_?(file|dir|link|symlink)|_?(join)?realpath
 # Libraries ask these about the machine and the terminal, and not about the model.
 _OF_THE_MACHINE = re.compile(
     r"(?i)_|HOME|PATH|USER(NAME)?|LOGNAME|TE?MP(DIR)?|(OLD)?PWD|SHELL|SHLVL|HOSTNAME|CI|DISPLAY"
-    r"|LANG.*|.*TERM|COLUMNS|LINES|.*COLOR"
+    r"|.*(TELEMETRY|_CONFIG_DIR|_TIMEOUT|VERBOSITY)|DO_NOT_TRACK|HF_HUB_(DIS|EN)ABLE_.*"
+    r"|LANG.*|.*TERM|COLUMNS|LINES|.*COLOR.*|VIRTUAL_ENV|PYTHON.*|(GITHUB|JUPYTER|VSCODE|AWS)_.*"
     r"|.*(PROXY|TOKEN|SECRET|_CA_BUNDLE|_THREADS|_OFFLINE|_ENDPOINT).*|(LC|SS[LH]|CUDA|LD|PYTEST|CONDA|XDG)_.*"
 )
+# Their versions stand for their thousands of files.
+_FRAMEWORKS = re.compile(
+    r"(torch|tensorflow|keras|tf_keras|numpy|scipy|sympy|mpmath|onnx\w*)/|[^/]+-info/|.*__pycache__"
+)
+_SETTINGS_OF_THE_MACHINE = re.compile(r"/(etc|usr|lib\w*|var|run)/|.*/\.")
 _GETTERS = ("get", "getenv", "__contains__", "setdefault", "pop", "expandvars")
 
 
@@ -31,6 +37,18 @@ def owner_of(file: str) -> str:
     if INSTALLED.match(file):
         return "library"
     return "python" if file.startswith((_STANDARD, "<")) else "user"
+
+
+def counts_as_library_file(path: str) -> bool:
+    """A library may be patched, or installed again under the same version."""
+    return bool(INSTALLED.match(path)) and not _FRAMEWORKS.match(INSTALLED.sub("", path))
+
+
+def open_counts(frame: FrameType | None, path: str) -> bool:
+    asker = asker_of(frame)[0]
+    if asker != "import":
+        return asker == "user"
+    return counts_as_library_file(path) or not (INSTALLED.match(path) or _SETTINGS_OF_THE_MACHINE.match(path))
 
 
 def asker_of(frame: FrameType | None) -> tuple[str, str]:
@@ -87,4 +105,4 @@ def variable_counts(frame: FrameType, name: str) -> bool:
         return name != "HOME"  # a file below it is named by `~`
     if _OF_THE_MACHINE.fullmatch(name) or (library and caller.co_name in ("copy", "__iter__", "__or__")):
         return False
-    return asker == "user" or (asker == "import" and name.startswith((f"{library.upper()}_", "HF_")))
+    return asker == "user" or (asker == "import" and not _FRAMEWORKS.match(f"{library}/"))

@@ -1,5 +1,6 @@
 """Joins what an export's processes read into one depfile, whose names hold on any machine."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,7 +10,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from converters.depfile.callers import INSTALLED
+from converters.depfile.callers import INSTALLED, counts_as_library_file
+from converters.depfile.native import may_read, may_write
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.sources import home_folder
 
@@ -18,9 +20,9 @@ _NEVER = re.compile(
 )
 # What the loader, the C library and programs such as git open for themselves.
 _SYSTEM = re.compile(
-    r"/(etc|run|lib\w*|s?bin|var/(cache|lib|run)|usr/(local/)?(lib\w*|s?bin|share|cuda[^/]*))/"
-    r"|.*(\.so(\.[\d.]+)?|/pyvenv\.cfg|\._pth|/pybuilddir\.txt|/\.gitconfig|/openssl\.cnf)$"
+    r"/(etc|lib\w*|s?bin|var/cache|usr/(local/)?(lib\w*|s?bin|cuda[^/]*)|usr/share/(locale|zoneinfo|fonts))/"
 )
+_NOT_DATA = re.compile(r"(\.so(\.[\d.]+)?|/pyvenv\.cfg|\._pth|/pybuilddir\.txt|/\.gitconfig|/openssl\.cnf)$")
 _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+\.pyc$")
 _ABSOLUTE = re.compile(r"(?<![\w.})\]/])/[\w.@+-][^\s\"',;:{}\\]*")
 _SEARCHED_BYTES = 1 << 20
@@ -36,13 +38,14 @@ class Depfile:
         self._native: dict[tuple[str, str], str | None] = {}
         self._written: set[str] = set()
 
-    def native_open(self, folder: str, path: str, for_writing: bool) -> None:
+    def native_open(self, folder: str, path: str, flags: int) -> None:
         path = _BYTECODE.sub(r"\1.py", path)
         whole = os.path.join(folder, path)
-        if for_writing:
+        if may_write(flags):
             self._written.add(os.path.normpath(whole))
-        elif not (_NEVER.match(whole) or _SYSTEM.match(whole) or (folder, path) in self._native):
-            self._native[folder, path] = state_of("file", whole)
+        is_own = counts_as_library_file(whole) if INSTALLED.match(whole) else not _SYSTEM.match(whole)
+        if may_read(flags) and is_own and not (_NEVER.match(whole) or _NOT_DATA.search(whole)):
+            self._native.setdefault((folder, path), state_of("file", whole))
 
     def add(self, noted: Mapping[str, Any]) -> None:
         """Takes in what a process's `Recorder` noted, and the native opens of that process."""
@@ -51,7 +54,7 @@ class Depfile:
         judged = {_BYTECODE.sub(r"\1.py", path) for path in noted["opened"]}
         for (folder, path), state in self._native.items():
             whole = os.path.join(folder, path)
-            if os.path.normpath(whole) not in judged and not INSTALLED.match(whole):
+            if os.path.normpath(whole) not in judged:
                 reads.append(["file", whole if noted["left_cwd"] or folder != os.getcwd() else path, state])
         self._native.clear()
         typed = self._typed_paths(noted["variables"], [path for kind, path, _ in reads if kind == "file"])
@@ -64,7 +67,7 @@ class Depfile:
             for name in (f"{kind} {name}" for name in self._names(kind, path, noted, typed)):
                 if not is_own:
                     self.entries.setdefault(name, state)
-                elif left is not None:
+                elif left is not None and not path.endswith(".lock"):
                     self.entries[name] = left
         self.entries |= dict.fromkeys(f"variable {name}" for name in noted["variables"])
         self.entries |= dict.fromkeys(f"library {name}" for name in _libraries(noted["installed"]))
@@ -73,16 +76,10 @@ class Depfile:
         """The absolute paths that are spelt out somewhere. They stay behind when the project moves."""
         texts = [json.dumps(self._source.get("args"), ensure_ascii=False)]
         texts += [os.environ.get(name, "") for name in variables]
-        for file in files:
-            is_own = "/__editable__" in file or not (INSTALLED.match(file) or _NEVER.match(file))
-            if (
-                is_own
-                and os.access(file, os.R_OK)
-                and os.path.isfile(file)
-                and os.path.getsize(file) < _SEARCHED_BYTES
-            ):
-                texts.append(Path(file).read_text("utf-8", "replace"))
-        return tuple({os.path.normpath(path) for text in texts for path in _ABSOLUTE.findall(text)})
+        texts += map(_own_text, files)
+        found = {os.path.normpath(path) for text in texts for path in _ABSOLUTE.findall(text)}
+        # The last part of a longer one may be only the start of a name, as in f"/data/run{number}".
+        return tuple(path if path.count("/") > 1 else f"{path}/" for path in found)
 
     def _names(self, kind: str, path: str, noted: Mapping[str, Any], typed: tuple[str, ...]) -> list[str]:
         if path.startswith(ON_PATH):
@@ -103,12 +100,22 @@ class Depfile:
             return []
         start = self._home if Path(path).is_relative_to(self._home) else home
         relative, shared = os.path.relpath(path, start), os.path.commonpath([path, start])
-        if path.startswith(typed):
+        if f"{path}/".startswith(typed):
             return [path, relative] if shared == start else [path]
         user = os.path.expanduser("~")
         if path.startswith(f"{user}/.") and not shared.startswith(f"{user}/"):
             return [f"~{path[len(user) :]}"]
         return [path if shared == "/" else relative if not relative.startswith("~") else f"./{relative}"]
+
+
+def _own_text(file: str) -> str:
+    """What a small text file of the user's holds."""
+    if "/__editable__" in file or not (INSTALLED.match(file) or _NEVER.match(file)):
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isfile(file) and os.path.getsize(file) < _SEARCHED_BYTES:
+                data = Path(file).read_bytes()
+                return "" if b"\0" in data else os.fsdecode(data)
+    return ""
 
 
 def _on_path(path: str, noted: Mapping[str, Any]) -> str | None:

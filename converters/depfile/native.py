@@ -56,8 +56,8 @@ def report_opens(channel: socket.socket) -> bool:
     return True
 
 
-def opens(channel: socket.socket, pid: int, running: Callable[[], bool]) -> Iterator[tuple[str, str, bool]]:
-    """In the parent, before each open: the folder, the path as given, and whether it is for writing."""
+def opens(channel: socket.socket, pid: int, running: Callable[[], bool]) -> Iterator[tuple[str, str, int]]:
+    """In the parent, before each open: the folder, the path as given, and the flags."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
         channel.send(b"y")
@@ -77,7 +77,7 @@ def opens(channel: socket.socket, pid: int, running: Callable[[], bool]) -> Iter
             os.close(listener)
 
 
-def _one_open(listener: int) -> Iterator[tuple[str, str, bool]]:
+def _one_open(listener: int) -> Iterator[tuple[str, str, int]]:
     notice = bytearray(_NOTICE.size)
     try:
         fcntl.ioctl(listener, _RECEIVE, notice)
@@ -91,11 +91,14 @@ def _one_open(listener: int) -> Iterator[tuple[str, str, bool]]:
         path = os.fsdecode(os.pread(memory.fileno(), 4096, address).partition(b"\0")[0])
         base = f"/proc/{pid}/cwd" if at == _AT_FDCWD else f"/proc/{pid}/fd/{at}"
         if not flags & os.O_DIRECTORY:
-            yield "/" if path.startswith("/") else os.readlink(base), path, is_for_writing(flags)
+            yield "/" if path.startswith("/") else os.readlink(base), path, flags
     with contextlib.suppress(OSError):
         fcntl.ioctl(listener, _SEND, struct.pack("QqiI", token, 0, 0, _CONTINUE))
 
 
-def is_for_writing(flags: int) -> bool:
-    """Opening for update counts as reading, as h5py and np.memmap do it by default."""
-    return bool(flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL))
+def may_read(flags: int) -> bool:
+    return not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+
+
+def may_write(flags: int) -> bool:
+    return bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT))

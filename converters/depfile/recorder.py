@@ -6,27 +6,25 @@ import functools
 import importlib.machinery
 import os
 import pathlib
-import re
 import sys
 import threading
 from types import FrameType
 from typing import Any, Callable
 
 from converters.depfile.callers import (
-    INSTALLED,
     asker_of,
     asks_only_whether_it_exists,
+    counts_as_library_file,
     glob_pattern,
     is_search_for_code,
+    open_counts,
     owner_of,
     variable_counts,
 )
-from converters.depfile.native import is_for_writing
+from converters.depfile.native import may_read, may_write
 from converters.depfile.state import ON_PATH, state_of
 
 _CHANGES = ("os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.symlink", "os.link")
-# Their versions stand for their thousands of files.
-_FRAMEWORKS = re.compile(r"(torch|tensorflow|keras|tf_keras|numpy|scipy|sympy|mpmath|onnx\w*)/")
 
 
 class Recorder:
@@ -48,13 +46,14 @@ class Recorder:
         self._watch(os, "readlink", lambda frame, path: self._on_use("link", frame, path))
         for name in ("stat", "lstat", "access"):
             self._watch(os, name, self._on_stat)
-        for name in ("listdir", "scandir"):
-            self._watch(os, name, self._on_listing)
         self._watch(type(os.environ), "__getitem__", self._on_variable)
         self._compile_from_source()
         sys.meta_path.insert(0, self)
         if hasattr(sys, "addaudithook"):
             sys.addaudithook(self._audit)
+        else:
+            for name in ("listdir", "scandir"):
+                self._watch(os, name, self._on_listing)
         if not sees_native_opens:
             sys.setprofile(self._on_call)
 
@@ -133,7 +132,7 @@ class Recorder:
                 "file" if is_file and not asks_only_whether_it_exists(frame) else "path", frame, path
             )
 
-    def _on_listing(self, frame: FrameType, path: Any) -> None:
+    def _on_listing(self, frame: FrameType | None, path: Any) -> None:
         if not isinstance(path, int) and not is_search_for_code(frame):
             self._on_use("listing", frame, os.path.join(os.fsdecode(path or "."), glob_pattern(frame)))
 
@@ -144,16 +143,18 @@ class Recorder:
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         if event == "open" or event in _CHANGES:
             self._guarded(self._on_event, sys._getframe().f_back, event, details)
+        elif event in ("os.listdir", "os.scandir"):
+            self._guarded(self._on_listing, sys._getframe().f_back, details[0])
 
     def _on_event(self, frame: FrameType | None, event: str, details: tuple[Any, ...]) -> None:
         named = details[:1] if event == "open" else details[:2]
         for path in (os.fsdecode(each) for each in named if isinstance(each, (str, bytes, os.PathLike))):
-            if event != "open" or is_for_writing(details[2]):
+            if event != "open" or may_write(details[2]):
                 self._written.add(os.path.abspath(path))
-                continue
-            self._opened.add(os.path.abspath(path))
-            if "__pycache__" not in path:
-                self._on_use("file", frame, path)
+            if event == "open" and may_read(details[2]):
+                self._opened.add(os.path.abspath(path))
+                if "__pycache__" not in path and open_counts(frame, path):
+                    self._note("file", path)
 
     def _on_call(self, frame: FrameType, event: str, result: Any) -> None:
         """Where native opens are hidden, a file is read if the user's code holds or passes its name."""
@@ -180,7 +181,7 @@ class Recorder:
         loader.get_code = get_code
 
     def _on_code(self, frame: FrameType, file: str) -> None:
-        is_library = owner_of(file) == "library" and not _FRAMEWORKS.match(INSTALLED.sub("", file))
+        is_library = owner_of(file) == "library" and counts_as_library_file(file)
         if owner_of(file) == "user" or (is_library and asker_of(frame)[0] != "exporter"):
             self._note_code(file)
 

@@ -214,7 +214,9 @@ class _Planner:
         step = Step(kind, label, settings, *recipe, timeout, problem, with_gpu)
         if kind == "export" and not problem and runs_user_code(settings["source"]):
             known = resolved(step, self._store, self._memo)
-            return known or provisional(step, self._store, self._memo, self._token)
+            # Two folders may hold the same named files, and differ in the rest.
+            token = digest_of([self._token, settings["source"]])
+            return known or provisional(step, self._store, self._memo, token)
         return step
 
     @cached_property

@@ -71,7 +71,12 @@ class Net(torch.nn.Module):
 """
 TERMS = 24
 SITE = f"env/lib/python3.{sys.version_info.minor}/site-packages"
-LIBRARY = "import os\nN = 1\ndef setting():\n    return float(os.environ.get('ASKED_BY_LIBRARY', 1))\n"
+LIBRARY = """\
+import os
+N = float(open(__file__.replace(".py", ".txt")).read()) * float(os.environ.get("ASKED_AT_IMPORT", 1))
+def setting():
+    return float(os.environ.get("ASKED_BY_LIBRARY", 1))
+"""
 FINDER = """\
 import importlib.util, sys
 MAPPING = {"mapped": "%s"}
@@ -93,8 +98,8 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
-def factor(project):
-    session = Session(project.out / "net/exported.onnx")
+def factor(project, model="net"):
+    session = Session(project.out / model / "exported.onnx")
     return float(next(iter(session.run({"x": np.ones((1, 1), "f")}).values())).item())
 
 
@@ -131,6 +136,7 @@ def exported(tmp_path_factory):
         "mapped.pth": "import __editable___mapped_finder",
         "__editable___mapped_finder.py": FINDER % (root / "elsewhere/mapped.py"),
         "library.py": LIBRARY,
+        "library.txt": "1",
         "a_library-1.0.dist-info/METADATA": "Name: a-library\nVersion: 1.0\n",
         "a_library-1.0.dist-info/RECORD": "library.py,,\n",
         "old_library.py": "",
@@ -178,6 +184,7 @@ def why(enginery):
         ("home/.cache/hub/n.txt", "2", "file ~/.cache/hub/n.txt"),
         (f"{SITE}/editable.pth", "", "file <sys.path>/editable.py (read by the source code) is gone"),
         (f"{SITE}/__editable___mapped_finder.py", FINDER % "other.py", "__editable___mapped_finder.py"),
+        (f"{SITE}/library.txt", "2", "file <sys.path>/library.txt"),
         (f"{SITE}/library.py", "N = 2", "file <sys.path>/library.py"),
         (f"{SITE}/a_library-1.0.dist-info/METADATA", "Version: 1.1\n", "a-library changed from 1.0 to 1.1"),
         (f"{SITE}/old_library.egg-info/PKG-INFO", "Version: 0.2\n", "old-library changed from 0.1 to 0.2"),
@@ -199,7 +206,7 @@ def test_a_change_in_what_was_read_is_named_and_going_back_finds_the_export(expo
     assert "up to date" in why(project)
 
 
-@pytest.mark.parametrize("name", ["GAIN", "UNSET_GAIN", "ASKED_BY_LIBRARY"])
+@pytest.mark.parametrize("name", ["GAIN", "UNSET_GAIN", "ASKED_BY_LIBRARY", "ASKED_AT_IMPORT"])
 def test_a_variable_that_was_read_counts_and_its_value_is_not_kept(exported, why, monkeypatch, name):
     monkeypatch.setenv(name, "s3cret")
     said = why(exported[0])
@@ -304,6 +311,17 @@ def test_keys_are_the_same_after_the_first_run_as_in_it_and_a_lock_covers_what_w
         assert ("net", "fp32", "BuildEngine") in ran(caffe.built()) and factor(caffe) == 3
     assert collect(Store(str(caffe.store)), 0, 0).results  # the release's pin keeps its depfile too
     assert not ran(caffe.built(lock=lock)) and factor(caffe) == 2
+
+
+def test_two_folders_with_the_same_code_and_other_data_are_two_models(caffe):
+    shutil.copytree(caffe.folder, caffe.folder / "other")
+    write(caffe.folder, {"other/gain.txt": "3"})
+    caffe.settings["models"]["other"] = {
+        "source": {"path": "other/net.prototxt", "layers": "other/layers.py"}
+    }
+    caffe.save().built(until="ExportOnnx", workers=2)
+    assert (factor(caffe), factor(caffe, "other")) == (2, 3)
+    assert not ran(caffe.built(until="ExportOnnx"))
 
 
 def test_a_file_that_is_edited_during_the_export_is_not_cached(caffe, enginery):

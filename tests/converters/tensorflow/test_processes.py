@@ -48,7 +48,7 @@ def test_same_bytes_from_another_folder_and_environment(export_alone, worker, tm
 
 def test_says_what_to_install(export_alone, tmp_path):
     (tmp_path / "m.pb").write_bytes(b"\x0a\x00")
-    with pytest.raises(EngineryError, match=r"(?s)needs tf2onnx.*enginery\[tensorflow\]"):
+    with pytest.raises(EngineryError, match=r"(?s)needs tf2onnx.*pip install tensorflow tf2onnx"):
         export_alone(
             {"path": tmp_path / "m.pb", "python": interpreter_without(tmp_path / "env", ["tf2onnx"])}
         )
