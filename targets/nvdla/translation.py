@@ -281,14 +281,14 @@ class _Translation:
         """The compiler moves nothing: each bottom is written into the top, from the next whole atom on."""
         top, rank = self.blob(node.outputs[0]), len(self.shapes[name_of(node.outputs[0])]) + 1
         _require(node.attributes.get_int("axis", 1) % rank == 1, "its compiler joins only channels")
-        inputs = {layer.top for layer in self.layers if layer.type == "Input"}
+        placed = {layer.top for layer in self.layers if layer.type in ("Input", "Concat")}
         bottoms: list[Blob] = []
         kept: list[int] = []
         for number, value in enumerate(node.inputs, 1):
             x, start = self.bottom(value), sum(bottom.shape[0] for bottom in bottoms)
             filling = -x.shape[0] % _ATOM if number < len(node.inputs) else 0
             kept += range(start, start + x.shape[0])
-            if filling or x in inputs or self.joins[value] > 1:
+            if filling or x in placed or self.joins[value] > 1:
                 name, channels = self.fresh(f"{x.name}/copy"), [*range(x.shape[0]), *[0] * filling]
                 copy = Blob(name, (len(channels), *x.shape[1:]), top.tensor)
                 self.layers.append(Layer(name, "Convolution", [x], copy, *_picking(x, channels)))

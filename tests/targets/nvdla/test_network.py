@@ -91,6 +91,10 @@ REPAIRED = {
     "coeff": after("Eltwise", "eltwise_param { coeff: 1 coeff: -0.17 }", "a b"),
     "three terms": after("Eltwise", "", "a b a"),
     "unaligned concat": after("Concat", "", "c data a c"),
+    "concat of a concat": after("Concat", "", "a b")
+    + conv("g", bottom="out")
+    + layer("Concat", "", "out g", "j")
+    + conv("h", bottom="j"),
     "power with a shift": after("Power", "power_param { scale: 2 shift: 1 }"),
     "scale without a bias": after("Scale", "scale_param { bias_term: false }"),
     "transposed weights": after("InnerProduct", "inner_product_param { num_output: 4 transpose: true }", "c"),
