@@ -72,6 +72,14 @@ models:
     targets: cublas
   ultralytics: {{<<: *own_nms, source: ultralytics.onnx, precision: fp32}}
   mmdeploy: {{<<: *own_nms, source: mmdeploy.onnx, precision: fp32}}
+  own_crowd: {{<<: *own_nms, source: own_crowd.onnx, validation: {{data: own_crowd.npy}}}}
+  crowd: &crowd
+    source: crowd.onnx
+    batch: {{min: 1, max: 3}}
+    validation: {{data: crowd.npz}}
+    precision: [fp32, fp16]
+    targets: [plain, server]
+  sparse: {{<<: *crowd, validation: {{data: sparse.npz}}, precision: fp32}}
   baked_batch:
     source: baked_batch.onnx
     batch: {{min: 1, max: 2}}
@@ -92,8 +100,35 @@ targets:
   server: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions}}
   explicit: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, int8: qdq}}
   cublas: {{tensorrt: "{tensorrt}", local: false, tactic_sources: [cublas, cublas_lt]}}
+  plain: {{tensorrt: "{tensorrt}", local: false, tactic_sources: [cublas, cublas_lt], nms: plain}}
   cramped: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, workspace: 1MiB}}
 """
+
+
+def write_crowds(folder: Path) -> None:
+    """NMS alone, appended and as a model's own, with piles of boxes that need every score looked at."""
+    import numpy as np
+
+    from converters.detection.rules import Nms
+    from converters.graphs import save_graph
+    from tests.converters.cleanup.graphs import write_graph
+    from tests.converters.detection.test_nms import model_with, piles
+
+    anchors, classes = 6000, 4
+    nms = Nms(score_threshold=0.001, iou_threshold=0.5, max_detections=100)
+    save_graph(model_with(nms, 13, (anchors, 4), classes), folder / "crowd.onnx")
+    scenes = [piles(np.random.default_rng(seed), anchors, classes) for seed in range(4)]
+    # Each scene's second image has tied scores, whose order TensorRT's TopK leaves open.
+    boxes, scores = (np.concatenate([scene[name][::2] for scene in scenes]) for name in ("boxes", "scores"))
+    np.savez(folder / "crowd.npz", boxes=boxes, scores=scores)
+    np.savez(folder / "sparse.npz", boxes=boxes[1::2], scores=scores[1::2])
+    np.save(folder / "own_crowd.npy", np.concatenate([boxes, scores], 2))
+    text = f"""(float[1,{anchors},{4 + classes}] x) => (int64[] y) {{
+        b, t = Split<axis=2>(x, parts) s = Transpose<perm=[0,2,1]>(t)
+        y = NonMaxSuppression(b, s, most, iou, score)
+    }}"""
+    limits = {"most": [30], "iou": np.float32([0.5]), "score": np.float32([0.001])}
+    write_graph(folder / "own_crowd.onnx", text, parts=[4, classes], **limits)
 
 
 def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
@@ -108,6 +143,7 @@ def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
         subprocess.run([sys.executable, "-m", "benchmarks.resnets", str(folder), "resnet50"], check=True)
     subprocess.run([sys.executable, "-m", "tests.converters.cleanup.nms_exports", str(folder)], check=True)
     np.save(folder / "noise.npy", np.random.default_rng(0).normal(0, 10, (8, 3, 32, 32)))
+    write_crowds(folder)
     write_case_c(folder / "baked_batch.onnx")
     onnx.save(onnx.parser.parse_model(SCATTER), folder / "scatter.onnx")
     ssdlite = next((corpus / "tensorflow/ssdlite_pedestrian").glob("*.pb"))

@@ -29,11 +29,14 @@ def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
     for index, column in enumerate(columns):
         if not alive[index]:
             continue
-        rivals = (columns == column) | nms.class_agnostic
+        alive[index] = False
+        rivals = np.flatnonzero(alive & ((columns == column) | nms.class_agnostic))
         if (judged[index, 2:] > judged[index, :2]).all():
-            alive &= ~(rivals & (overlaps(judged[[index]], judged)[0] > nms.iou_threshold))
+            alive[rivals] = ~(overlaps(judged[[index]], judged[rivals])[0] > nms.iou_threshold)
         taken[column] += 1
-        if not empty[index] and taken[column] <= (nms.max_per_class or len(columns)):
+        if taken[column] == nms.max_per_class:
+            alive[rivals] = False
+        if not empty[index]:
             kept.append([*shown[index], scores[anchors[index], column], column + nms.class_offset])
         if len(kept) == nms.max_detections:
             break
@@ -43,7 +46,6 @@ def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
 def _candidates(scores: np.ndarray, nms: Nms) -> tuple[np.ndarray, np.ndarray]:
     """The anchors and columns of the scores that pass, best first."""
     columns = [column for column in range(scores.shape[1]) if column != nms.background_class]
-    count = nms.candidate_count(len(scores), len(columns))
     passing = np.zeros(scores.T.shape, bool)
     for column in columns:
         anchors = np.flatnonzero(scores[:, column] > np.float32(nms.score_threshold))
@@ -51,5 +53,5 @@ def _candidates(scores: np.ndarray, nms: Nms) -> tuple[np.ndarray, np.ndarray]:
             anchors = anchors[np.argsort(-scores[anchors, column], kind="stable")[: nms.candidates_per_class]]
         passing[column, anchors] = True
     column_of, anchor_of = np.nonzero(passing)
-    best = np.argsort(-scores[anchor_of, column_of], kind="stable")[:count]
+    best = np.argsort(-scores[anchor_of, column_of], kind="stable")
     return anchor_of[best], column_of[best]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from converters.detection.crowds import MOST_RIVALS
 from converters.detection.rules import TOPK_LIMIT, Nms
 from converters.detection.suppression import suppress
 from converters.editing import Builder, replace_value, unique_name
@@ -110,4 +111,10 @@ def _check(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> None
             f"NMS needs boxes [N,A,4] and scores [N,A,C] with fixed A and C, but '{boxes.name}' is "
             f"{boxes.shape} and '{scores.name}' is {scores.shape}.",
             "Give the input a fixed height and width under `inputs`.",
+        )
+    assert isinstance(score_dims[0], int) and isinstance(score_dims[1], int)
+    if (rivals := score_dims[0] * (score_dims[1] if nms.class_agnostic else 1)) > MOST_RIVALS:
+        raise EngineryError(
+            f"NMS would choose among {rivals:,} boxes, and can count to {MOST_RIVALS:,}.",
+            "Give the input a smaller height and width under `inputs`.",
         )

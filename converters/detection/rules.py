@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import model_validator
+
 from converters.records import Record
 
 TOPK_LIMIT = 3840
@@ -32,11 +34,17 @@ class Nms(Record):
     drop_empty: bool = False
     """Whether a box with no area, once clipped, is dropped, as in TensorFlow."""
     candidates: int | None = None
-    """How many of an image's best scores plain-op NMS looks at. Default: four a detection, at least 1024."""
+    """How many of an image's best scores plain NMS settles at once. Only its speed depends on it."""
+
+    @model_validator(mode="after")
+    def _limits_need_classes(self) -> "Nms":
+        if self.class_agnostic and (self.max_per_class or self.candidates_per_class):
+            raise ValueError("an NMS across classes has no limits for each class")
+        return self
 
     def candidate_count(self, anchors: int, classes: int) -> int:
-        """NMS is exact if no more scores than this pass the threshold, or if these fill the outputs."""
-        wanted = self.candidates or candidates_for(self.max_detections)
+        """One pass is enough if no more scores than this pass the threshold, or if these fill the outputs."""
+        wanted = max(self.candidates or candidates_for(self.max_detections), self.max_detections)
         return min(wanted, TOPK_LIMIT, classes * min(anchors, self.candidates_per_class or anchors))
 
 

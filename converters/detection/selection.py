@@ -2,8 +2,7 @@
 
     TopK of all scores ─ who would suppress whom ─ the Loop of `suppression` ─ TopK for each class
 
-Nothing else may go into the Loop. One that also sorted and gathered, to see every box, built on TensorRT 8.5
-and gave one image another's boxes.
+A class that is left with room, though all of those scores passed, gets the result of `crowds`.
 """
 
 from dataclasses import dataclass
@@ -11,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from converters.detection.crowds import LOWEST, Crowd, keep_the_best, sort_keys
+from converters.detection.overlap import as_column, as_row, flags
 from converters.detection.rules import candidates_for
-from converters.detection.suppression import area_of, as_column, as_row, flags, stronger, survivors
+from converters.detection.suppression import each_with_each, stronger, survivors
 from converters.editing import Builder
 
-_LOWEST = -1e30
+INT64 = ir.DataType.INT64
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Limits:
 
     @property
     def candidates(self) -> int:
-        """How many of an image's best scores are looked at."""
+        """How many of an image's best scores are settled at once."""
         return min(candidates_for(self.classes * self.kept), self.classes * self.anchors)
 
 
@@ -37,14 +38,7 @@ class Selection:
     picks: ir.Value
     """[N,C,K]: each class's boxes, best first."""
     counts: ir.Value
-    """[N,C]: how many of those are real."""
-    passed: ir.Value
-    """[N,candidates]: 1 for each candidate that passed the score threshold."""
-
-
-def sort_keys(build: Builder, values: ir.Value, wanted: ir.Value) -> ir.Value:
-    """Finite keys by which TopK puts the wanted values first."""
-    return build.op("Where", wanted, build.op("Max", values, _LOWEST), 2 * _LOWEST)
+    """[N,C,1]: how many of those are real."""
 
 
 def best_boxes(
@@ -54,7 +48,7 @@ def best_boxes(
     classes, anchors, count = limits.classes, limits.anchors, limits.candidates
     keys = build.op("Reshape", sort_keys(build, scores, passing), [0, classes * anchors])
     best, anchor = build.node("TopK", keys, [count], axis=1, outputs=2).outputs
-    passed, ahead = flags(build, "Greater", best, 1.5 * _LOWEST), stronger(build, count)
+    passed, ahead = flags(build, "Greater", best, 1.5 * LOWEST), stronger(build, count)
     priority = build.constant(np.arange(count, 0, -1, dtype=np.float32)[None, None])
     if classes > 1:
         label = build.op("Div", anchor, anchors)
@@ -63,24 +57,28 @@ def best_boxes(
         every_class = build.constant(np.arange(classes)[None, :, None])
         priority = build.op("Mul", priority, flags(build, "Equal", as_row(build, label), every_class))
     boxes = [build.op("GatherElements", corner, anchor, axis=1) for corner in corners]
-    rivals = build.op("Mul", ahead, _overlapping(build, boxes, limits.iou))
+    rivals = build.op("Mul", ahead, each_with_each(build, boxes, limits.iou))
     kept = survivors(build, as_row(build, passed), rivals, count)
 
-    places, slots = build.node(
-        "TopK", build.op("Mul", kept, priority), [limits.kept], axis=2, outputs=2
-    ).outputs
-    picks = build.op("GatherElements", anchor, build.op("Reshape", slots, [0, classes * limits.kept]), axis=1)
-    real = flags(build, "Greater", places, 0.5)
-    counts = real if limits.kept == 1 else build.along("ReduceSum", real, [2], keepdims=0)
-    return Selection(
-        build.op("Reshape", picks, [0, classes, limits.kept]), build.cast(counts, ir.DataType.INT64), passed
-    )
+    room = min(limits.kept, count)
+    places, slots = build.node("TopK", build.op("Mul", kept, priority), [room], axis=2, outputs=2).outputs
+    picks = build.op("GatherElements", anchor, build.op("Reshape", slots, [0, classes * room]), axis=1)
+    picks = build.op("Reshape", picks, [0, classes, room])
+    counts = _total(build, flags(build, "Greater", places, 0.5), room)
+    if count < classes * anchors:
+        if room < limits.kept:
+            picks = build.op("Gather", picks, np.arange(limits.kept) % room, axis=2)
+        all_passed = as_column(build, build.slice(passed, 1, count - 1, count))
+        crowded = build.op("Mul", all_passed, flags(build, "Less", counts, limits.kept - 0.5))
+        live = build.op("Mul", build.cast(passing, ir.DataType.FLOAT), crowded)
+        crowd = Crowd(classes, anchors, limits.iou, room=limits.kept, rounds=limits.kept)
+        found = keep_the_best(build, [as_row(build, corner) for corner in corners], scores, live, crowd)
+        real = build.op("Greater", found, np.int32(-1))
+        picks = build.op("Where", real, build.cast(found, INT64), picks)
+        # What the quick form kept is the start of the whole result.
+        counts = build.op("Max", counts, _total(build, build.cast(real, ir.DataType.FLOAT), limits.kept))
+    return Selection(picks, build.cast(counts, INT64))
 
 
-def _overlapping(build: Builder, boxes: list[ir.Value], threshold: float) -> ir.Value:
-    """Divides as ONNX Runtime does, so that an overlap right on the threshold falls on the same side."""
-    one, other = [as_column(build, end) for end in boxes], [as_row(build, end) for end in boxes]
-    shared = [build.op("Max" if end < 2 else "Min", one[end], other[end]) for end in range(4)]
-    intersection = area_of(build, shared)
-    union = build.op("Sub", build.op("Add", area_of(build, one), area_of(build, other)), intersection)
-    return flags(build, "Greater", build.op("Div", intersection, build.op("Max", union, 1e-37)), threshold)
+def _total(build: Builder, real: ir.Value, room: int) -> ir.Value:
+    return real if room == 1 else build.along("ReduceSum", real, [2], keepdims=1)

@@ -5,6 +5,7 @@
 
 A box survives if no surviving, stronger box overlaps it. Each round of the Loop settles at least one more
 box in order of score, so its fixed point is exactly the greedy result; it takes a handful of rounds.
+An image whose M best scores all pass, and still leave room in the outputs, gets the result of `crowds`.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from converters.detection import crowds
+from converters.detection.overlap import area_of, as_column, as_row, flags, overlapping
 from converters.detection.rules import Nms
 from converters.editing import Builder
 
@@ -20,98 +23,157 @@ _BODY = "settle_survivors"
 
 
 @dataclass(frozen=True)
-class _Candidates:
-    """The M best (box, class) pairs of each image, best first."""
+class _Head:
+    """A score's place is its class's position in `columns`, times `anchors`, plus its anchor."""
 
-    count: int
     boxes: ir.Value
+    """[N,A,4], or with a box for each class [N,C×A,4]."""
     scores: ir.Value
-    classes: ir.Value
+    """[N,C,A]: class by class, so that equal scores fall in the order that TensorFlow and Caffe give them."""
+    columns: list[int]
+    anchors: int
+    shares_boxes: bool
+
+    def boxes_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        if self.shares_boxes:
+            places = build.op("Sub", places, build.op("Mul", self.slots_at(build, places), self.anchors))
+        index = build.op("Expand", as_column(build, places), [1, 1, 4])
+        return build.op("GatherElements", self.boxes, index, axis=1)
+
+    def scores_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        return build.op("GatherElements", _flat(build, self.scores), places, axis=1)
+
+    def slots_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        return build.op("Div", places, self.anchors)
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.arange(len(self.columns))[None, :, None] * self.anchors
 
 
 def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
     """The four detection outputs. Both inputs need their shapes."""
-    found = _best_candidates(build, boxes, scores, nms)
-    clipped = build.op("Min", build.op("Max", found.boxes, 0.0), 1.0) if nms.clip else found.boxes
-    filled = (
-        flags(build, "Greater", area_of(build, _corners(build, clipped)), 0.0) if nms.drop_empty else None
-    )
+    head = _by_class(build, boxes, scores, nms)
+    count = nms.candidate_count(head.anchors, len(head.columns))
+    possible = len(head.columns) * min(head.anchors, nms.candidates_per_class or head.anchors)
+    size = min(nms.max_detections, possible)
+    best, candidates = _best_candidates(build, head, count, nms)
+    passed = flags(build, "Greater", best, float(nms.score_threshold))
+    kept = _kept(build, head, candidates, passed, count, nms)
 
-    ahead = stronger(build, found.count)
-    ids = build.cast(found.classes, ir.DataType.INT32)
-    same_class = flags(build, "Equal", as_column(build, ids), as_row(build, ids))
-    ahead_in_class = build.op("Mul", ahead, same_class)
+    priority = build.op("Mul", kept, np.arange(count, 0, -1, dtype=np.float32)[None])
+    ranks, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
+    places, real = build.op("GatherElements", candidates, index, axis=1), flags(build, "Greater", ranks, 0.5)
+    if count < possible:
+        has_room = build.op("Sub", 1.0, build.slice(real, 1, size - 1, size))
+        crowded = build.op("Mul", build.slice(passed, 1, count - 1, count), has_room)
+        more_places, more_real = _in_a_crowd(build, head, crowded, size, nms)
+        is_crowded = build.op("Greater", crowded, 0.5)
+        places = build.op("Where", is_crowded, more_places, places)
+        real = build.op("Where", is_crowded, more_real, real)
+    return _outputs(build, head, places, real, nms.max_detections - size, nms)
 
-    valid = as_row(build, flags(build, "Greater", found.scores, float(nms.score_threshold)))
+
+def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Head:
+    assert boxes.shape is not None and scores.shape is not None
+    anchors, width = (int(size) for size in scores.shape.dims[1:])  # type: ignore[arg-type]
+    columns = [column for column in range(width) if column != nms.background_class]
+
+    def turned(value: ir.Value, *order: int) -> ir.Value:
+        value = build.op("Transpose", value, perm=list(order))
+        return build.op("Gather", value, columns, axis=1) if len(columns) < width else value
+
+    if not (shares_boxes := len(boxes.shape) == 3):
+        boxes = build.op("Reshape", turned(boxes, 0, 2, 1, 3), [0, len(columns) * anchors, 4])
+    if nms.clip == "before":
+        boxes = _clipped(build, boxes)
+    return _Head(boxes, turned(scores, 0, 2, 1), columns, anchors, shares_boxes)
+
+
+def _best_candidates(build: Builder, head: _Head, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
+    """The scores and places of each image's M best, best first."""
+    scores, table = head.scores, None
+    if nms.candidates_per_class and nms.candidates_per_class < min(head.anchors, count):
+        scores, table = build.node("TopK", scores, [nms.candidates_per_class], axis=2, outputs=2).outputs
+    best, places = build.node("TopK", _flat(build, scores), [count], axis=1, outputs=2).outputs
+    if table is not None:
+        places = build.op("GatherElements", _flat(build, build.op("Add", table, head.starts)), places, axis=1)
+    return best, places
+
+
+def _kept(build: Builder, head: _Head, places: ir.Value, passed: ir.Value, count: int, nms: Nms) -> ir.Value:
+    """[N,M]: 1 for each candidate that is a detection."""
+    boxes = head.boxes_at(build, places)
+    filled = _filled(build, boxes, nms)
     if filled is not None and nms.clip != "after":
-        valid = build.op("Mul", valid, as_row(build, filled))
-    overlapping = _overlapping(build, clipped if nms.clip == "before" else found.boxes, nms.iou_threshold)
-    rivals = build.op("Mul", ahead if nms.class_agnostic else ahead_in_class, overlapping)
-    kept = survivors(build, valid, rivals, found.count)
-    if nms.max_per_class and nms.max_per_class < found.count:
-        rank = build.op("MatMul", kept, ahead_in_class)
+        passed = build.op("Mul", passed, filled)
+    ahead = stronger(build, count)
+    if not nms.class_agnostic:
+        ids = build.cast(head.slots_at(build, places), ir.DataType.INT32)
+        ahead = build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
+    rivals = build.op("Mul", ahead, each_with_each(build, _corners(build, boxes), nms.iou_threshold))
+    kept = survivors(build, as_row(build, passed), rivals, count)
+    if nms.max_per_class and nms.max_per_class < count:
+        rank = build.op("MatMul", kept, ahead)
         kept = build.op("Mul", kept, flags(build, "Less", rank, nms.max_per_class - 0.5))
     kept = build.along("Squeeze", kept, [1])
-    if filled is not None:
-        kept = build.op("Mul", kept, filled)
-    return _packed(build, _Candidates(found.count, clipped, found.scores, found.classes), kept, nms)
+    return kept if filled is None else build.op("Mul", kept, filled)
 
 
-def _best_candidates(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Candidates:
-    assert boxes.shape is not None and scores.shape is not None
-    anchors, columns = (int(size) for size in scores.shape.dims[1:])  # type: ignore[arg-type]
-    classes = [column for column in range(columns) if column != nms.background_class]
-    count = nms.candidate_count(anchors, len(classes))
+def _in_a_crowd(
+    build: Builder, head: _Head, crowded: ir.Value, size: int, nms: Nms
+) -> tuple[ir.Value, ir.Value]:
+    """The places of the detections, and flags for the real ones, of the images that are flagged `crowded`."""
+    classes, anchors = len(head.columns), head.anchors
 
-    # Class by class, so that equal scores fall in the order that TensorFlow and Caffe give them.
-    by_class = build.op("Transpose", scores, perm=[0, 2, 1])
-    if len(classes) < columns:
-        by_class = build.op("Gather", by_class, classes, axis=1)
-    per_class, anchor_table = min(anchors, nms.candidates_per_class or anchors), None
-    if per_class < min(anchors, count):
-        by_class, anchor_table = build.node("TopK", by_class, [per_class], axis=2, outputs=2).outputs
-    else:
-        per_class = anchors
-    flat = [0, len(classes) * per_class]
-    best, index = build.node("TopK", build.op("Reshape", by_class, flat), [count], axis=1, outputs=2).outputs
-    slot = build.op("Div", index, per_class)
-    if anchor_table is None:
-        anchor = build.op("Sub", index, build.op("Mul", slot, per_class))
-    else:
-        anchor = build.op("GatherElements", build.op("Reshape", anchor_table, flat), index, axis=1)
+    def by_class(value: ir.Value) -> ir.Value:
+        return build.op("Reshape", value, [0, 1 if head.shares_boxes else classes, anchors])
 
-    if len(boxes.shape) == 4:
-        anchor = build.op("Add", build.op("Mul", anchor, columns), build.op("Gather", classes, slot))
-        boxes = build.op("Reshape", boxes, [0, anchors * columns, 4])
-    ids = np.array(classes, np.float32) + nms.class_offset
-    return _Candidates(count, _pick_boxes(build, boxes, anchor), best, build.op("Gather", ids, slot))
+    live = flags(build, "Greater", head.scores, float(nms.score_threshold))
+    live = build.op("Mul", live, as_column(build, crowded))
+    filled = _filled(build, head.boxes, nms)
+    listed = None if filled is None else by_class(filled)
+    if listed is not None and nms.clip != "after":
+        live, listed = build.op("Mul", live, listed), None
+    rivals = anchors * (classes if nms.class_agnostic else 1)
+    best = nms.candidates_per_class if (nms.candidates_per_class or rivals) < rivals else None
+    rounds = min(best or rivals, nms.max_per_class or rivals, size if listed is None else rivals)
+    room = max(
+        min(size, rounds), size if nms.class_agnostic else -(-size // classes)
+    )  # the TopK needs `size`
+    crowd = crowds.Crowd(classes, anchors, nms.iou_threshold, room, rounds, nms.class_agnostic, best)
+    corners = [by_class(corner) for corner in _corners(build, head.boxes)]
+    found = crowds.keep_the_best(build, corners, head.scores, live, crowd, listed)
+
+    places = build.cast(
+        build.op("Where", build.op("Less", found, np.int32(0)), np.int32(0), found), ir.DataType.INT64
+    )
+    places = _flat(build, build.op("Add", places, head.starts[:, : crowd.lists]))
+    real = build.op("Greater", _flat(build, found), np.int32(-1))
+    keys = crowds.sort_keys(build, head.scores_at(build, places), real)
+    keys, index = build.node("TopK", keys, [size], axis=1, outputs=2).outputs
+    return build.op("GatherElements", places, index, axis=1), flags(
+        build, "Greater", keys, 1.5 * crowds.LOWEST
+    )
 
 
-def _overlapping(build: Builder, boxes: ir.Value, threshold: float) -> ir.Value:
-    y1, x1, y2, x2 = corners = _corners(build, boxes)
-
-    def shared(low: ir.Value, high: ir.Value) -> ir.Value:
-        start = build.op("Max", as_column(build, low), as_row(build, low))
-        end = build.op("Min", as_column(build, high), as_row(build, high))
-        return build.op("Relu", build.op("Sub", end, start))
-
-    area = area_of(build, corners)
-    intersection = build.op("Mul", shared(y1, y2), shared(x1, x2))
-    union = build.op("Sub", build.op("Add", as_column(build, area), as_row(build, area)), intersection)
-    # Multiplied out, since two empty boxes would divide 0 by 0.
-    return flags(build, "Greater", intersection, build.op("Mul", union, float(threshold)))
+def each_with_each(build: Builder, corners: list[ir.Value], threshold: float) -> ir.Value:
+    """[N,M,M]: 1 where two of these boxes overlap by more than the threshold."""
+    columns, rows = ([turn(build, end) for end in corners] for turn in (as_column, as_row))
+    return overlapping(build, columns, rows, threshold)
 
 
 def stronger(build: Builder, count: int) -> ir.Value:
     """[1,M,M]: 1 where the row's candidate comes before the column's."""
     order = np.arange(count, dtype=np.float32)
-    return flags(build, "Less", build.constant(order[None, :, None]), build.constant(order[None, None, :]))
+    return flags(build, "Less", order[None, :, None], order[None, None, :])
 
 
 def is_nms_loop(node: ir.Node) -> bool:
-    """The Loop of `survivors`. It runs until every image is settled, and extra rounds change nothing."""
+    """A Loop of `survivors` or `crowds`. It runs until all images are done; more rounds change nothing."""
     # The name of its body is the mark, since onnxsim drops a node's metadata.
-    return node.op_type == "Loop" and _BODY in (node.attributes["body"].as_graph().name or "")
+    name = (node.attributes["body"].as_graph().name or "") if node.op_type == "Loop" else ""
+    return _BODY in name or crowds.BODY in name
 
 
 def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
@@ -128,45 +190,44 @@ def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> 
     return build.op("Loop", count, True, valid, body=body.graph)
 
 
-def _packed(build: Builder, found: _Candidates, kept: ir.Value, nms: Nms) -> list[ir.Value]:
-    """Moves the kept candidates to the front, in order, and fills the rest with zeros."""
-    size = min(nms.max_detections, found.count)
-    priority = build.op("Mul", kept, np.arange(found.count, 0, -1, dtype=np.float32)[None])
-    place, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
-    real = build.op("Greater", place, 0.5)
+def _outputs(
+    build: Builder, head: _Head, places: ir.Value, real: ir.Value, spare: int, nms: Nms
+) -> list[ir.Value]:
+    """What is at these places, and zeros where they are not `real` and in `spare` more rows."""
+    boxes = head.boxes_at(build, places)
+    ids = np.array(head.columns, np.float32) + nms.class_offset
+    shown = build.op("Greater", real, 0.5)
     results = [
-        build.op("Where", as_column(build, real), _pick_boxes(build, found.boxes, index), 0.0),
-        build.op("Where", real, build.op("GatherElements", found.scores, index, axis=1), 0.0),
-        build.op("Where", real, build.op("GatherElements", found.classes, index, axis=1), 0.0),
+        build.op(
+            "Where",
+            build.op("Greater", as_column(build, real), 0.5),
+            _clipped(build, boxes) if nms.clip == "after" else boxes,
+            0.0,
+        ),
+        build.op("Where", shown, head.scores_at(build, places), 0.0),
+        build.op("Where", shown, build.op("Gather", ids, head.slots_at(build, places)), 0.0),
     ]
-    if spare := nms.max_detections - size:
+    if spare:
         pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])
         results = [build.op("Pad", result, pad) for result, pad in zip(results, pads, strict=True)]
-    return [*results, build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=1)]
+    return [*results, build.along("ReduceSum", real, [1], keepdims=1)]
 
 
-def _pick_boxes(build: Builder, boxes: ir.Value, index: ir.Value) -> ir.Value:
-    return build.op("GatherElements", boxes, build.op("Expand", as_column(build, index), [1, 1, 4]), axis=1)
+def _filled(build: Builder, boxes: ir.Value, nms: Nms) -> ir.Value | None:
+    """Flags for the boxes that have an area once clipped, if the others are to be dropped."""
+    if not nms.drop_empty:
+        return None
+    shown = _clipped(build, boxes) if nms.clip == "after" else boxes
+    return flags(build, "Greater", area_of(build, _corners(build, shown)), 0.0)
+
+
+def _clipped(build: Builder, boxes: ir.Value) -> ir.Value:
+    return build.op("Min", build.op("Max", boxes, 0.0), 1.0)
+
+
+def _flat(build: Builder, value: ir.Value) -> ir.Value:
+    return build.op("Flatten", value, axis=1)
 
 
 def _corners(build: Builder, boxes: ir.Value) -> list[ir.Value]:
     return [build.op("Gather", boxes, corner, axis=2) for corner in range(4)]
-
-
-def area_of(build: Builder, corners: list[ir.Value]) -> ir.Value:
-    y1, x1, y2, x2 = corners
-    return build.op(
-        "Mul", build.op("Relu", build.op("Sub", y2, y1)), build.op("Relu", build.op("Sub", x2, x1))
-    )
-
-
-def flags(build: Builder, comparison: str, left: ir.Value, right: ir.Value | float) -> ir.Value:
-    return build.cast(build.op(comparison, left, right), FLOAT)
-
-
-def as_column(build: Builder, value: ir.Value) -> ir.Value:
-    return build.along("Unsqueeze", value, [2])
-
-
-def as_row(build: Builder, value: ir.Value) -> ir.Value:
-    return build.along("Unsqueeze", value, [1])

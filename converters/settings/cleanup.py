@@ -20,7 +20,7 @@ class Detection(Settings):
     max: int = Field(100, ge=1, le=3840)
     """The most detections an image."""
     candidates: int | None = Field(None, ge=1, le=3840)
-    """How many of an image's best scores NMS looks at. Default: four times `max`, and at least 1024."""
+    """Scores that plain NMS settles at once. It affects only the speed. Default: 4 × `max`, or 1024."""
     class_agnostic: bool = False
     """Lets boxes of different classes suppress each other."""
     classes: PositiveInt | None = None

@@ -82,7 +82,7 @@ def plugin_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def twin_of(model: ir.Model, candidates: int | None) -> ir.Model:
-    """A copy that ONNX Runtime can run. Like all plain-op NMS, it looks at the best `candidates` scores."""
+    """A copy that ONNX Runtime can run. It is exact, so the device's check sees what a plugin loses."""
     twin = model.clone()
     for node in plugin_nodes(twin):
         build = Builder(twin.graph, "nms/twin", before=node)

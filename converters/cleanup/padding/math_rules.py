@@ -6,8 +6,8 @@ import onnx_ir as ir
 from converters.cleanup.padding.layout_rules import least
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import CannotPad, Dim, Size, broadcast, room
+from converters.detection.crowds import sort_keys
 from converters.detection.rules import TOPK_LIMIT
-from converters.detection.selection import sort_keys
 from converters.editing import required
 
 _ACROSS = "works across the rows, so the padding would change its result"

@@ -5,7 +5,6 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder
 from converters.cleanup.padding.sizes import CannotPad, Dim, Size, combine, room
-from converters.detection.rules import TOPK_LIMIT
 from converters.detection.selection import Limits, best_boxes
 from converters.editing import Builder, constant_of, input_of, required
 
@@ -33,12 +32,6 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
     limits = Limits(classes, room(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
     found = best_boxes(build, corners, scores, passing, limits)
-    if limits.candidates < classes * limits.anchors:
-        pad.candidates.append(found.passed)
-        pad.warnings.append(
-            f"NonMaxSuppression node '{node.name}' now looks at an image's best {limits.candidates} scores "
-            f"of {classes * limits.anchors}. Where more than that pass its threshold, the weakest are lost."
-        )
     rows, total = _rows(build, found.picks, found.counts, limits)
     pad.replace(node, rows)
     pad.rankings[node] = pad.select(node, total, classes * kept)
@@ -61,7 +54,7 @@ def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
     most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
     if most <= 0:
         raise CannotPad("keeps no box, since its max_output_boxes_per_class is missing or below 1")
-    return min(most, TOPK_LIMIT)
+    return most
 
 
 def _corners(build: Builder, boxes: ir.Value, centred: bool) -> list[ir.Value]:

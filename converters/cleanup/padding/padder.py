@@ -41,9 +41,6 @@ class Padder:
         self.copies: dict[ir.Value, Size] = {}
         """Counts that are either zero or another size."""
         self._whole: list[Size] = []
-        self.warnings: list[str] = []
-        self.candidates: list[ir.Value] = []
-        """Of each NMS that looks at only the best scores: which of those passed."""
         self._examples: dict[ir.Value, np.ndarray] = {}
         for value, array in seen.items():
             self._remember(value, array)

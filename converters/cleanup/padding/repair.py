@@ -127,11 +127,10 @@ def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
     change = Change(detail, list(pad.selections), outputs=lambda arrays: outputs.padded(arrays) or {})
     attempt.apply("padding", lambda _: change)
     attempt.findings.checks.pop()  # on the plain runs, from which nothing may have been selected
-    candidates = [value.name or "" for value in pad.candidates if value.graph is attempt.model.graph]
     attempt.findings.require(
-        prove_padding(attempt, source, seen, behind, _last_counts(pad), candidates, outputs.padded), ""
+        prove_padding(attempt, source, seen, behind, _last_counts(pad), outputs.padded), ""
     )
-    attempt.findings.warnings += [f"Cleanup {detail}."] * bool(outputs.shapes) + pad.warnings
+    attempt.findings.warnings += [f"Cleanup {detail}."] * bool(outputs.shapes)
     return attempt
 
 

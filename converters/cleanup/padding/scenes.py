@@ -43,17 +43,16 @@ def prove_padding(
     seen: Sequence[Arrays],
     outputs: Sequence[str],
     counts: Sequence[str],
-    candidates: Sequence[str],
     padded: Callable[[Arrays], Arrays | None],
 ) -> Check:
     """Compares the graph with `source`, and keeps the scenes for the proof of the batch.
 
     `seen` is the seam for each run, `counts` the tensors that count selected rows, and `padded` gives the
-    source's results in their new form. Noise that fills every place of some `candidates` may cost rows.
+    source's results in their new form.
     """
     own = [value.name or "" for value in work.model.graph.outputs if value.name not in tensors_of(source)]
     before = cut_at(source, seen[0], outputs)
-    after = cut_at(work.model, seen[0], [*outputs, *own, *counts, *candidates])
+    after = cut_at(work.model, seen[0], [*outputs, *own, *counts])
     scenes, pairs, rows = [], [], 0
     for feeds in noisy([run.feeds for run in work.runs], seen):
         try:
@@ -63,9 +62,6 @@ def prove_padding(
         if expected is None or any(np.isinf(array).any() for array in expected.values() if rows):
             continue
         actual = after(feeds)
-        is_crowded = any(actual[name].all() for name in candidates)
-        if is_crowded and compare("padding", [(expected, actual)], work.tolerance).status == "failed":
-            continue
         pairs.append((expected, actual))
         if selected := sum(int(actual[name].sum()) for name in counts):
             scenes.append(Run(feeds, expected))

@@ -11,7 +11,6 @@ from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, SCORES
 
 _FEW = 40
 _CROWD = 900
-"""Fewer than the candidates that our NMS looks at, so that it must be exact on them."""
 _NEIGHBOURS = 20
 _SPECK = 0.002
 _WHOLE = np.array([0.001, 0.001, 0.999, 0.999])

@@ -27,10 +27,6 @@ HEAD_CHECK = "SSD head"
 BACKBONE_CHECK = "SSD backbone"
 
 _FIX = "The SSD's repair is not faithful to this graph. Set source.repair_ssd to false to export it as it is."
-_TOO_CROWDED = (
-    f"TensorRT's TopK lets NMS look at a picture's best {TOPK_LIMIT} scores. On a test picture, TensorFlow's "
-    "weakest detections came from further down, and the engine leaves those out."
-)
 _BORDERLINE_OVERLAPS = 2
 _COUNT = DETECTION_OUTPUTS[3]
 # The decoder's exponential, and a steep sigmoid, magnify the backbone's rounding.
@@ -62,8 +58,6 @@ def finish_ssd(
     facts = _with_enough_candidates(facts, [expected for _, expected in runs])
     findings.repairs.append(facts.repair())
     findings.facts["ssd"] = facts.model_dump(mode="json", exclude={"cut_at", "places", "dropped"})
-    if any(_candidates_needed(facts, expected) > TOPK_LIMIT for _, expected in runs):
-        findings.warnings.append(_TOO_CROWDED)
     if facts.distorts:
         findings.warnings.append(
             f"This SSD was trained on pictures that keep their aspect ratio, and the engine takes "
@@ -131,8 +125,6 @@ def _check_whole(model: ir.Model, facts: SsdFacts, runs: Sequence[tuple[Arrays, 
                 side[_COUNT] = np.minimum(
                     side[_COUNT], (side["detection_scores"] > floor).sum(1, keepdims=True)
                 )
-        if _COUNT in expected:
-            expected[_COUNT] = np.minimum(expected[_COUNT], _within_reach(facts, source))
         whole.append((expected, actual))
     if not any(np.any(side.get(_COUNT, 0)) for pair in whole for side in pair):
         whole = [
@@ -144,7 +136,7 @@ def _check_whole(model: ir.Model, facts: SsdFacts, runs: Sequence[tuple[Arrays, 
 
 
 def _with_enough_candidates(facts: SsdFacts, runs: Sequence[Mapping[str, np.ndarray]]) -> SsdFacts:
-    """TensorFlow looks at every score, and our NMS at the best few. Takes more where that would show."""
+    """Plain NMS is quick where its first candidates fill the outputs. Takes more if the pictures ask."""
     needed = max(_candidates_needed(facts, expected) for expected in runs)
     if needed <= facts.nms.candidate_count(facts.anchors, facts.classes):
         return facts
@@ -163,7 +155,3 @@ def _ranks(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> list[np.ndarr
 
 def _candidates_needed(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> int:
     return max(int(ranks.max(initial=0)) for ranks in _ranks(facts, expected))
-
-
-def _within_reach(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.array([[(ranks <= TOPK_LIMIT).sum()] for ranks in _ranks(facts, expected)], np.float32)

@@ -121,7 +121,6 @@ def test_the_same_indices_in_the_same_order(settings, classes, most, centred, tm
     node = f"y = NonMaxSuppression<center_point_box={centred}>(b, s, {settings})"
     cleaned = clean(bare(tmp_path, node, classes=classes, most=[most]), batch=4)
     assert len(cleaned.assert_same_rows(crowds(300, classes))[0])
-    assert "weakest are lost" not in cleaned.warnings
 
 
 def test_a_count_that_is_capped_by_the_number_of_boxes_that_passed_a_mask(tmp_path):
@@ -133,17 +132,17 @@ def test_a_count_that_is_capped_by_the_number_of_boxes_that_passed_a_mask(tmp_pa
         clean(bare(tmp_path, nodes.replace("Min(n, end)", "Div(n, two)"), flat=[-1]))
 
 
-@pytest.mark.parametrize(("passing", "found"), [(1024, [0, 1023]), (1025, [0])])
-def test_a_box_beyond_the_candidates_is_lost_as_the_warning_says(passing, found, tmp_path):
+@pytest.mark.parametrize("passing", [1024, 1025, 5000])
+def test_a_box_beyond_the_first_candidates_is_found(passing, tmp_path):
     """The one box of the second object has the lowest score that passes."""
     nodes = "r = NonMaxSuppression(b, s, most, iou, score) y = Slice(r, zero, end)"
     cleaned = clean(bare(tmp_path, nodes, anchors=5000, most=[2**62], score=np.float32([0.9])), batch=1)
-    assert cleaned.shapes["y"] == ("batch", 99, 3) and "best 1024 scores of 5000" in cleaned.warnings
+    assert cleaned.shapes["y"] == ("batch", 99, 3)
     image = np.float32([[0, 0, 1, 1, 0]] * 5000)
     image[:passing, 4] = np.linspace(1, 0.95, passing)
     image[passing - 1, :4] += 2
     results = cleaned.run({"x": image[None]})
-    assert results["y"][0, : results["y_count"].item(), 2].tolist() == found
+    assert results["y"][0, : results["y_count"].item(), 2].tolist() == [0, passing - 1]
 
 
 def test_a_sort_of_more_than_tensorrt_can_sort_is_cut_to_the_rows_that_are_read(tmp_path):
@@ -154,13 +153,28 @@ def test_a_sort_of_more_than_tensorrt_can_sort_is_cut_to_the_rows_that_are_read(
     assert build_engine(cleaned.path)["y"] == (-1, 99)
 
 
-def test_too_few_candidates_are_a_warning_or_if_plain_inputs_show_it_a_refusal(tmp_path, monkeypatch):
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize(
+    ("settings", "classes", "most"),
+    [("most, iou, score", 1, 2**62), ("most, iou, score", 3, 7), ("most, iou", 2, 40), ("most", 30, 1)],
+)
+def test_crowds_give_the_same_indices(settings, classes, most, centred, tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "candidates_for", lambda detections: 20)
-    node = "y = NonMaxSuppression(b, s, most, iou, score)"
-    rare = clean(bare(tmp_path, node, classes=2, most=[15], score=np.float32([0.98])))
-    assert "the weakest are lost" in rare.warnings and rare.checks["padding"] == "passed"
-    with pytest.raises(EngineryError, match="it gave other results"):
-        clean(bare(tmp_path, node, classes=2, most=[15]))
+    node = f"y = NonMaxSuppression<center_point_box={centred}>(b, s, {settings})"
+    cleaned = clean(bare(tmp_path, node, classes=classes, most=[most]), batch=4)
+    assert len(cleaned.assert_same_rows(crowds(300, classes))[0]) > 20
+    assert (cleaned.checks["padding"], cleaned.checks["padded batch"]) == ("passed", "passed")
+    assert centred or build_engine(cleaned.path)["y"][0] == -1
+
+
+def test_more_boxes_are_kept_than_tensorrt_can_sort(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "candidates_for", lambda detections: 20)
+    source = bare(tmp_path, "y = NonMaxSuppression(b, s, most, iou, score)", anchors=4000, most=[2**62])
+    starts = np.arange(4000)[:, None] * 2
+    image = np.hstack(
+        [starts + np.array([0, 0, 1, 1]), np.random.default_rng(0).uniform(0.5, 1, starts.shape)]
+    )
+    assert len(clean(source, batch=1).assert_same_rows({"x": np.float32(image[None])})[0]) == 4000
 
 
 def test_a_wrong_rewrite_is_caught_though_generated_pictures_show_nothing(exports, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from converters.detection.nms import Nms, append_nms, find_nms, inline_nms
 from converters.errors import EngineryError
 from converters.graphs import load_graph, save_graph
 from converters.runtime import Session
-from tests.converters.cleanup.graphs import build_engine
+from tests.converters.cleanup.graphs import build_engine, write_graph
 
 ANCHORS, CLASSES = 60, 3
 PLAIN = {"score_threshold": 0.3, "iou_threshold": 0.4, "max_detections": 40}
@@ -80,17 +80,61 @@ def assert_greedy(model, feeds, nms):
         {"max_per_class": 5, "clip": "before", "drop_empty": True},
         {"background_class": 0, "candidates_per_class": 12},
         {"background_class": 1, "clip": "after"},
+        {"clip": "after", "drop_empty": True, "iou_threshold": 0.1},
+        {"candidates_per_class": 45, "clip": "before", "drop_empty": True, "iou_threshold": 0.1},
     ],
     ids=str,
 )
-def test_gives_the_greedy_result(rules):
-    nms = Nms(**PLAIN | rules)
-    assert_greedy(model_with(nms), scene(), nms)
-
-
-def test_each_class_may_have_its_own_boxes():
-    nms, shape = Nms(**PLAIN, background_class=0), (ANCHORS, CLASSES, 4)
+@pytest.mark.parametrize("candidates", [None, 1])
+@pytest.mark.parametrize("shape", [(ANCHORS, 4), (ANCHORS, CLASSES, 4)], ids=["shared", "own boxes"])
+def test_gives_the_greedy_result(rules, candidates, shape):
+    nms = Nms(**PLAIN | rules, candidates=candidates)
     assert_greedy(model_with(nms, box_shape=shape), scene(shape), nms)
+
+
+def piles(rng, anchors, classes):
+    """Three images: boxes piled on a few objects, the same with tied scores, and one with few that pass."""
+    objects = rng.uniform(0, 1, (rng.integers(10, 60), 2))
+    nearest = rng.integers(len(objects), size=(3, anchors))
+    centres = objects[nearest] + rng.normal(0, 0.004, (3, anchors, 2))
+    boxes = np.concatenate([centres - 0.04, centres + 0.04], -1)
+    scores = (rng.random((len(objects), classes)) ** 3)[nearest] * rng.uniform(0.8, 1, (3, anchors, classes))
+    boxes[1], scores[1] = boxes[1].round(2), scores[1].round(2)
+    scores[2, 50:] = 0
+    return {"boxes": np.float32(boxes), "scores": np.float32(scores)}
+
+
+def onnx_runtimes(boxes, scores, nms, tmp_path):
+    """One image's rows by ONNX Runtime's NonMaxSuppression, with equal scores in its own order."""
+    text = (
+        "(float[1,a,4] b, float[1,c,a] s) => (int64[n,3] y) { y = NonMaxSuppression(b, s, most, iou, cut) }"
+    )
+    limits = {"iou": np.float32([nms.iou_threshold]), "cut": np.float32([nms.score_threshold])}
+    path = write_graph(tmp_path / "own.onnx", text, most=[nms.max_detections], **limits)
+    classes = scores.shape[1]
+    if nms.class_agnostic:
+        feeds = {"b": np.tile(boxes, (classes, 1))[None], "s": scores.T.reshape(1, 1, -1)}
+        columns, anchors = np.divmod(Session(path).run(feeds)["y"][:, 2], len(boxes))
+    else:
+        _, columns, anchors = Session(path).run({"b": boxes[None], "s": scores.T[None].copy()})["y"].T
+    rows = np.column_stack([boxes[anchors], scores[anchors, columns], columns])
+    return rows[np.argsort(-rows[:, 4], kind="stable")][: nms.max_detections]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_equals_onnx_runtime_in_a_crowd_at_a_low_cut(seed, tmp_path):
+    anchors, classes, most = ((6000, 1, 100), (3000, 4, 300), (5000, 2, 20), (1500, 12, 100))[seed % 4]
+    nms = Nms(score_threshold=0.001, iou_threshold=0.5, max_detections=most, class_agnostic=seed > 5)
+    feeds = piles(np.random.default_rng(seed), anchors, classes)
+    boxes, scores, ids, counts = Session(model_with(nms, 13, (anchors, 4), classes)).run(feeds).values()
+    for image, count in enumerate(counts[:, 0].astype(int)):
+        wanted = onnx_runtimes(feeds["boxes"][image], feeds["scores"][image], nms, tmp_path)
+        rows = np.column_stack([boxes[image], scores[image], ids[image]])
+        np.testing.assert_array_equal(rows[:count], wanted)
+        assert not rows[count:].any()
+    assert (feeds["scores"][0] > scores[0, int(counts[0, 0]) - 1]).sum() > nms.candidate_count(
+        anchors, classes
+    )
 
 
 def test_a_long_chain_of_overlaps_settles():
@@ -109,7 +153,7 @@ def test_classes_suppress_each_other_when_agnostic():
 
 @pytest.mark.parametrize("opset", [11, 13, 18])
 def test_survives_a_file_and_builds_once_inlined(opset, tmp_path):
-    nms = Nms(**PLAIN, max_per_class=5, candidates_per_class=30, clip="after", drop_empty=True)
+    nms = Nms(**PLAIN, max_per_class=5, candidates_per_class=30, clip="after", drop_empty=True, candidates=1)
     save_graph(model_with(nms, opset), tmp_path / "whole.onnx")
     onnx.checker.check_model(tmp_path / "whole.onnx", full_check=True)
     model = load_graph(tmp_path / "whole.onnx")

@@ -79,8 +79,8 @@ def test_an_operator_is_kept_where_the_release_has_it(name, op_type, lacking, ha
 
 
 def test_plain_nms_on_tensorrt_7_builds_with_a_warning_that_it_runs_every_round(tmp_path):
-    (warning,) = prepared(tmp_path, detector(), "7.1")[2].warnings
-    assert "right, but slow" in warning and "plugin" in warning
+    warnings = prepared(tmp_path, detector(), "7.1")[2].warnings
+    assert warnings and all("right, but slow" in each and "plugin" in each for each in warnings)
 
 
 def test_a_doubling_nearest_resize_stays_a_resize_on_tensorrt_7(tmp_path):
