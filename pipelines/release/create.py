@@ -8,13 +8,14 @@ from typing import Any
 from converters.errors import EngineryError
 from pipelines import session
 from pipelines.atomic import json_bytes, replacing, write_bytes
+from pipelines.errors import explained
 from pipelines.execution.stages import TIMING_CACHE
 from pipelines.hashing import copy_and_digest, digest_of, digest_of_file
 from pipelines.names import NAME, NAME_RULE
 from pipelines.plan.steps import Input, Plan
 from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
-from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep, SampleSet
+from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep, SampleSet, read_lock
 from pipelines.release.privacy import is_data, public_manifest, public_outcome, remade_key
 from pipelines.report.manifest import build_files, model_files
 from pipelines.report.out_folder import holding
@@ -27,11 +28,26 @@ from pipelines.version import VERSION
 
 
 def release(request: Request, version: str, allow_incomplete: bool, include_samples: bool) -> Report:
-    if not re.fullmatch(NAME, version):
-        error = EngineryError(f"{version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
-        publish_final(report := Report(request.out, error=str(error), task=request.task), None)
+    try:
+        if not re.fullmatch(NAME, version):
+            raise EngineryError(f"{version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
+        _refuse_others_files(request.out / "release")
+    except (EngineryError, OSError) as error:
+        publish_final(report := Report(request.out, error=str(explained(error)), task=request.task), None)
         return report
     return session.run(request, partial(_release, version, allow_incomplete, include_samples))
+
+
+def _refuse_others_files(folder: Path) -> None:
+    """Every release rewrites these two, and a SHA256SUMS of ours always lists the lock."""
+    lock, sums = folder / locks.NAME, folder / SUMS
+    try:
+        if lock.exists():
+            read_lock(lock)
+    except EngineryError as error:
+        raise EngineryError(error.cause, "A release would replace it: move it away.") from error
+    if sums.exists() and locks.NAME not in read_sums(folder):
+        raise EngineryError(f"{sums} is not Enginery's.", "A release would replace it: move it away.")
 
 
 def released(version: str, plan: Plan, out: Path, include_samples: bool) -> dict[str, Any] | None:

@@ -130,6 +130,8 @@ def public_manifest(outcome: Outcome, store: Store, include_samples: bool) -> di
         inputs = (pair for step in outcome.build.steps.values() for pair in step.inputs.items())
         names = {name for setting, found in inputs if is_data(setting) for name in found.files}
         whole = repr(said)
+        suffixes = tuple(set(re.findall(r"\.[^\W\d]\w*", whole)))  # which spares most searches
+        names = {name for name in names if name.endswith(suffixes)}
         named = {form for name in names for form in (name, os.path.basename(name)) if form in whole}
         forms = [rf"(?<=')[^'\n]*{_PICTURE}(?=')", *map(re.escape, sorted(named, key=len, reverse=True))]
         patterns |= {rf"(?i)[^\s'\"(]*(?:{'|'.join([*forms, _PICTURE])})": WITHHELD}

@@ -4,6 +4,7 @@ A detector sees nothing in noise, and neither does most any broken engine. So ra
 after another, and each is kept if it raises the detector's best scores.
 """
 
+import math
 from itertools import cycle, islice, product
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def with_objects(graph: Path, interface: Interface, feeds: list[Arrays]) -> list
         if (found := best(trial)).sum() > reached.sum():
             picture, reached = trial, found
     # Moved by whole strides, the object stays as clear, and the samples of a batch have different boxes.
-    steps = sorted(product(range(-2, 3), repeat=2), key=lambda step: np.hypot(*step))
+    steps = sorted(product(range(-2, 3), repeat=2), key=lambda step: math.hypot(*step))
     moved = cycle(np.roll(picture, np.multiply(step, _STRIDE), axis=(1, 2)) for step in steps)
     return [filled(np.stack(list(islice(moved, len(feed[spec.name])))), feed) for feed in feeds]
 
@@ -65,7 +66,7 @@ def _score_cut(model: ir.Model) -> tuple[ir.Value, float] | None:
     for node in model.graph:
         if node.op_type in places and len(node.inputs) > max(places[node.op_type]):
             scores, bound = (node.inputs[place] for place in places[node.op_type])
-            constant = bound and ir.convenience.get_const_tensor(bound)
+            constant = ir.convenience.get_const_tensor(bound) if bound else None
             if scores and constant is not None and constant.size == 1 and 0 < constant.numpy().item() < 1:
                 return scores, constant.numpy().item()
     return None

@@ -102,6 +102,15 @@ def test_kits_and_failures_are_refused_unless_allowed(project, enginery):
     assert "cannot be a version" in enginery("release", "../2", *project.options)[1]
 
 
+@pytest.mark.parametrize("name", ["SHA256SUMS", "enginery.lock"])
+def test_a_users_file_in_the_release_folder_is_refused_before_any_work(project, name):
+    (project.out / "release").mkdir(parents=True)
+    (project.out / "release" / name).write_text("mine")
+    report = pipelines.run_release("1.0", project.add().request())
+    assert name in report.error and "move it away" in report.error and not report.builds
+    assert (project.out / "release" / name).read_text() == "mine"
+
+
 def test_a_version_is_never_overwritten_with_other_bytes(project):
     assert pipelines.run_release("1.0", project.add().request()).ok
     first = (project.out / ARCHIVE).read_bytes()
