@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -101,6 +102,12 @@ class Project:
     def save(self):
         self.config.write_text(yaml.safe_dump(self.settings, sort_keys=False))
         return self
+
+    def copy_to(self, folder):
+        shutil.copytree(self.folder, folder)
+        project = Project(folder)
+        project.settings = json.loads(json.dumps(self.settings))
+        return project
 
     def request(self, **options):
         return pipelines.select(self.config, **{"out": self.out, "store": self.store} | options)

@@ -1,8 +1,6 @@
 import gzip
 import io
-import json
 import os
-import shutil
 import subprocess
 import tarfile
 
@@ -33,10 +31,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def released(original, tmp_path):
-    shutil.copytree(original.folder, tmp_path / "copy")
-    project = Project(tmp_path / "copy")
-    project.settings = json.loads(json.dumps(original.settings))
-    return project
+    return original.copy_to(tmp_path / "copy")
 
 
 def verdicts(printed):

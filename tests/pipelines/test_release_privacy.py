@@ -74,9 +74,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def released(original, tmp_path):
-    shutil.copytree(original.folder, tmp_path / "copy")
-    project = Project(tmp_path / "copy")
-    project.settings = json.loads(json.dumps(original.settings))
+    project = original.copy_to(tmp_path / "copy")
     project.settings["models"]["tiny"]["calibration"]["data"] = "scans"
     return project.save()
 
