@@ -33,7 +33,8 @@ def export(settings: ExportSettings, out: Path) -> Findings:
     answer = call_isolated("converters.caffe.frontend:export_in_child", arguments, depfile=depfile)
     findings = Findings.model_validate(answer["findings"])
     if answer["failure"]:
-        raise EngineryError(*answer["failure"], findings=findings)
+        cause, fix = answer["failure"]
+        raise EngineryError(cause, fix, findings)
     findings.measurements["depfile"] = depfile.entries
     return findings
 

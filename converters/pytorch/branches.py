@@ -1,16 +1,39 @@
-"""Finds input sizes at which the network's Python code may go another way than it did for the export."""
+"""Finds where the network's Python code may go another way than it did for the export."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
+import sys
+from pathlib import Path
 from typing import Any, Dict, Iterator, Mapping, Sequence
+from unittest import mock
 
 import torch
 
 Sizes = Dict[str, int]
 
 _MOST_SIZES, _MOST_RUNS = 4096, 24
+
+
+def lines_that_read_values(network: Any, example: Sequence[Any]) -> set[str]:
+    """Where Python takes a value out of a tensor. Outside a trace a size is an int, so sizes do not show."""
+    lines = set()
+
+    def noting(method: Any) -> Any:
+        def read(tensor: Any) -> Any:
+            caller = sys._getframe(1)
+            lines.add(f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}")
+            return method(tensor)
+
+        return read
+
+    with contextlib.ExitStack() as patches:
+        for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist"):
+            patches.enter_context(mock.patch.object(torch.Tensor, name, noting(getattr(torch.Tensor, name))))
+        network(*example)
+    return lines
 
 
 def conditions_of(symbols: Sequence[tuple[str, Any]]) -> tuple[dict[str, str], list[str]] | None:

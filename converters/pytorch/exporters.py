@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from converters.errors import EngineryError
-from converters.pytorch.branches import conditions_of
+from converters.pytorch.branches import conditions_of, lines_that_read_values
 from converters.pytorch.calling import Flat
 
 _TRACE_OPSET, _DYNAMO_OPSET = 17, 18
@@ -64,7 +64,9 @@ def export_graph(job: Job, exporter: str) -> Exported:
         return captured
     if isinstance(faults.get("dynamo"), FixedAxis):
         raise faults["dynamo"]
-    if "data-dependent" in str(faults.get("dynamo")).lower():
+    # torch.export may have failed for another reason before it got there.
+    on_values = traced and not lines_that_read_values(job.network, job.example).isdisjoint(traced.frozen)
+    if on_values or "data-dependent" in str(faults.get("dynamo")).lower():
         where = f" (at {', '.join(traced.frozen[:3])})" if traced else ""
         raise EngineryError(
             f"The network's Python code depends on the values in a tensor{where}, so no one graph does it.",

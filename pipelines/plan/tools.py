@@ -48,7 +48,7 @@ class Installed:
             from importlib.metadata import distributions
 
             found = distributions(name=name, path=self.search_path)
-            return next(filter(None, (each.metadata.get("Version") for each in found)), None)
+            return next(filter(None, (each.version for each in found)), None)
 
         if name not in self._versions:
             key = f"version:{name}:{digest_of(self.search_path)}"

@@ -129,6 +129,18 @@ def test_a_branch_on_an_odd_size_is_caught_though_the_range_is_round(saved, tmp_
     assert export(tmp_path, {"path": "made.py", "factory": "Pairs"}, **keys).parity.status == "passed"
 
 
+def test_a_branch_on_values_is_refused_where_torch_export_fails_before_it(saved, tmp_path):
+    (tmp_path / "made.py").write_text(
+        "import torch\n"
+        "class Hidden(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        assert not torch.compiler.is_exporting()\n"
+        "        return x * 2 if x.sum() > -1e6 else -x\n"
+    )
+    with pytest.raises(EngineryError, match=r"values in a tensor \(at made.py:5\)"):
+        export(tmp_path, {"path": "made.py", "factory": "Hidden"}, inputs={"x": {"shape": [3]}})
+
+
 def test_a_branch_that_few_sizes_take_is_caught(saved, tmp_path):
     (tmp_path / "made.py").write_text(
         "import torch\n"
