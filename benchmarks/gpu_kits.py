@@ -78,8 +78,8 @@ models:
     batch: {{min: 1, max: 3}}
     validation: {{data: crowd.npz}}
     precision: [fp32, fp16]
-    targets: [plain, server]
-  sparse: {{<<: *crowd, validation: {{data: sparse.npz}}, precision: fp32}}
+    targets: plain
+  sparse: {{<<: *crowd, validation: {{data: sparse.npz}}, precision: fp32, targets: [plain, server]}}
   baked_batch:
     source: baked_batch.onnx
     batch: {{min: 1, max: 2}}

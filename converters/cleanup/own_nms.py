@@ -29,14 +29,14 @@ def nms_advice(work: Work) -> str:
             "class or offset by class, and add `detection`."
         )
     centred = node.attributes.get_int("center_point_box", 0)
-    keys = {"head": "boxes_scores", "boxes": "xywh" if centred else "xyxy", "background": "none"}
+    keys = {"head": "boxes_scores", "background": "none"} | ({"boxes": "xywh"} if centred else {})
     keys["score"] = "0"  # a node with no threshold keeps every box
     for key, index, limit in (("score", 4, 1), ("iou", 3, 1), ("max", 2, TOPK_LIMIT)):
         if (given := constant_of(input_of(node, index))) is not None and 0 < given.item() <= limit:
             keys[key] = f"{given.item():g}"
     outputs = json.dumps([required(node, index).name for index in (0, 1)])
     detection = ", ".join(f"{key}: {value}" for key, value in keys.items())
-    order = "" if centred else " Write `boxes: yxyx` if y comes first, as in TensorFlow."
+    order = "" if centred else " Add `boxes: yxyx` if y comes first, as in TensorFlow."
     return (
         f"{start} set `outputs: {outputs}` and `detection: {{{detection}}}`. "
         f"`max` limits the boxes of all classes together.{order}"

@@ -52,7 +52,7 @@ def decode_arrays(arrays: Mapping[str, np.ndarray], head: Head) -> tuple[np.ndar
     boxes = np.stack(corners[head.boxes], -1) / (head.size * 2 if head.pixels else 1)
     scores = rows[..., 4 : head.first_score + head.classes]
     if head.activation == "sigmoid":
-        scores = _sigmoid(scores)
+        scores = sigmoid(scores)
     elif head.activation == "softmax":
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         scores = powers / powers.sum(-1, keepdims=True)
@@ -116,7 +116,7 @@ def _map_rows(arrays: Mapping[str, np.ndarray], head: Head) -> np.ndarray:
         maps = arrays[name].astype(np.float32)
         if maps.ndim == 4:
             maps = np.moveaxis(maps.reshape(len(maps), len(anchors) // 2, -1, *maps.shape[2:]), 2, -1)
-        maps, (rows, columns) = _sigmoid(maps), maps.shape[2:4]
+        maps, (rows, columns) = sigmoid(maps), maps.shape[2:4]
         maps[..., 0] = (maps[..., 0] * 2 - 0.5 + np.arange(columns)) * head.size[1] / columns
         maps[..., 1] = (maps[..., 1] * 2 - 0.5 + np.arange(rows)[:, None]) * head.size[0] / rows
         maps[..., 2:4] = (maps[..., 2:4] * 2) ** 2 * np.reshape(anchors, (-1, 1, 1, 2))
@@ -124,5 +124,5 @@ def _map_rows(arrays: Mapping[str, np.ndarray], head: Head) -> np.ndarray:
     return np.concatenate(tables, axis=1)
 
 
-def _sigmoid(values: np.ndarray) -> np.ndarray:
+def sigmoid(values: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -values))

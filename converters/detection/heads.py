@@ -1,5 +1,7 @@
-"""Works out what a detector's raw outputs hold, from the config, their shapes and their values."""
+"""Works out what a detector's raw outputs hold, from the config, their shapes and the model's metadata."""
 
+import ast
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -14,8 +16,10 @@ from converters.settings.cleanup import Detection
 Shapes = Mapping[str, tuple[int, ...]]
 
 _BOX_WORDS = ("box", "loc", "coord")
-_LARGEST_NORMALIZED = 2.0
-_SLACK = 1e-3
+_UNREAD_TASKS = {"pose": "keypoints", "obb": "angles"}
+_MASK_WEIGHTS = 32
+
+KEEP_RAW = "Remove `detection`: the engine then gives the model's own outputs, for your own parser."
 
 
 @dataclass(frozen=True)
@@ -36,44 +40,76 @@ class Head:
     """Set if the outputs are YOLOv5's feature maps, finest first."""
     pixels: bool = True
     background: int | None = None
+    mask_weights: int = 0
+    """The columns after the classes, which the config asks to leave out."""
 
     @property
     def first_score(self) -> int:
         return 5 if self.kind == "yolov5" else 4
 
+    @property
+    def form(self) -> str:
+        return f"{self.boxes} boxes in {'pixels' if self.pixels else '0..1'}"
+
     def __str__(self) -> str:
         ignored = "" if self.background is None else f", of which {self.background} is the background"
-        units = "pixels" if self.pixels else "0..1"
-        names = ", ".join(self.outputs)
-        return f"{names} read as {self.boxes} boxes in {units} and {self.classes} classes{ignored}"
+        return f"{', '.join(self.outputs)} read as {self.form} and {self.classes} classes{ignored}"
 
 
 def read_head(
-    outputs: Sequence[ir.Value],
-    detection: Detection,
-    size: tuple[int, int],
-    sample: Mapping[str, np.ndarray] | None,
+    outputs: Sequence[ir.Value], detection: Detection, size: tuple[int, int], metadata: Mapping[str, str]
 ) -> Head:
-    """`sample` is what the outputs hold for some picture, if the graph can run."""
+    """The reading that the shapes allow. `evidence.prove_head` holds it against the values."""
+    if detection.head != "boxes_scores" and (lost := _UNREAD_TASKS.get(metadata.get("task", ""))):
+        raise EngineryError(
+            f"The model's metadata gives its task as '{metadata['task']}', and no head reads its {lost}.",
+            KEEP_RAW,
+        )
     dims = {value.name or "": tuple(value.shape or ())[1:] for value in outputs}
-    shapes = {name: shape for name, shape in dims.items() if all(isinstance(dim, int) for dim in shape)}
-    head = _by_shape(shapes, detection, size)  # type: ignore[arg-type]
+    shapes: Shapes = {
+        name: shape  # type: ignore[misc]
+        for name, shape in dims.items()
+        if all(isinstance(dim, int) for dim in shape)
+    }
+    head = _with_classes(_by_shape(shapes, detection, size), detection, shapes, metadata)
     if isinstance(detection.background, int) and (detection.background >= head.classes or head.classes == 1):
         raise EngineryError(
             f"detection.background is {detection.background}, but the head has {head.classes} score columns.",
             "Give the background's column, counted from 0, or `none`.",
         )
-    head = replace(head, background=detection.background if isinstance(detection.background, int) else None)
-    if head.anchors:
-        return head
-    if sample is not None:
-        return _by_value(head, detection, rows_of(sample, head))
-    if detection.units is None:
+    return replace(head, background=detection.background if isinstance(detection.background, int) else None)
+
+
+def refuse_unread(head: Head, outputs: Sequence[ir.Value]) -> None:
+    """A YOLOv5's feature maps only repeat its table, and masks may go if `classes` asks for that."""
+    width, unread = head.first_score + head.classes + head.mask_weights, []
+    for value in outputs:
+        shape = tuple(value.shape or ())[1:]
+        repeats = head.kind == "yolov5" and len(shape) == 4 and shape[3] == width
+        if not (value.name in head.outputs or repeats or (len(shape) == 3 and shape[0] == head.mask_weights)):
+            unread.append(f"'{value.name}'")
+    if unread:
         raise EngineryError(
-            "The graph cannot run here, so the boxes' units cannot be told from their values.",
-            "Set detection.units, and detection.background if a score column is the background.",
+            f"A {head.kind} head does not read {', '.join(unread)}, which the engine would lose.",
+            f"{KEEP_RAW} For boxes and scores alone, list just {', '.join(head.outputs)} in `outputs`.",
         )
-    return replace(head, pixels=detection.units == "pixels")
+
+
+def has_a_row_a_cell(head: Head, anchors: tuple[int, ...] = (1, 3)) -> bool:
+    name, shape = next(iter(head.outputs.items()))
+    return shape[name in head.transposed] in _row_counts(head.size, anchors)
+
+
+def other_head(head: Head, sign: str) -> EngineryError:
+    likely, harm = {
+        "yolov5": ("yolov8", "whose first class would be read as objectness"),
+        "yolov8": ("yolov5", "whose objectness would be read as a class"),
+    }[head.kind]
+    name, shape = next(iter(head.outputs.items()))
+    return EngineryError(
+        f"Output '{name}' [N, {', '.join(map(str, shape))}] has the {sign} of a {likely} head, {harm}.",
+        f"Set detection.head to {likely}.",
+    )
 
 
 def rows_of(arrays: Mapping[str, np.ndarray], head: Head) -> np.ndarray:
@@ -93,43 +129,68 @@ def _by_shape(shapes: Shapes, detection: Detection, size: tuple[int, int]) -> He
     elif detection.head == "yolov5" and (detection.anchors or not tables):
         head, columns = _feature_maps(head, shapes, detection)
     elif len(tables) == 1:
-        head, columns = _one_table(head, tables, shapes, detection)
+        head, columns = _one_table(head, tables, detection)
     else:
         wanted = "[N, A, 5 + classes]" if detection.head == "yolov5" else "[N, 4 + classes, A]"
         raise _unlike(head, f"one output {wanted}", shapes)
-    if not 0 < (detection.classes or columns) <= columns:
-        raise _unlike(head, f"a box and {detection.classes or 'some'} classes in each row", shapes)
-    return replace(head, classes=detection.classes or columns)
+    if columns < 1:
+        raise _unlike(head, "a box and some classes in each row", shapes)
+    return replace(head, classes=columns)
 
 
-def _one_table(head: Head, tables: Shapes, shapes: Shapes, detection: Detection) -> tuple[Head, int]:
+def _row_counts(size: tuple[int, int], anchors: tuple[int, ...]) -> set[int]:
+    cells = [math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (4, 8, 16, 32, 64)]
+    return {count * sum(cells[low:high]) for low in (0, 1, 2) for high in (4, 5) for count in anchors}
+
+
+def _one_table(head: Head, tables: Shapes, detection: Detection) -> tuple[Head, int]:
     ((name, (first, second)),) = tables.items()
-    cells = [-(-head.size[0] // stride) * -(-head.size[1] // stride) for stride in (4, 8, 16, 32, 64)]
-    one_a_cell = {sum(cells[low:high]) for low in (0, 1, 2) for high in (4, 5)}
-    three_a_cell = {3 * count for count in one_a_cell}
+    one_a_cell, three_a_cell = _row_counts(head.size, (1,)), _row_counts(head.size, (3,))
     usual = one_a_cell | three_a_cell
     transposed = second in usual if (first in usual) != (second in usual) else first < second
     rows, columns = (second, first) if transposed else (first, second)
-    if detection.classes is None:
-        if masks := [other for other, shape in shapes.items() if len(shape) == 3 and shape[0] == 32]:
-            raise EngineryError(
-                f"Output '{masks[0]}' looks like segmentation masks, whose 32 weights would be read as "
-                "classes.",
-                "Set detection.classes to the number of classes.",
-            )
-        # Objectness and a class's score look alike, so no later check would notice the wrong head.
+    head = replace(head, outputs=tables, transposed=(name,) if transposed else ())
+    if detection.classes != columns - head.first_score:
         if head.kind == "yolov5" and transposed and rows in one_a_cell - three_a_cell:
-            raise _other_head(name, tables[name], "yolov8", "whose first class would be read as objectness")
+            raise other_head(head, "layout")
         if head.kind == "yolov8" and not transposed and rows in three_a_cell - one_a_cell:
-            raise _other_head(name, tables[name], "yolov5", "whose objectness would be read as a class")
-    return replace(head, outputs=tables, transposed=(name,) if transposed else ()), columns - head.first_score
+            raise other_head(head, "layout")
+    return head, columns - head.first_score
 
 
-def _other_head(name: str, shape: tuple[int, ...], likely: str, harm: str) -> EngineryError:
-    return EngineryError(
-        f"Output '{name}' [N, {shape[0]}, {shape[1]}] has the layout of a {likely} head, {harm}.",
-        f"Set detection.head to {likely}. If the head is right as it is, set detection.classes.",
+def _with_classes(head: Head, detection: Detection, shapes: Shapes, metadata: Mapping[str, str]) -> Head:
+    """So far, `head.classes` counts every column after the box and the objectness."""
+    is_yolo, columns = head.kind != "boxes_scores", head.classes
+    named = _named_classes(metadata) if is_yolo else None
+    others = [shape for name, shape in shapes.items() if name not in head.outputs]
+    has_masks = metadata.get("task") == "segment" or any(
+        len(shape) == 3 and shape[0] == _MASK_WEIGHTS for shape in others
     )
+    weights = _MASK_WEIGHTS if is_yolo and has_masks else 0
+    classes = columns - weights
+    if named and classes - named == (1 if head.kind == "yolov8" else -1):
+        raise other_head(head, "number of columns")
+    if weights and (classes < 1 or detection.classes != classes):
+        boxes_only = f" For its boxes without the masks, set detection.classes to {classes}." * (classes > 0)
+        raise EngineryError(
+            "This is a segmentation model, and no head reads its masks.", KEEP_RAW + boxes_only
+        )
+    if detection.classes not in (None, classes):
+        raise EngineryError(
+            f"detection.classes is {detection.classes}, but a {head.kind} head has {classes} columns for "
+            "classes here. Other columns, such as keypoints or an angle, would be lost.",
+            "Remove detection.classes, so that each column is checked.",
+        )
+    return replace(head, classes=classes, mask_weights=weights)
+
+
+def _named_classes(metadata: Mapping[str, str]) -> int | None:
+    """Ultralytics' exporters list the classes' names."""
+    try:
+        names = ast.literal_eval(metadata.get("names", ""))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return len(names) if isinstance(names, list | dict) else None
 
 
 def _boxes_and_scores(head: Head, shapes: Shapes) -> tuple[Head, int]:
@@ -168,10 +229,13 @@ def _feature_maps(head: Head, shapes: Shapes, detection: Detection) -> tuple[Hea
     if not maps:
         raise _unlike(head, "one output [N, A, 5 + classes], or feature maps", shapes)
     anchors = detection.anchors
+    if not anchors and any(len(shape) == 3 and shape[0] % 3 for shape in maps.values()):
+        raise _unlike(head, "one output [N, A, 5 + classes], or feature maps with anchors", shapes)
     if not anchors or len(anchors) != len(maps) or any(not row or len(row) % 2 for row in anchors):
         raise EngineryError(
             f"The model gives {len(maps)} feature maps, which cannot be decoded without each one's anchors.",
-            f"Set detection.anchors to {len(maps)} rows of widths and heights, as in the model's YAML file.",
+            f"For a YOLOv5 or YOLOv7, set detection.anchors to {len(maps)} rows of widths and heights, "
+            "as in its YAML file. Others, YOLOv3 and v4 too, must be exported with their box decoding.",
         )
     columns = {
         shape[3]
@@ -186,37 +250,9 @@ def _feature_maps(head: Head, shapes: Shapes, detection: Detection) -> tuple[Hea
     ) - head.first_score
 
 
-def _by_value(head: Head, detection: Detection, rows: np.ndarray) -> Head:
-    boxes, scores = rows[..., :4], rows[..., 4 : head.first_score + head.classes]
-    if head.activation == "none" and (scores.min() < -_SLACK or scores.max() > 1 + _SLACK):
-        raise EngineryError(
-            f"The head's scores run from {scores.min():.3g} to {scores.max():.3g}, not from 0 to 1.",
-            "For logits, set detection.activation. If other columns follow them, set detection.classes.",
-        )
-    sides = boxes[..., 2:] if head.boxes == "xywh" else boxes[..., 2:] - boxes[..., :2]
-    if (inverted := (sides < 0).any(-1).mean()) > 0.25:
-        raise EngineryError(
-            f"Read as {head.boxes}, {inverted:.0%} of the head's boxes have a negative width or height.",
-            "Set detection.boxes to their form. If they are offsets from priors, export the model with its "
-            "box decoding.",
-        )
-    pixels = (
-        np.median(np.abs(boxes)) > _LARGEST_NORMALIZED
-        if detection.units is None
-        else detection.units == "pixels"
-    )
-    head = replace(head, pixels=bool(pixels))
-    exclusive = head.activation == "softmax" or np.allclose(scores.sum(-1), 1, atol=_SLACK)
-    if detection.background is None and head.kind == "boxes_scores" and head.classes > 1 and exclusive:
-        # Every row must name a class, so one of them means "nothing here". It is seldom the last.
-        last_wins = (scores.argmax(-1) == head.classes - 1).mean() > 0.9
-        return replace(head, background=head.classes - 1 if last_wins else 0)
-    return head
-
-
 def _unlike(head: Head, wanted: str, shapes: Shapes) -> EngineryError:
     found = ", ".join(f"'{name}' [N, {', '.join(map(str, shape))}]" for name, shape in shapes.items())
     return EngineryError(
         f"detection.head: {head.kind} needs {wanted}, but the model gives {found or 'none of a fixed size'}.",
-        "Choose the head that fits, or name the right tensors in `outputs`.",
+        "Choose the head that fits, name the decoded boxes and scores in `outputs`, or remove `detection`.",
     )

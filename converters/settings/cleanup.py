@@ -24,7 +24,7 @@ class Detection(Settings):
     class_agnostic: bool = False
     """Lets boxes of different classes suppress each other."""
     classes: PositiveInt | None = None
-    """The number of score columns. Only for a head with other columns after them, such as keypoints."""
+    """The number of classes, which must fit the head. For a segmentation model it asks for boxes alone."""
     activation: Choice[Literal["none", "sigmoid", "softmax"]] = "none"
     """What turns the head's scores into probabilities, if the model gives logits."""
     boxes: Choice[Literal["xyxy", "yxyx", "xywh"]] | None = None

@@ -22,12 +22,15 @@ from targets.lowering.nms_plugins import (
     EFFICIENT,
     Detections,
     call_plugin,
+    efficient_candidates,
 )
 from targets.lowering.rewrite import fixed_sizes
 from targets.platform import Platform
 
 FLOAT = ir.DataType.FLOAT
 _PLUGINS = {"efficient": (EFFICIENT,), "batched": (BATCHED, BATCHED_STATIC)}
+_SCORES_A_DETECTION = 13
+"""At a cut of 0.001, YOLOv5n's 300 best detections of a photo came from up to twelve times as many scores."""
 
 
 def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) -> Repair:
@@ -38,15 +41,23 @@ def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) 
         model.opset_imports[DOMAIN] = 1
     else:
         inline_nms(model)
-    return Repair(name="lower_nms", detail=f"NMS as {plugin or 'plain operators'}", nodes=(name,))
+    detail = f"NMS as {plugin or 'plain operators'}"
+    if plugin and (reach := _reach(plugin, found, platform)):
+        detail += (
+            f", which looks at the best {reach} scores of {'an image' if plugin == EFFICIENT else 'a class'}"
+        )
+    return Repair(name="lower_nms", detail=detail, nodes=(name,))
 
 
 def _chosen(found: NmsNode, platform: Platform, choice: str) -> str | None:
     wanted = (EFFICIENT, BATCHED, BATCHED_STATIC) if choice == "auto" else _PLUGINS.get(choice, ())
     obstacles = {plugin: _obstacle(plugin, found, platform) for plugin in wanted}
-    usable = next((plugin for plugin, obstacle in obstacles.items() if not obstacle), None)
-    if usable or choice not in _PLUGINS:
-        return usable
+    usable = [plugin for plugin, obstacle in obstacles.items() if not obstacle]
+    if choice not in _PLUGINS:
+        needed = _SCORES_A_DETECTION * found.nms.max_detections
+        return next((each for each in usable if (_reach(each, found, platform) or needed) >= needed), None)
+    if usable:
+        return usable[0]
     raise EngineryError(
         f"The target asks for `nms: {choice}`, but {' and '.join(map(str, obstacles.values()))}.",
         "Remove `nms`, so that a form that fits is chosen, or set `nms: plain`.",
@@ -63,6 +74,16 @@ def _obstacle(plugin: str, found: NmsNode, platform: Platform) -> str | None:
     if plugin == BATCHED_STATIC and None in fixed_sizes(found.boxes):
         return f"{plugin} takes no dynamic batch"
     return None
+
+
+def _reach(plugin: str, found: NmsNode, platform: Platform) -> int | None:
+    """How many scores the plugin looks at, of the image or of a class. None if that is all of them."""
+    anchors = fixed_sizes(found.scores)[1] or 0
+    per_class = min(found.nms.candidates_per_class or anchors, anchors)
+    if plugin != EFFICIENT:
+        return BATCHED_CANDIDATES if per_class > BATCHED_CANDIDATES else None
+    reach = efficient_candidates(platform.compute_capability)
+    return reach if per_class * _class_count(found) > reach else None
 
 
 def _class_count(found: NmsNode) -> int:

@@ -28,6 +28,11 @@ class Detections:
     classes: ir.Value
 
 
+def efficient_candidates(compute_capability: str | None) -> int:
+    """EfficientNMS takes fewer on a GPU with 32K registers a block: the Jetson Nano, TX1 and TX2."""
+    return 2000 if compute_capability in ("5.3", "6.2") else 5000
+
+
 def call_plugin(build: Builder, op_type: str, boxes: ir.Value, scores: ir.Value, nms: Nms) -> Detections:
     """Both inputs need their shapes. Of `nms`, only what the plugin has an attribute for is read."""
     assert boxes.shape is not None

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tu
 
 import numpy as np
 
-from .rows import Tally, fault_in_padding, tally_rows
+from .rows import Tally, fault_in_order, fault_in_padding, tally_rows
 from .spec import Limits, Rows
 
 Arrays = Dict[str, Any]
@@ -61,7 +61,10 @@ def _at_each_size(judge_sets: Callable[[Pairs], Verdict], pairs: Pairs) -> List[
 
 
 def _badly_padded(pairs: Pairs, lists: Sequence[Rows]) -> str:
-    return next(filter(None, (fault_in_padding(rows, *pair) for rows in lists for pair in pairs)), "")
+    faults = (
+        fault_in_padding(rows, *pair) or fault_in_order(rows, *pair) for rows in lists for pair in pairs
+    )
+    return next(filter(None, faults), "")
 
 
 def _malformed(pairs: Pairs) -> str:

@@ -35,6 +35,17 @@ def fault_in_padding(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any
     return ""
 
 
+def fault_in_order(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any]) -> str:
+    """Where the graph sorts its rows by a column, a reader may stop at the first weak one."""
+    for wanted, got in zip(_real(rows, expected), _real(rows, actual)):
+        steps = np.diff(wanted, axis=0)
+        falling = (steps <= 0).all(0) & ((steps < 0).sum(0) >= _FEWEST_ROWS)
+        rises = (np.diff(got, axis=0) > 0).sum(0)
+        if (rises[falling] > max(len(got) / 4, 1)).any():
+            return "the graph gives its rows best first, and the engine does not"
+    return ""
+
+
 def tally_rows(rows: Rows, pairs: List[Tuple[dict, dict]], tolerance: float) -> Tally:
     """A score may differ by `tolerance`, and any other value by half that share of its kind's largest."""
     wanted, got = ([image for pair in pairs for image in _real(rows, pair[side])] for side in (0, 1))

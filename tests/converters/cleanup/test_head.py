@@ -21,14 +21,14 @@ SCORES = np.float32([[0.5, 0.9], [0.1, 0.8], [0.7, 0.1]] + [[0.1, 0.05]] * (ANCH
 BOXES = [[0.125, 0.125, 0.375, 0.375], [0.625, 0.8125, 0.875, 1]]
 
 
-def model(tmp_path, **outputs):
+def model(tmp_path, faint=1e-3, **outputs):
     ends = ", ".join(f"float[] {name}" for name in outputs)
     adds = " ".join(f"{name} = Add(t, {name}_head)" for name in outputs)
     text = f"""(float[1,3,{HEIGHT},{WIDTH}] x) => ({ends}) {{
         m = ReduceMean<axes=[1,2,3], keepdims=0>(x) t = Mul(m, faint) {adds}
     }}"""
     heads = {f"{name}_head": np.float32(array)[None] for name, array in outputs.items()}
-    return write_graph(tmp_path / "m.onnx", text, faint=np.float32(1e-3), **heads)
+    return write_graph(tmp_path / "m.onnx", text, faint=np.float32(faint), **heads)
 
 
 def detect(cleaned):

@@ -34,6 +34,7 @@ def verdict(wanted, got, limits=FP32):
     [
         (FOUND, FOUND[[1, 0, *range(2, 10)]], FP32, "passed"),
         (FOUND, FOUND[:-1], FP32, "passed"),
+        (FOUND, FOUND[::-1], FP32, "failed"),
         (FOUND[::-1], FOUND[-2::-1], FP32, "passed"),
         (FOUND, FOUND * [1.001, 1, 1, 0.999, 1.005, 1], FP32, "passed"),
         (FOUND, FOUND * [1.05, 1, 1, 0.95, 0.9, 1], INT8, "passed"),

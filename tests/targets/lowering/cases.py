@@ -424,10 +424,10 @@ def operators():
     }
 
 
-def detector(per_class_boxes=False, batch="batch", classes=5, **rules):
-    boxes = f"float[{batch},300,{classes},4]" if per_class_boxes else f"float[{batch},300,4]"
+def detector(per_class_boxes=False, batch="batch", classes=5, anchors=300, **rules):
+    boxes = f"float[{batch},{anchors},{classes},4]" if per_class_boxes else f"float[{batch},{anchors},4]"
     model = graph(
-        f"({boxes} boxes, float[{batch},300,{classes}] scores) => (float[] y) {{ y = Identity(scores) }}"
+        f"({boxes} boxes, float[{batch},{anchors},{classes}] scores) => (float[] y) {{ y = Identity(scores) }}"
     )
     model.graph.outputs.clear()
     model.graph.remove(model.graph[0], safe=True)

@@ -15,7 +15,7 @@ from targets.lowering.proof import crowded_scene
 from targets.lowering.rewrite import Rewrite
 from targets.prepared import Prepared
 from tests.converters.cleanup.graphs import build_engine
-from tests.targets.graphs import prepared
+from tests.targets.graphs import platform, prepared
 from tests.targets.lowering.cases import case, detector, detectors, operators
 
 
@@ -270,3 +270,22 @@ def test_the_twin_catches_a_wrong_plugin_attribute(tmp_path, monkeypatch):
     monkeypatch.setattr(nms, "call_plugin", miswired)
     with pytest.raises(EngineryError, match="'lowered NMS' failed"):
         prepared(tmp_path, detector(), "8.5")
+
+
+@pytest.mark.parametrize(
+    ("anchors", "most", "form"),
+    [
+        (6000, 300, "EfficientNMS_TRT, which looks at the best 5000 scores of an image"),
+        (6000, 500, "plain operators"),
+        (3000, 500, "BatchedNMSDynamic_TRT"),
+        (2000, 500, "EfficientNMS_TRT"),
+    ],
+)
+def test_a_plugin_is_taken_only_if_it_looks_at_enough_scores(anchors, most, form):
+    model = detector(classes=2, anchors=anchors, max_detections=most)
+    assert nms.lower_nms(model, find_nms(model), platform("8.5"), "auto").detail == f"NMS as {form}"
+
+
+def test_a_jetson_nano_looks_at_fewer_scores():
+    model = detector(classes=2, anchors=6000)
+    assert "best 2000" in nms.lower_nms(model, find_nms(model), platform(board="jetson-nano"), "auto").detail
