@@ -37,6 +37,8 @@ def fault_in_padding(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any
 
 def fault_in_order(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any]) -> str:
     """Where the graph sorts its rows by a column, a reader may stop at the first weak one."""
+    if rows.count is None:
+        return ""  # which rows are real is then only inferred
     for wanted, got in zip(_real(rows, expected), _real(rows, actual)):
         steps = np.diff(wanted, axis=0)
         falling = (steps <= 0).all(0) & ((steps < 0).sum(0) >= _FEWEST_ROWS)

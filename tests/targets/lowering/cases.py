@@ -426,9 +426,8 @@ def operators():
 
 def detector(per_class_boxes=False, batch="batch", classes=5, anchors=300, **rules):
     boxes = f"float[{batch},{anchors},{classes},4]" if per_class_boxes else f"float[{batch},{anchors},4]"
-    model = graph(
-        f"({boxes} boxes, float[{batch},{anchors},{classes}] scores) => (float[] y) {{ y = Identity(scores) }}"
-    )
+    scores = f"float[{batch},{anchors},{classes}]"
+    model = graph(f"({boxes} boxes, {scores} scores) => (float[] y) {{ y = Identity(scores) }}")
     model.graph.outputs.clear()
     model.graph.remove(model.graph[0], safe=True)
     nms = Nms(**{"score_threshold": 0.3, "iou_threshold": 0.5, "max_detections": 100} | rules)
