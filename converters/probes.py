@@ -1,5 +1,7 @@
 """Generated inputs for the checks that must not depend on the user's data."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from converters.interface import Input, Interface, Size
@@ -17,13 +19,13 @@ def probes(interface: Interface) -> list[Arrays]:
     return [probe(interface, "min", seed=0), probe(interface, "max", seed=1)]
 
 
-def as_fed(interface: Interface) -> Interface:
+def as_fed(interface: Interface, highest: Mapping[str, float] | None = None) -> Interface:
     """With 0..255 as the range of each picture that the config says nothing of.
 
-    That is what a bundle feeds it, and what image files give.
+    That is what a bundle feeds it, and what image files give. `highest` replaces the 255, by input.
     """
     inputs = tuple(
-        spec.model_copy(update={"range": (0.0, 255.0)})
+        spec.model_copy(update={"range": (0.0, (highest or {}).get(spec.name, 255.0))})
         if spec.layout and not (spec.preprocess or spec.range)
         else spec
         for spec in interface.inputs

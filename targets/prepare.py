@@ -114,10 +114,10 @@ class _Stage:
         from converters.precision.apply import apply_plan, cache_text, top_up, without_new_layers
 
         typed = self.prepared.typed
-        if self.plan.method == "cache" and self.plan.raw_pixels:
+        if self.plan.method == "cache" and self.settings.data is None:
             from converters.probes import as_fed
 
-            self.interface = as_fed(self.interface)  # for the check on the device
+            self.interface = as_fed(self.interface, self.plan.ranges)  # for the check on the device
         plan = without_new_layers(self.plan, self.model.graph, self.judged)
         plan = top_up(plan, self.reference, self.interface, self.settings.data)
         too_fine = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels, or a long sum")

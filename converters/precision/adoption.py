@@ -71,8 +71,8 @@ def adopt_cache(
 
 def refuse_collapse(trial: Trial, plan: Plan) -> None:
     """Generated inputs prove no accuracy, but where their range is right they show a collapse."""
-    interface = as_fed(trial.interface) if plan.raw_pixels else trial.interface
-    if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range or s.layout for s in interface.inputs):
+    interface = as_fed(trial.interface, plan.ranges)
+    if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range for s in interface.inputs):
         return
     try:
         judge = Judge(trial.model, interface, generated_samples(interface, 2))

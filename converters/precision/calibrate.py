@@ -7,9 +7,11 @@ from converters.errors import EngineryError
 from converters.findings import Findings
 from converters.graphs import load_graph
 from converters.interface import Interface
-from converters.precision.gather import gather
+from converters.precision.evidence import TUNING_SAMPLES
+from converters.precision.gather import gather_in_parts
 from converters.precision.parallel import over_batches
 from converters.precision.plausibility import data_warnings, refuse_wrong_scale
+from converters.precision.statistics import PARTIAL
 from converters.runtime import CannotRun
 from converters.samples.dataset import open_samples, split
 from converters.settings.precision import CalibrateSettings
@@ -27,7 +29,11 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
         for _ in over_batches(lambda batch: None, held_out, interface, "reading held-out samples"):
             pass
         try:
-            statistics = gather(model, interface, used, cuda=settings.calibration.device == "cuda")
+            cut = len(used) - min(len(used) // 4, TUNING_SAMPLES)
+            cuda = settings.calibration.device == "cuda"
+            counted = gather_in_parts(model, interface, [used[:cut], used[cut:]], cuda)
+            next(counted).write(out, PARTIAL)
+            statistics = next(counted)
         except CannotRun as error:
             fix = "Check the data's values. A plugin operator needs a twin, or else calibration.cache."
             raise EngineryError(error.cause, error.fix or fix) from error

@@ -71,8 +71,9 @@ def likely_cause(
     top1 = float((predicted == labels).mean())
     needed = top1 + max(_A_CLEAR_GAIN * (1 - top1), 3 / min(len(samples), _MOST_SAMPLES))
     causes = [*_shifted(predicted, labels, "")]
-    for words, other in _other_preprocessing(model, interface, samples[:_MOST_SAMPLES]):
-        causes += _shifted(other, labels[: len(other)], words)
+    if max(cause.top1 for cause in causes) < needed:
+        for words, other in _other_preprocessing(model, interface, samples[:_MOST_SAMPLES]):
+            causes += _shifted(other, labels[: len(other)], words)
     best = max(causes, key=lambda cause: cause.top1)
     # The simplest of those that explain it about as well.
     best = next(cause for cause in causes if cause.top1 >= 0.9 * best.top1)

@@ -13,7 +13,7 @@ from converters.samples.dataset import FEWEST_HELD_OUT, Sample, open_samples, sp
 from converters.settings.precision import PlanSettings
 
 # Enough to tell methods and layers apart.
-_TUNING_SAMPLES = 32
+TUNING_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Evidence:
     held_out: int = 0
     """How many distinct ones calibration has not seen: all or none."""
     tuning: Sequence[Sample] = ()
-    """Calibration samples, on which a method and the layers to keep are chosen."""
+    """The last calibration samples, last first. A method and the layers to keep are chosen on them."""
     shared: int = 0
     """How many validation samples were left out, for being calibration samples too."""
 
@@ -58,7 +58,7 @@ def open_evidence(settings: PlanSettings, interface: Interface, calibrated: int 
             offered = stack.enter_context(open_samples(validation.data, interface))
             held_out = _unseen(offered, used)
         shared = len(offered) - len(held_out) if validation else 0
-        yield Evidence(held_out or offered, _distinct(held_out), used[:_TUNING_SAMPLES], shared)
+        yield Evidence(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared)
 
 
 def _distinct(samples: Sequence[Sample]) -> int:

@@ -1,6 +1,7 @@
 """The one pass over the samples that gathers a graph's statistics."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -37,25 +38,38 @@ def gather(
 
     `allow_nan` is for generated samples, which may lie where the model is not defined.
     """
+    return next(gather_in_parts(model, interface, [samples], cuda, sparse, only, allow_nan))
+
+
+def gather_in_parts(
+    model: ir.Model,
+    interface: Interface,
+    parts: Sequence[Sequence[Sample]],
+    cuda: bool = False,
+    sparse: bool = False,
+    only: Collection[str] | None = None,
+    allow_nan: bool = False,
+) -> Iterator[Statistics]:
+    """The statistics so far, after each part. The next part is counted into the same tables."""
     tapped = infer_types(model.clone())
     bounded_by = fused_away(tapped.graph) if only is None else {}
-    density = max(0 if sparse else _VALUES_A_TENSOR // len(samples), _FEWEST_VALUES_A_SAMPLE)
+    density = max(0 if sparse else _VALUES_A_TENSOR // sum(map(len, parts)), _FEWEST_VALUES_A_SAMPLE)
     taps = add_taps(tapped, interface, density, only)
     tensors = {tap.tensor: TensorStatistics.empty(tap.channels, tap.lowest is not None) for tap in taps}
-    if not taps:
-        return Statistics(len(samples), tensors, bounded_by)
-    session = Session(tapped, threads=1, cuda=cuda, in_order=True)
+    session = Session(tapped, threads=1, cuda=cuda, in_order=True) if taps else None
 
     def measure(batch: Batch) -> Arrays:
+        assert session is not None
         outputs = session.run(batch.feeds)
         if not allow_nan and np.isnan(np.concatenate([outputs[tap.means].ravel() for tap in taps])).any():
             refuse_nan(model, interface, batch.samples)
         return _without_filler(outputs, taps, batch)
 
-    for pile in _piles(over_batches(measure, samples, interface, "calibrating")):
-        for tap in taps:
-            _count(tensors[tap.tensor], tap, pile)
-    return Statistics(len(samples), tensors, bounded_by)
+    for samples, count in zip(parts, accumulate(map(len, parts)), strict=True):
+        for pile in _piles(over_batches(measure, samples, interface, "calibrating")) if taps else ():
+            for tap in taps:
+                _count(tensors[tap.tensor], tap, pile)
+        yield Statistics(count, tensors, bounded_by)
 
 
 def _without_filler(outputs: Arrays, taps: Sequence[Tap], batch: Batch) -> Arrays:

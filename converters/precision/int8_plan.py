@@ -1,6 +1,7 @@
 """Chooses an INT8 plan: the ranges' source, whether to tune the weights, and the layers left in float."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.precision.accuracy import Judge
@@ -11,16 +12,22 @@ from converters.precision.methods import METHODS, Method
 from converters.precision.placement import AFTER_A_CLIP, float_by_rule, place_plan
 from converters.precision.recipes import Recipes
 from converters.precision.record import Plan
-from converters.precision.statistics import Statistics
+from converters.precision.simulation import simulated
+from converters.precision.statistics import PARTIAL, Statistics
 from converters.precision.structure import FLOAT, WEIGHTED, key, layers, name_of, op, source_names
 from converters.precision.trial import Trial
 from converters.samples.dataset import FEWEST_HELD_OUT
 from converters.settings.precision import Calibration
 
 _FOR_THE_BUDGET = "needed for the accuracy budget"
+# The first method is the best on most networks, so another must beat it by more than chance.
+_NOISE_DB = 0.5
 
 
-def plan_int8(base: Plan, statistics: Statistics | None, calibration: Calibration, trial: Trial) -> Plan:
+def plan_int8(
+    base: Plan, statistics: Statistics | None, folder: Path | None, calibration: Calibration, trial: Trial
+) -> Plan:
+    """`statistics` were read from `folder`."""
     assert base.form
     graph = trial.model.graph
     _refuse_other_floats(trial)
@@ -39,8 +46,11 @@ def plan_int8(base: Plan, statistics: Statistics | None, calibration: Calibratio
                 update={"in_float": first.in_float | dict.fromkeys(kept, _FOR_THE_BUDGET)}
             )
     else:
-        assert recipes and statistics
-        method, tuned = _choose(recipes, calibration, trial, base.form != "nvdla", statistics.samples)
+        assert recipes and statistics and folder
+        method, tuned = _choose(base, calibration, trial, folder, statistics.samples)
+        if tuned:
+            trial.rounded_weights = recipes.rounded_weights
+            tuned = bool(trial.rounded_weights)
 
         def keeping(kept: Sequence[str]) -> Plan:
             return recipes.plan(method, tuned, dict.fromkeys(kept, _FOR_THE_BUDGET))
@@ -66,31 +76,44 @@ def _refuse_other_floats(trial: Trial) -> None:
 
 
 def _choose(
-    recipes: Recipes, calibration: Calibration, trial: Trial, may_tune: bool, samples: int
+    base: Plan, calibration: Calibration, trial: Trial, folder: Path, samples: int
 ) -> tuple[Method, bool]:
-    automatic = calibration.method == "auto"
+    """Tuning flatters itself on the samples that it was fitted to, and the held-out ones must judge the
+    choice. So each candidate is made without the last calibration samples, and tried on those.
+    """
     # A handful of samples says too little about single channels.
-    by_default = automatic and samples >= FEWEST_HELD_OUT
-    tuned = may_tune and (by_default if calibration.tune_weights is None else calibration.tune_weights)
-    if tuned:
-        trial.rounded_weights = recipes.rounded_weights
-        tuned = bool(trial.rounded_weights)
+    by_default = calibration.method == "auto" and samples >= FEWEST_HELD_OUT
+    asked = by_default if calibration.tune_weights is None else calibration.tune_weights
+    tuned = asked and base.form != "nvdla"
     if calibration.method != "auto":
         return calibration.method, tuned
     if not isinstance(judge := trial.tuning_judge, Judge):
         return METHODS[0], tuned
-    choices = [(method, tuned) for method in METHODS]
-    if tuned and calibration.tune_weights is None:
+    partial = Statistics.read(folder, PARTIAL)
+    recipes = Recipes(trial.model, partial, base)
+    rounded = recipes.rounded_weights if tuned else {}
+    choices = [(method, bool(rounded)) for method in METHODS]
+    if rounded and calibration.tune_weights is None:
         choices.append((METHODS[0], False))
-    tried = {choice: trial.measure(judge, recipes.plan(*choice), f"trying {choice[0]}") for choice in choices}
+    tried = {
+        choice: judge.figures(
+            simulated(judge.model, recipes.plan(*choice), rounded),
+            f"trying {choice[0]}",
+            samples - partial.samples or None,
+        )
+        for choice in choices
+    }
     trial.findings.measurements["methods"] = [
         {"method": method, "tuned": with_tuning} | figures.as_dict()
         for (method, with_tuning), figures in tried.items()
     ]
-    return max(
-        tried,
-        key=lambda choice: (not shortfalls(tried[choice], trial.budget), tried[choice].logit_sqnr_db or 0),
-    )
+    budget = trial.budget.model_copy(update={"top1": None})  # which is a figure of the held-out samples
+
+    def merit(choice: tuple[Method, bool]) -> tuple[bool, float]:
+        sqnr = (tried[choice].logit_sqnr_db or 0) + _NOISE_DB * (choice == choices[0])
+        return not shortfalls(tried[choice], budget), sqnr
+
+    return max(tried, key=merit)
 
 
 def _report(plan: Plan, statistics: Statistics | None, trial: Trial) -> None:

@@ -79,7 +79,7 @@ def plan_precision(
             needs_qdq = any(node.op_type in scheme.qdq_for for node in model.graph.all_nodes())
             form = "qdq" if needs_qdq else scheme.form
             update = {"precision": "int8", "form": form, "percentile": settings.calibration.percentile}
-            plan = plan_int8(plan.model_copy(update=update), seen, settings.calibration, trial)
+            plan = plan_int8(plan.model_copy(update=update), seen, statistics, settings.calibration, trial)
     names = source_names(interface, model)
     findings.facts["kept_in_fp32"] = {names[name]: reason for name, reason in plan.fp32.items()}
     plan.save(out)

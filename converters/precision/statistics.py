@@ -9,6 +9,9 @@ import numpy as np
 from converters.precision.histogram import TensorStatistics
 from converters.records import Record
 
+PARTIAL = "partial-"
+"""Prefixes the files of the statistics without the last few samples, on which methods are compared."""
+
 _INDEX = "statistics.json"
 _TABLES = "statistics.npz"
 _ARRAYS = ("peaks", "sums", "counts")
@@ -45,25 +48,27 @@ class Statistics:
     def peaks(self) -> dict[str, float]:
         return self.completed({name: tensor.peak for name, tensor in self.tensors.items()})
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, prefix: str = "") -> None:
         entries = (
             _Entry(name=name, rows=one.rows, infinite=one.infinite) for name, one in self.tensors.items()
         )
         _Index(samples=self.samples, tensors=tuple(entries), bounded_by=self.bounded_by).write(
-            folder / _INDEX
+            folder / (prefix + _INDEX)
         )
         # numpy.savez_compressed has no faster level, and the default takes as long as a dozen images.
-        with zipfile.ZipFile(folder / _TABLES, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        with zipfile.ZipFile(
+            folder / (prefix + _TABLES), "w", zipfile.ZIP_DEFLATED, compresslevel=1
+        ) as archive:
             for number, tensor in enumerate(self.tensors.values()):
                 for part in _ARRAYS:
                     with archive.open(f"{number}.{part}.npy", "w") as file:
                         np.save(file, getattr(tensor, part))
 
     @classmethod
-    def read(cls, folder: Path) -> "Statistics":
-        index = _Index.read(folder / _INDEX)
+    def read(cls, folder: Path, prefix: str = "") -> "Statistics":
+        index = _Index.read(folder / (prefix + _INDEX))
         tensors = {}
-        with np.load(folder / _TABLES) as archive:
+        with np.load(folder / (prefix + _TABLES)) as archive:
             for number, entry in enumerate(index.tensors):
                 peaks, sums, counts = (archive[f"{number}.{part}"] for part in _ARRAYS)
                 tensors[entry.name] = TensorStatistics(peaks, sums, counts, entry.rows, entry.infinite)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from converters.editing import required
 from converters.interface import Interface
 from converters.precision.gather import gather
 from converters.precision.methods import METHODS, Distribution, Method, choose_range
@@ -28,13 +29,19 @@ def without_new_layers(plan: Plan, lowered: ir.Graph, judged: Collection[str]) -
 
 
 def top_up(plan: Plan, runnable: ir.Model, interface: Interface, data: Path | None) -> Plan:
-    """The plan with ranges for the tensors that lowering made. Without data, those stay in float."""
+    """The plan with ranges for the tensors that lowering made. Without data, those stay in float.
+
+    So does one that a cache would have rounded between two layers, since the budget never saw that.
+    """
     if plan.form is None or plan.method == "trained" or data is None:
         return plan
     model = infer_types(runnable.clone())
-    missing = {name_of(value) for value in place(model.graph, plan.form, plan.in_float).scaled} - set(
-        plan.ranges
-    )
+    placement = place(model.graph, plan.form, plan.in_float)
+    scaled = set(placement.scaled)
+    if plan.form == "cache":
+        ends = {value for layer in placement.layers for value in (layer.input, layer.output)}
+        scaled -= {required(*edge) for edge in placement.edges} - ends
+    missing = set(map(name_of, scaled)) - set(plan.ranges)
     if not missing:
         return plan
     apply_tuning(model, plan.tuning)

@@ -55,7 +55,7 @@ class Trial:
     @cached_property
     def tuning_judge(self) -> Judge | str:
         """On the samples by which choices are made."""
-        return self._judge_on(self.evidence.tuning) if self.evidence.held_out else self.judge
+        return self._judge_on(self.evidence.tuning)
 
     def _judge_on(self, samples: Sequence[Sample]) -> Judge | str:
         try:

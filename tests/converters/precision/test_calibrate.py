@@ -6,10 +6,12 @@ import pytest
 from PIL import Image
 
 from converters.errors import EngineryError
+from converters.interface import Interface
 from converters.precision import parallel
 from converters.precision.calibrate import calibrate
 from converters.precision.histogram import TensorStatistics
-from converters.precision.statistics import Statistics
+from converters.precision.statistics import PARTIAL, Statistics
+from converters.samples.dataset import open_samples
 from converters.settings.precision import CalibrateSettings
 from tests.converters.precision.networks import Net, Planned, calibrated, inputs, residual, run, saved
 
@@ -28,6 +30,20 @@ def test_peaks_and_means_are_those_of_the_real_tensors(tmp_path):
         )
     assert statistics.peaks["x"] == np.abs(values).max()
     assert statistics.peaks["second"] >= run(clean, values, "second")["second"].max()
+
+
+def test_the_partial_statistics_lack_the_samples_on_which_methods_are_compared(tmp_path):
+    clean, data = residual(tmp_path), saved(tmp_path, inputs())
+    partial = Statistics.read(calibrated(clean, data, hold_out=False)[0], PARTIAL)
+    with open_samples(data, Interface.beside(clean)) as samples:
+        first = np.stack([sample.read()["x"] for sample in samples[:30]])
+    np.testing.assert_allclose(partial.tensors["x"].means, first.mean((0, 2, 3)), rtol=1e-4)
+    assert (
+        Planned(clean, data, validation=saved(tmp_path, inputs(2, seed=5))).findings.measurements["methods"][
+            0
+        ]["samples"]
+        == 10
+    )
 
 
 def test_the_bytes_depend_on_neither_order_nor_workers(tmp_path, monkeypatch):

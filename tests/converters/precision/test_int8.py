@@ -70,8 +70,10 @@ def test_auto_tries_every_method_and_keeps_the_best(tmp_path, data):
     tried = planned.findings.measurements["methods"]
     assert {one["method"] for one in tried} == {"minmax", "entropy", "mse", "percentile"}
     assert planned.check.status == "passed"
-    best = max(tried, key=lambda one: one["sqnr_db"])
-    assert (best["method"], best["tuned"]) == (planned.plan.method, planned.plan.tuned)
+    (chosen,) = (
+        one for one in tried if (one["method"], one["tuned"]) == (planned.plan.method, planned.plan.tuned)
+    )
+    assert chosen["sqnr_db"] >= max(one["sqnr_db"] for one in tried) - 0.5
     assert planned.check.figures["sqnr_db"] > 30
     assert planned.facts["int8_share"] > 0.99
     assert [row["layer"] for row in planned.findings.measurements["layers"]][:2] == [
@@ -211,6 +213,18 @@ def test_a_tensor_that_lowering_made_is_topped_up(tmp_path, data):
     truth = run(lowered, np.load(data), "made_by_lowering")["made_by_lowering"].max()
     assert plan.ranges["made_by_lowering"] == pytest.approx(truth, rel=1e-4)
     assert "made_by_lowering" in cache_text(lowered, plan, (8,))
+
+
+def test_a_rounding_that_the_budget_never_saw_gets_no_scale(tmp_path, data):
+    planned = Planned(residual(tmp_path), data, "cache", method="minmax")
+    lowered = load_graph(planned.clean)
+    pool = nodes(lowered)["stem_pool"]
+    stored = ir.node("Identity", [pool.inputs[0]])
+    stored.outputs[0].name = "made_by_lowering"
+    lowered.graph.insert_before(pool, stored)
+    pool.replace_input_with(0, stored.outputs[0])
+    cache = cache_text(lowered, top_up(planned.plan, lowered, planned.interface, data), (8,))
+    assert "stem_pool" in cache and "made_by_lowering" not in cache
 
 
 def test_the_applied_graph_is_checked_and_a_plan_that_does_not_fit_fails(tmp_path, data):
