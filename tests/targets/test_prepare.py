@@ -188,7 +188,8 @@ def test_a_float16_models_own_rounding_is_not_blamed_on_its_lowering(tmp_path):
     """Below 2048, float16 counts in whole numbers, so the sum loses all of x's fraction."""
     model = graph(
         """(float[batch,8] x) => (float[batch,16] y) {
-        h = Cast<to=10>(x)  s = Add(h, big)  t = Concat<axis=1>(s, h)  f = Cast<to=1>(t)  y = Sub(f, back) }""",
+        h = Cast<to=10>(x)  s = Add(h, big)  t = Concat<axis=1>(s, h)
+        f = Cast<to=1>(t)  y = Sub(f, back) }""",
         big=np.float16([1500]), back=np.float32([1500] * 8 + [0] * 8),
     )  # fmt: skip
     checks = prepared(tmp_path, model, "8.2.1")[2].checks
