@@ -42,6 +42,7 @@ class Cause(NamedTuple):
     top1: float
     """With it corrected."""
     words: str
+    mistakes: int = 1
 
 
 def near_chance(predicted: np.ndarray, labels: np.ndarray, classes: int) -> bool:
@@ -70,24 +71,24 @@ def likely_cause(
     labels = np.array([sample.label for sample in samples])
     top1 = float((predicted == labels).mean())
     needed = top1 + max(_A_CLEAR_GAIN * (1 - top1), 3 / min(len(samples), _MOST_SAMPLES))
-    causes = [*_shifted(predicted, labels, "")]
+    causes = [*_shifted(predicted, labels, [])]
     if max(cause.top1 for cause in causes) < needed:
-        for words, other in _other_preprocessing(model, interface, samples[:_MOST_SAMPLES]):
-            causes += _shifted(other, labels[: len(other)], words)
+        for mistakes, other in _other_preprocessing(model, interface, samples[:_MOST_SAMPLES]):
+            causes += _shifted(other, labels[: len(other)], mistakes)
     best = max(causes, key=lambda cause: cause.top1)
-    # The simplest of those that explain it about as well.
-    best = next(cause for cause in causes if cause.top1 >= 0.9 * best.top1)
+    # The simplest of those that explain it about as well. A scale near the right one does, so the best wins.
+    close = [cause for cause in causes if cause.top1 >= 0.9 * best.top1]
+    best = min(close, key=lambda cause: (cause.mistakes, -cause.top1))
     renumbered = _renumbered(predicted, labels)
     if renumbered.top1 > max(best.top1 / 0.9, needed):
         best = renumbered
     return f"Likely cause: {best.words}. With that, top-1 is {best.top1:.0%}." if best.top1 >= needed else ""
 
 
-def _shifted(predicted: np.ndarray, labels: np.ndarray, words: str) -> Iterator[Cause]:
+def _shifted(predicted: np.ndarray, labels: np.ndarray, mistakes: Sequence[str]) -> Iterator[Cause]:
     for shift, shifted in _SHIFTS.items():
-        yield Cause(
-            float((predicted + shift == labels).mean()), ", and ".join(filter(None, (words, shifted)))
-        )
+        words = ", and ".join(filter(None, (" and ".join(mistakes), shifted)))
+        yield Cause(float((predicted + shift == labels).mean()), words, len(mistakes) + bool(shift))
 
 
 def _renumbered(predicted: np.ndarray, labels: np.ndarray) -> Cause:
@@ -104,7 +105,7 @@ def _renumbered(predicted: np.ndarray, labels: np.ndarray) -> Cause:
 
 def _other_preprocessing(
     model: ir.Model, interface: Interface, samples: Sequence[Sample]
-) -> Iterator[tuple[str, np.ndarray]]:
+) -> Iterator[tuple[list[str], np.ndarray]]:
     """The model's classes under each other colour order and usual scale, the least changed first."""
     spec, *others = interface.inputs
     if others or not spec.layout:
@@ -145,11 +146,9 @@ def _other_preprocessing(
                 continue
             words = [f"the colour order should be `color: {color}`"] * swap
             words += [f"the scale should be {as_typed(*scale)}"] if scale else []
+            words[-1] += "" if from_files else ", in the arrays as they are saved"
             if found:
-                yield (
-                    " and ".join(words) + ("" if from_files else ", in the arrays as they are saved"),
-                    found[0],
-                )
+                yield words, found[0]
 
 
 def _unfolded(model: ir.Model, spec: Input) -> tuple[ir.Model, np.ndarray, np.ndarray]:

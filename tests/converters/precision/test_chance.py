@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
 
+import pipelines.example
 from converters.cleanup.stage import clean_model
 from converters.errors import EngineryError
 from converters.precision.chance import near_chance
@@ -58,6 +61,14 @@ def test_a_model_near_chance_fails_with_the_cause(tmp_path, exported, preprocess
     with pytest.raises(EngineryError, match="near chance for 10 classes") as caught:
         planned(tmp_path, exported, preprocess, labels)
     assert f"Likely cause: {cause}" in caught.value.cause and "top-1 is 100%" in caught.value.cause
+
+
+def test_the_right_scale_is_named_though_an_earlier_one_comes_near(tmp_path):
+    example = Path(pipelines.example.__file__).parent
+    (clean := tmp_path / "clean").mkdir()
+    clean_model(export(tmp_path, example / "shapes.onnx").graph, CleanSettings(), clean)
+    with pytest.raises(EngineryError, match=r"the scale should be `mean: 127\.5, std: 127\.5`"):
+        Planned(clean / "clean.onnx", None, "fp32", validation=example / "validation.txt")
 
 
 @pytest.mark.parametrize("form", ["fp32", "fp16", "qdq"])
