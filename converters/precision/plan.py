@@ -9,7 +9,6 @@ from converters.errors import EngineryError
 from converters.findings import Findings
 from converters.graphs import load_graph
 from converters.interface import Interface
-from converters.precision.clips import quantized_clips
 from converters.precision.evidence import Evidence, open_evidence
 from converters.precision.gather import gather
 from converters.precision.int8_plan import plan_int8
@@ -56,13 +55,6 @@ def plan_precision(
         raise EngineryError(
             "INT8 needs to know the range of each activation, but this model has no calibration data.",
             "Set calibration.data to a few hundred typical inputs, or calibration.cache to your own cache.",
-        )
-    if clips := quantized_clips(model.graph):
-        names = source_names(interface, model)
-        findings.warnings.append(
-            "The model's Q/DQ nodes follow a Clip with a negative minimum: "
-            f"{', '.join(names[key(clip)] for clip in clips)}. TensorRT 8.5 builds a wrong engine from that, "
-            "so use this one only if its check on the device passes."
         )
     with open_evidence(settings, interface, seen.samples if seen else None) as evidence:
         if evidence.shared and evidence.held_out:

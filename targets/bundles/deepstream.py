@@ -78,7 +78,8 @@ def _engine(subject: Subject, warnings: list[str]) -> Group:
         properties["strongly-typed"] = 1
     elif prepared.int8 == "qdq":
         warnings.append(
-            "If nvinfer rejects this engine it cannot build it again: its INT8 needs int8: cache."
+            "If nvinfer rejects this engine it cannot build it again: it turns INT8 on only for a "
+            "calibration cache, and this graph has Q/DQ nodes."
         )
     if prepared.dla is not None:
         properties |= {"enable-dla": 1, "use-dla-core": prepared.dla}

@@ -299,13 +299,13 @@ def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, facto
     assert set(planned.facts["kept_in_float"]) == kept
 
 
-def test_a_trained_models_own_quantize_after_such_a_clip_is_named(tmp_path):
+def test_a_trained_model_is_warned_only_of_its_small_share_of_int8(tmp_path):
     model = load_graph(clean := clipped(tmp_path, -1.0))
     ranges = dict.fromkeys(activations(model.graph), 4.0)
     insert_qdq(model, place(model.graph, "qdq", {"second", "last"}), ranges)
     save_graph(model, clean)
-    clip, share = Planned(clean, None).findings.warnings
-    assert "negative minimum: clip_layer" in clip and "only 41% of the multiply-adds" in share
+    (share,) = Planned(clean, None).findings.warnings
+    assert "only 41% of the multiply-adds" in share
 
 
 def test_a_model_in_float16_is_refused_and_not_built_with_nothing_in_int8(tmp_path, data):

@@ -217,6 +217,7 @@ def test_your_own_parser_and_properties(tmp_path):
         ({"labels": "a\nb\nc\n"}, "has 3 names, but 'scores' has 4 values"),
         ({"picture": {"layout": "nchw"}}, "raw pixels"),
         ({"precision": "int8", "int8": "qdq"}, "cannot build it again"),
+        ({"precision": "fp32", "int8": "qdq"}, "this graph has Q/DQ nodes"),
         (
             {"picture": picture(resize="letterbox", pad=0), "platform": classic("7.2", deepstream="5.1")},
             "right and below",
