@@ -26,7 +26,9 @@ def build_with_fake_stages() -> None:
             job.kind, "model.onnx"
         )
         (job.out / name).write_text(job.scratch.name)
-        facts = dict.fromkeys(("engine_identity", "check_identity"), job.scratch.name)
+        facts = dict.fromkeys(
+            ("engine_identity", "check_identity", "source_identity", "runs_identity"), job.scratch.name
+        )
         return {"facts": facts, "measurements": {}}
 
     child.run_in_child, runner.preload = fake, lambda kinds: None

@@ -1,11 +1,18 @@
-"""Keeps track of the kits that were handed out, so that one can be taken back with no other option."""
+"""Keeps track of the kits that were handed out, and of the engines that came back in them.
 
+An imported engine is kept under what it was built from, so that it outlives the builder's code.
+"""
+
+import json
 from pathlib import Path
 from typing import Any
 
+from pipelines.hashing import digest_of
+from pipelines.plan.steps import Step
 from pipelines.report.report import Report
+from pipelines.store.gc import old_imports
 from pipelines.store.records import Result
-from pipelines.store.store import Store
+from pipelines.store.store import Store, blob_name
 
 
 def engine_identity(kit: Result) -> str:
@@ -25,3 +32,63 @@ def origin_of_kit(identity: str, store: Store) -> dict[str, Any]:
     """The `config` and `out` of the run that last handed this kit out, if they are still there."""
     origin = store.read(f"kits/{identity}")
     return dict(origin) if origin and Path(origin["config"]).is_file() else {}
+
+
+def keep_imported(step: Step, source: str, engine: Result, key: str, store: Store) -> None:
+    """Pins an engine that is under `key`, since it cannot be made again here. Hold `pause_gc`."""
+    lasting = _lasting_key(step, source)
+    store.write(f"results/{lasting}", engine._asdict())
+    store.write(f"pins/imported/{lasting}", {"results": [lasting, key], "recipes": []})
+
+
+def imported_key(step: Step, kit: Result, store: Store) -> str | None:
+    """The key of an imported engine that was built from what this kit holds, by whichever builder."""
+    facts = kit.findings["facts"]
+    key = _lasting_key(step, facts["source_identity"])
+    if not store.result(key):
+        _adopt_old_imports(step, kit, store)
+    if not (engine := store.result(key)):
+        return None
+    if engine.findings["measurements"]["checked_with"] == facts["runs_identity"]:
+        return key
+    # No later step reads a verdict on other inputs, and an upgrade must not clear an engine that failed.
+    verdict = store.backend.read(blob_name(engine.files["check.json"].sha256))
+    return key if verdict and json.loads(verdict)["status"] != "failed" else None
+
+
+def _lasting_key(step: Step, source: str) -> str:
+    return digest_of(["imported", step.portable["declared"], source])
+
+
+def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
+    """Keeps this target's old imports as new ones are kept, where we can tell what they were built from.
+
+    Their own kits tell that, if the store still has them. So does `kit`, if only its builder differs.
+    """
+    declared = step.portable["declared"]
+    old = old_imports(store).items()
+    keys = {identity: key for key, identity in old if key == digest_of(["engine", declared, {}, identity])}
+    if not keys:
+        return
+    from targets.kit.first_release import first_release_identities
+    from targets.kit.identity import runs_identity, source_identity
+
+    known: dict[str, str] = {}  # for an identity that covers the builder's code, the one that does not
+    with store.scratch() as scratch:
+        lasting = (kit.findings["facts"]["source_identity"], kit.findings["facts"]["runs_identity"])
+        known.update(zip(first_release_identities(store.unpack(kit, scratch)), lasting, strict=True))
+    for name in store.names("results"):
+        facts = (store.read(name) or {}).get("findings", {}).get("facts", {})
+        if facts.get("engine_identity") in keys and (theirs := store.result(name.rpartition("/")[2])):
+            with store.scratch() as scratch:
+                known[facts["engine_identity"]] = source_identity(store.unpack(theirs, scratch))
+                known[facts["check_identity"]] = runs_identity(scratch)
+    for identity, key in keys.items():
+        with store.pause_gc():
+            if identity not in known or store.result(_lasting_key(step, known[identity])):
+                continue
+            if engine := store.result(key):
+                measured = engine.findings["measurements"]
+                measured["checked_with"] = known.get(measured["checked_with"], measured["checked_with"])
+                keep_imported(step, known[identity], engine, key, store)
+                store.delete(f"pins/imported/{key}")

@@ -10,7 +10,7 @@ from pipelines.commands.options import add_selection, finish, request_of
 from pipelines.execution.execute import content_key, timing_cache_name
 from pipelines.execution.runs import announced
 from pipelines.execution.stages import TIMING_CACHE
-from pipelines.kits import engine_identity, origin_of_kit
+from pipelines.kits import keep_imported, origin_of_kit
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Build, Plan
@@ -19,7 +19,6 @@ from pipelines.store.store import Store
 from targets.build import judge, read_finished_kit
 from targets.kit import identity
 from targets.kit.script import files
-from targets.kit.script.failure import Failure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     kit, store = args.kit, Store(args.store)
-    try:
-        wanted = identity.engine_identity(kit)
-    except Failure as error:
-        raise EngineryError(error.cause, error.fix) from error
-    if not args.config and (origin := origin_of_kit(wanted, store)):
+    identity.kit_contents(kit, verify=True)
+    wanted = identity.source_identity(kit)
+    if not args.config and (origin := origin_of_kit(identity.engine_identity(kit), store)):
         args.config, args.out = origin["config"], args.out or origin["out"]
     request, ledger = request_of(args), Ledger(store)
     builds = [build for build in make_plan(request, store.memo).builds if "kit" in build.steps]
@@ -42,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
         _write_kits(
             [build for build in builds if not build.steps["engine"].portable["local"]], request, ledger
         )
-    build = _choose(_fitting(builds, wanted, ledger), kit)
+    if not (fitting := _fitting(builds, wanted, ledger)):
+        raise _misfit(kit)
+    build = _choose(fitting, kit)
     _publish(kit, build, ledger)
     return finish(
         session.run(
@@ -53,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _fitting(builds: list[Build], wanted: str, ledger: Ledger) -> list[Build]:
     kits = ((build, ledger.done(build.steps["kit"])) for build in builds)
-    return [build for build, done in kits if done and engine_identity(done.result) == wanted]
+    return [
+        build for build, done in kits if done and done.result.findings["facts"]["source_identity"] == wanted
+    ]
 
 
 def _write_kits(builds: list[Build], request: Request, ledger: Ledger) -> None:
@@ -62,13 +63,17 @@ def _write_kits(builds: list[Build], request: Request, ledger: Ledger) -> None:
         session.run_steps(request, steps, ledger, run_id)
 
 
+def _misfit(kit: Path) -> EngineryError:
+    return EngineryError(
+        f"The kit {kit} belongs to no build of this config as it is now: its graph, its INT8 cache or its "
+        "builder settings differ. The model or its settings may have changed, or an upgrade of Enginery may "
+        "have changed how the graph is repaired or calibrated.",
+        "Run `enginery build` for a new kit, and run that on the board. If this kit is another project's, "
+        "give the --config and --store that made it.",
+    )
+
+
 def _choose(builds: list[Build], kit: Path) -> Build:
-    if not builds:
-        raise EngineryError(
-            f"The kit {kit} belongs to no build of this config as it is now.",
-            "Give the --config and --store that made it. If the model or its settings have changed since, "
-            "run `enginery build` for a new kit.",
-        )
     in_place = [build for build in builds if kit.resolve().parent.as_posix().endswith(f"/{build.name}")]
     if len(in_place or builds) > 1:
         names = ", ".join(build.name for build in builds)
@@ -84,8 +89,8 @@ def _publish(kit: Path, build: Build, ledger: Ledger) -> None:
     key = content_key(step, {"kit": ours.result})
     with store.backend.lock(key), store.scratch() as scratch:
         findings = read_finished_kit(kit, scratch)
-        findings.measurements["checked_with"] = identity.check_identity(kit)
-        if findings.measurements["checked_with"] != ours.result.findings["facts"]["check_identity"]:
+        findings.measurements["checked_with"] = identity.runs_identity(kit)
+        if findings.measurements["checked_with"] != ours.result.findings["facts"]["runs_identity"]:
             judge(
                 scratch / files.CHECK_RECORD
             )  # no later step reads a verdict on other inputs, as a release's
@@ -93,6 +98,6 @@ def _publish(kit: Path, build: Build, ledger: Ledger) -> None:
             (scratch / TIMING_CACHE).write_bytes(cache.read_bytes())
             store.keep_timing_cache(timing_cache_name(step), cache.read_bytes())
         with store.pause_gc():
-            store.publish(key, scratch, findings.model_dump(mode="json"))
-            store.write(f"pins/imported/{key}", {"results": [key], "recipes": []})
+            engine = store.publish(key, scratch, findings.model_dump(mode="json"))
+            keep_imported(step, ours.result.findings["facts"]["source_identity"], engine, key, store)
             store.delete(f"recipes/{step.key}")

@@ -14,7 +14,7 @@ from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.status import Status
 from pipelines.hashing import digest_of
-from pipelines.kits import engine_identity
+from pipelines.kits import engine_identity, imported_key
 from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfile, resolved
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import READS, Step
@@ -82,6 +82,8 @@ def _attempt(step: Step, store: Store) -> None:
     if step.reads is not None:
         return _export_with_depfile(step, store)
     key = content_key(step, upstream)
+    if step.kind == "engine" and not step.reachable and not store.result(key):
+        key = imported_key(step, upstream["kit"], store) or key
     outputs = {kind: result.outputs for kind, result in upstream.items()}
 
     def record(result: Result, seconds: float, reused: bool, awaited: bool = False) -> None:

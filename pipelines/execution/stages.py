@@ -100,8 +100,8 @@ def _check(job: Job) -> Findings:
     from targets.build import judge
 
     engine = job.upstream["engine"]
-    wanted = job.upstream["kit"].findings["facts"]["check_identity"]
-    judged = "check.json" in engine.files and engine.findings["measurements"].get("checked_with") == wanted
+    wanted = [job.upstream["kit"].findings["facts"][name] for name in ("check_identity", "runs_identity")]
+    judged = "check.json" in engine.files and engine.findings["measurements"].get("checked_with") in wanted
     if judged and not job.settings.get("recheck"):
         try:
             findings = judge(job.file("engine", "check.json"))

@@ -79,6 +79,14 @@ def collect(store: Store, older_than: float | None, max_size: int | None, dry_ru
     return Swept(len(doomed), freed, sum(entry.size for entry in entries.values()) - freed, pinned)
 
 
+def old_imports(store: Store) -> dict[str, str]:
+    """The keys of the engines that 0.1.0 imported, each with the `engine_identity` of its kit."""
+    keys = (name.rpartition("/")[2] for name in store.names("pins/imported"))
+    old = (key for key in keys if (store.read(f"pins/imported/{key}") or {}).get("results") == [key])
+    records = ((key, store.read(f"results/{key}")) for key in old)
+    return {key: record["findings"]["facts"]["engine"]["identity"] for key, record in records if record}
+
+
 def _key(name: str) -> str:
     return name.rpartition("/")[2].partition(".")[0]
 
@@ -103,6 +111,7 @@ def _items(
         for key in keys:
             used[key] = max(used[key], entries[f"{name}.json"].modified)
     pinned = in_use | _pinned(store)
+    kits = set(old_imports(store).values())  # which alone tell what those engines were built from
     items: dict[str, _Item] = collections.defaultdict(_Item)
     for name in (*_records(entries, "results"), *_records(entries, "recipes")):
         if record := store.read(name):
@@ -113,7 +122,9 @@ def _items(
             item.blobs.update(blob_name(file.sha256) for file in result.files.values())
             item.depfile = result.findings.get("depfile")
             item.used = max(item.used, entries[f"{name}.json"].modified, used[_key(name)])
-            item.pinned |= _key(name) in pinned
+            item.pinned |= (
+                _key(name) in pinned or result.findings.get("facts", {}).get("engine_identity") in kits
+            )
     return items
 
 

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from converters.findings import Findings
+from targets.kit.identity import runs_identity, source_identity
 from targets.kit.recording import record_runs, why_unjudged
 from targets.kit.script import files, main
 from targets.kit.script.spec import BuildSpec
@@ -11,6 +12,9 @@ from targets.kit.specs import build_spec, copy_inputs
 from targets.kit.trtexec import trtexec_gaps, trtexec_line
 from targets.platform import Platform
 from targets.settings.build import KitSettings
+
+# A change to these checks an engine again, and does not rebuild it.
+_CHECKER = [f"{files.SCRIPT}/{name}.py" for name in ("agreement", "check", "execution", "rows")]
 
 _LAUNCHER = f'''#!/usr/bin/env python3
 """Builds this kit's engine and checks it. `python3 build.py --help` lists the options."""
@@ -55,8 +59,10 @@ def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: boo
     _copy_builder(out)
     (out / files.README).write_bytes(_readme(spec, settings.platform, check.inputs).encode())
     names = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
-    files.write_json(out / files.CONTENTS, {"format": 1, "files": {n: files.sha256(out / n) for n in names}})
+    hashes = {name: files.sha256(out / name) for name in names}
+    files.write_json(out / files.CONTENTS, {"format": files.FORMAT, "checker": _CHECKER, "files": hashes})
     findings = Findings(facts={"trtexec": trtexec_line(spec), "checked_on": check.inputs})
+    findings.facts |= {"source_identity": source_identity(out), "runs_identity": runs_identity(out)}
     if for_release and (reason := why_unjudged(check, out)):
         findings.warnings.append(f"The release's kit cannot judge its engine's outputs: {reason}.")
     return findings

@@ -8,6 +8,7 @@ from typing import Any, Dict, Iterable
 
 from .failure import Failure
 
+FORMAT = 1
 CONTENTS = "kit.json"
 BUILD_SPEC = "build_spec.json"
 CHECK_SPEC = "check_spec.json"
@@ -26,7 +27,8 @@ FAILURE = "failure.json"
 TIMING_CACHE = "timing.cache"
 LOG = "build.log"
 
-_CHECKER = tuple(f"{SCRIPT}/{name}.py" for name in ("agreement", "check", "execution", "rows"))
+# For a kit.json that names no `checker`. Such kits are on users' boards, so this list never changes.
+FIRST_CHECKER = tuple(f"builder/{name}.py" for name in ("agreement", "check", "execution", "rows"))
 
 Hashes = Dict[str, str]
 
@@ -65,10 +67,21 @@ def _plain(value: Any) -> Any:
 def contents(kit: Path) -> Hashes:
     """Every file that the kit was written with, and its hash."""
     try:
-        return dict(read_json(kit / CONTENTS)["files"])
+        listed = dict(read_json(kit / CONTENTS))
+        if listed.get("format", 1) > FORMAT:
+            raise Failure(
+                f"The kit '{kit}' has format {listed['format']}; this Enginery reads up to {FORMAT}.",
+                "Upgrade Enginery.",
+            )
+        return dict(listed["files"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = f"'{kit}' is not a kit: its {CONTENTS} is missing or damaged."
         raise Failure(cause, "Name the whole folder that Enginery wrote as kit/.") from error
+
+
+def checker(kit: Path) -> Iterable[str]:
+    """The files of the kit's own builder that only its check runs."""
+    return tuple(read_json(kit / CONTENTS).get("checker", FIRST_CHECKER))
 
 
 def verify(kit: Path, hashes: Hashes) -> None:
@@ -80,9 +93,9 @@ def verify(kit: Path, hashes: Hashes) -> None:
             )
 
 
-def engine_identity(hashes: Hashes) -> str:
+def engine_identity(hashes: Hashes, checker: Iterable[str]) -> str:
     """Leaves out what only the check reads, so that other recorded inputs keep the engine."""
-    of_check = (README, CHECK_SPEC, RECORDED + "/", *_CHECKER)
+    of_check = (README, CHECK_SPEC, RECORDED + "/", *checker)
     return _digest(hashes, (name for name in hashes if not name.startswith(of_check)))
 
 

@@ -90,7 +90,9 @@ def _run(kit: Path, options: argparse.Namespace) -> int:
     if options.check_only:
         digest = files.sha256(options.out / files.ENGINE)
     else:
-        digest = build_engine(machine, spec, kit, options.out, files.engine_identity(hashes))
+        digest = build_engine(
+            machine, spec, kit, options.out, files.engine_identity(hashes, files.checker(kit))
+        )
         print(f"Built {options.out / files.ENGINE}")
     print(f"Checking the engine on {read_check_spec(kit).inputs}")
     check = check_engine(machine, spec, kit, options.out, files.check_identity(hashes), digest)
