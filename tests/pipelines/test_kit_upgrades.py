@@ -49,7 +49,7 @@ def test_old_kits_import_with_their_checks_unless_the_graph_differs(project, eng
     write_model(project.folder / "tiny.onnx", seed=3)
     status, printed = enginery("import", kits / "fp32", *project.options, "--precision", "fp32")
     assert status == 1 and "upgrade of Enginery" in printed and "`enginery build` for a new kit" in printed
-    assert project.built(precisions=["fp32"]).builds[0].status == "kit"
+    assert project.built(precision="fp32").builds[0].status == "kit"
 
 
 def test_old_imports_are_found_and_gc_keeps_them(project, enginery, kits):
@@ -67,7 +67,7 @@ def test_an_old_import_is_found_after_the_old_gc_took_its_kit(project, kits):
                 record.unlink()
     # Today's kit is all there is to go by, so it needs the old graph's very bytes.
     store, old = Store(str(project.store)), kits / "fp32"
-    build = project.built(precisions=["fp32"]).builds[0]
+    build = project.built(precision="fp32").builds[0]
     assert build.status == "kit"
     today = shutil.copytree(build.folder / "kit", kits / "today")
     shutil.copyfile(old / "model.onnx", today / "model.onnx")
@@ -126,7 +126,7 @@ def test_new_builder_code_keeps_an_imported_engine_and_rebuilds_a_reachable_one(
     far = project.built().builds[0]
     kit = shutil.copytree(far.folder / "kit", tmp_path / "carried")
     assert project.run(board.python, kit / "build.py")[0] == 0
-    assert enginery("import", kit, *project.options)[0] == 0
+    assert enginery("import", kit, *project.options, "--target", "desktop")[0] == 0
     assert len(board.builds) == 2
 
     upgraded = tmp_path / "upgraded"
