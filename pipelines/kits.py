@@ -49,7 +49,7 @@ def imported_key(step: Step, kit: Result, store: Store) -> str | None:
         _adopt_old_imports(step, kit, store)
     if not (engine := store.result(key)):
         return None
-    if engine.findings["measurements"]["checked_with"] == facts["runs_identity"]:
+    if engine.findings["measurements"]["checked_with"].startswith(facts["runs_identity"]):
         return key
     # No later step reads a verdict on other inputs, and an upgrade must not clear an engine that failed.
     verdict = store.backend.read(blob_name(engine.files["check.json"].sha256))

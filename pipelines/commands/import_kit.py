@@ -90,7 +90,9 @@ def _publish(kit: Path, build: Build, ledger: Ledger) -> None:
     with store.backend.lock(key), store.scratch() as scratch:
         findings = read_finished_kit(kit, scratch)
         findings.measurements["checked_with"] = identity.runs_identity(kit)
-        if findings.measurements["checked_with"] != ours.result.findings["facts"]["runs_identity"]:
+        if not findings.measurements["checked_with"].startswith(
+            ours.result.findings["facts"]["runs_identity"]
+        ):
             judge(
                 scratch / files.CHECK_RECORD
             )  # no later step reads a verdict on other inputs, as a release's

@@ -101,7 +101,8 @@ def _check(job: Job) -> Findings:
 
     engine = job.upstream["engine"]
     wanted = [job.upstream["kit"].findings["facts"][name] for name in ("check_identity", "runs_identity")]
-    judged = "check.json" in engine.files and engine.findings["measurements"].get("checked_with") in wanted
+    checked_with = engine.findings["measurements"].get("checked_with", "") if engine.files else ""
+    judged = "check.json" in engine.files and checked_with.startswith(tuple(wanted))
     if judged and not job.settings.get("recheck"):
         try:
             findings = judge(job.file("engine", "check.json"))

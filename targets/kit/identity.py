@@ -11,7 +11,7 @@ from typing import Any
 from converters.errors import EngineryError
 from targets.kit.script import files
 from targets.kit.script.failure import Failure
-from targets.kit.script.spec import read_build_spec, read_check_spec
+from targets.kit.script.spec import GENERATED, read_build_spec, read_check_spec
 
 # The fields of ONNX's messages that no builder reads.
 _REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version", "model_version")
@@ -46,10 +46,14 @@ def source_identity(kit: Path) -> str:
 
 
 def runs_identity(kit: Path) -> str:
-    """A hash of the check's inputs and limits. The outputs follow from them, up to a CPU's rounding."""
-    hashes, spec = kit_contents(kit), spec_values(kit)[1]
-    runs = [{name: hashes[file] for name, file in run["inputs"].items()} for run in spec["runs"]]
-    return _digest(spec | {"runs": runs, "uncompared": bool(spec["uncompared"])})
+    """A hash of the check's limits, followed by one of its inputs unless those are generated.
+
+    One kit's check stands for another's if its identity starts with the other's. So where a build has no
+    samples, any inputs will do, and an upgrade may generate others.
+    """
+    hashes, check = kit_contents(kit), read_check_spec(kit)
+    inputs = [{name: hashes[file] for name, file in run.inputs.items()} for run in check.runs]
+    return _digest(_values(check.limits)) + ("" if check.inputs == GENERATED else _digest(inputs))
 
 
 def spec_values(kit: Path) -> tuple[dict[str, Any], dict[str, Any]]:

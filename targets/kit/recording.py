@@ -11,7 +11,7 @@ from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
 from targets.kit.script import files
 from targets.kit.script.agreement import judge
-from targets.kit.script.spec import CheckSpec, Limits, Rows, Run
+from targets.kit.script.spec import GENERATED, CheckSpec, Limits, Rows, Run
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
 from targets.settings.build import KitSettings
@@ -64,7 +64,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
         limits=limits,
         score_threshold=_score_threshold(record, results) if interface.detects else None,
         rows=[Rows(rows.outputs, rows.count) for rows in lists],
-        inputs="samples of the model's data" if data else "generated inputs",
+        inputs="samples of the model's data" if data else GENERATED,
     )
 
 

@@ -85,7 +85,8 @@ def test_lasting_identities_ignore_formatting_and_new_defaults(kits, monkeypatch
     kit = kits / "int8"
     stored = (
         "77e34dac13d20b5e9a7e23af6cc449f01478dd4eb0755d4625379afb1c8e158c",
-        "d63a339a6dca1c212b68b7329c05cad56da478abdd3c11650d12215a4bd8ed57",
+        "7f22b302c5ba526ab59dc17fa965f937a20c0a61377c09489e01a1ab3b561392"
+        "0a730cd92adb4655c583f473e730d1529165fa65e9b268e03a60810c6423d786",
     )
     assert (identity.source_identity(kit), identity.runs_identity(kit)) == stored
 
@@ -111,6 +112,20 @@ def test_the_source_identity_follows_the_cache_and_not_a_nodes_remarks(kits):
     assert identity.source_identity(kit) == before
     files.write_json(kit / "kit.json", {"files": files.contents(kit) | {files.CALIBRATION: "0" * 64}})
     assert identity.source_identity(kit) != before
+
+
+def test_an_old_check_stands_for_other_generated_inputs_but_not_for_other_samples(kits):
+    def stands_for(inputs):
+        today = shutil.copytree(kits / "fp32", kits / inputs)
+        files.write_json(
+            today / files.CHECK_SPEC, files.read_json(today / files.CHECK_SPEC) | {"inputs": inputs}
+        )
+        files.write_json(
+            today / "kit.json", {"files": files.contents(today) | {"recorded/0-input-0.npy": "0"}}
+        )
+        return identity.runs_identity(kits / "fp32").startswith(identity.runs_identity(today))
+
+    assert stands_for(spec.GENERATED) and not stands_for("samples")
 
 
 def test_a_kit_of_a_later_format_is_refused(project, enginery, kits):

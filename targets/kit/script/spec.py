@@ -8,6 +8,8 @@ from .files import BUILD_SPEC, CHECK_SPEC, read_json
 
 Version = Tuple[int, ...]
 
+GENERATED = "generated inputs"
+
 
 class Profile(NamedTuple):
     """The shapes of one dynamic input."""
