@@ -160,10 +160,13 @@ def _unfolded(model: ir.Model, spec: Input) -> tuple[ir.Model, np.ndarray, np.nd
     while (node := sole_reader(pixels)) and key(node).startswith("preprocess/"):
         if op(node) == "Cast":
             pixels.type = ir.TensorType(ir.DataType(node.attributes["to"].as_int()))
-        elif op(node) == "Sub":
-            offset = offset + np.ravel(constant_of(node.inputs[1])) * divisor
         else:
-            divisor = divisor / np.ravel(constant_of(node.inputs[1]))
+            operand = constant_of(node.inputs[1])
+            assert operand is not None
+            if op(node) == "Sub":
+                offset = offset + operand.ravel() * divisor
+            else:
+                divisor = divisor / operand.ravel()
         ir.convenience.replace_all_uses_with(node.outputs[0], pixels)
         plain.graph.remove(node, safe=True)
     return plain, offset, divisor
