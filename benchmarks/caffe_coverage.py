@@ -18,11 +18,11 @@ import numpy as np
 
 from converters.caffe.definition import read_definition
 from converters.caffe.pycaffe import as_detections
-from converters.compare import compare
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.isolation import call_isolated
-from converters.runtime import Arrays, Session
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, Session
+from converters.graph.files import load_graph
+from converters.isolation.call import call_isolated
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.record import run_reference
 from tests.converters.exports import export

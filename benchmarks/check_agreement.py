@@ -31,12 +31,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.detection.nms import find_nms
+from converters.data.generated import probe
 from converters.errors import EngineryError
-from converters.graphs import load_graph, save_graph
-from converters.interface import Interface
-from converters.probes import probe
-from converters.runtime import CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
+from converters.graph.files import load_graph, save_graph
+from converters.graph.interface import Interface
+from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.check.blocker import errors_among

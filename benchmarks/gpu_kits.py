@@ -109,10 +109,10 @@ def write_crowds(folder: Path) -> None:
     """NMS alone, appended and as a model's own, with piles of boxes that need every score looked at."""
     import numpy as np
 
-    from converters.detection.rules import Nms
-    from converters.graphs import save_graph
+    from converters.graph.files import save_graph
+    from converters.heads.nms.rules import Nms
     from tests.converters.cleanup.graphs import write_graph
-    from tests.converters.detection.test_nms import model_with, piles
+    from tests.converters.heads.test_nms import model_with, piles
 
     anchors, classes = 6000, 4
     nms = Nms(score_threshold=0.001, iou_threshold=0.5, max_detections=100)

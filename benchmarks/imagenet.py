@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from converters.graphs import load_graph, save_graph
-from converters.interface import BATCH, Input, Interface, Tensor
+from converters.graph.files import load_graph, save_graph
+from converters.graph.interface import BATCH, Input, Interface, Tensor
 from converters.precision.structure import infer_types
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import Span

@@ -5,8 +5,8 @@ from types import ModuleType
 
 from converters.errors import EngineryError
 from converters.findings import Findings
+from converters.frontends.sources import framework_of
 from converters.settings.source import ExportSettings, Source
-from converters.sources import framework_of
 
 _OWN_KEYS = {
     "caffe": ("converter", "layers", "ignore_fields", "ignore_weights"),
@@ -38,7 +38,7 @@ def front_end(framework: str) -> ModuleType:
     elif framework == "pytorch":
         import converters.pytorch.frontend as module
     else:
-        import converters.onnx_source.frontend as module
+        import converters.onnx.frontend as module
     return module
 
 

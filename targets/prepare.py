@@ -5,12 +5,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from converters.cleanup.lineage import Lineage
-from converters.detection.nms import LOWEST_OPSET, find_nms
-from converters.detection.suppression import is_nms_loop
 from converters.findings import Check, Findings
-from converters.graphs import load_graph, refreshed, save_graph
-from converters.interface import Interface
+from converters.graph.files import load_graph, refreshed, save_graph
+from converters.graph.interface import Interface
+from converters.graph.lineage import Lineage
+from converters.heads.nms.node import LOWEST_OPSET, find_nms
+from converters.heads.nms.suppression import is_nms_loop
 from targets.bundles.servers import deepstream_release
 from targets.check.blocker import refuse_errors
 from targets.check.hardware import hardware_blockers
@@ -115,7 +115,7 @@ class _Stage:
 
         typed = self.prepared.typed
         if self.plan.method == "cache" and self.settings.data is None:
-            from converters.probes import as_fed
+            from converters.data.generated import as_fed
 
             self.interface = as_fed(self.interface, self.plan.ranges)  # for the check on the device
         plan = without_new_layers(self.plan, self.model.graph, self.judged)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from converters.detection.rules import Nms
+from converters.heads.nms.rules import Nms
 from converters.records import Record
 
 

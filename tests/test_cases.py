@@ -10,8 +10,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from converters.compare import compare
-from converters.runtime import Session
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
 from tests.converters.caffe import face_network
 from tests.converters.cleanup.case_c import write_case_c
 from tests.converters.tensorflow.worker import Worker

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from converters.caffe.conversion import convert
 from converters.caffe.weights import ForeignWeights
-from converters.compare import compare
+from converters.data.generated import probe
 from converters.errors import EngineryError
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
 from converters.findings import Check, Findings
-from converters.intake.files import check_file
-from converters.intake.result import EXPORTED, PARITY
-from converters.interface import Interface
-from converters.isolation import call_isolated
-from converters.onnx_source import frontend as onnx_source
-from converters.probes import probe
-from converters.runtime import Session
+from converters.frontends.files import check_file
+from converters.frontends.result import EXPORTED, PARITY
+from converters.graph.interface import Interface
+from converters.isolation.call import call_isolated
+from converters.onnx import frontend as onnx_source
 from converters.settings.source import ExportSettings, Source
 from converters.text import utf8_copy
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from converters import wire
 from converters.errors import EngineryError
-from converters.intake.files import check_file, truncated
+from converters.frontends import wire
+from converters.frontends.files import check_file, truncated
 
 Blobs = dict[str, list[np.ndarray]]
 

@@ -14,12 +14,12 @@ from converters.caffe.layer import ANY_BATCH, Shape, any_side
 from converters.caffe.network import Network, Top, wire_network
 from converters.caffe.registry import bind_layers, layer_types
 from converters.caffe.weights import Weights
-from converters.compare import compare
 from converters.errors import EngineryError
-from converters.intake.inputs import InputPlan, known_name, plan_inputs, shown
-from converters.interface import BATCH, Size, Tensor
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
+from converters.frontends.inputs import InputPlan, known_name, plan_inputs, shown
+from converters.graph.interface import BATCH, Size, Tensor
 from converters.progress import report
-from converters.runtime import Session
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
 

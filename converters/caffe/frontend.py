@@ -12,14 +12,14 @@ from converters.caffe.network import wire_network
 from converters.caffe.pycaffe import caffe_results
 from converters.caffe.registry import layer_types
 from converters.depfile.collect import Depfile
-from converters.detection.nms import find_nms
 from converters.errors import EngineryError
 from converters.findings import Check, Findings
-from converters.intake.ends import adapt_inputs
-from converters.intake.inputs import infer_layout
-from converters.intake.result import PARITY, check_parity, write_export
-from converters.interface import Input, Tensor
-from converters.isolation import Crashed, call_isolated
+from converters.frontends.ends import adapt_inputs
+from converters.frontends.inputs import infer_layout
+from converters.frontends.result import PARITY, check_parity, write_export
+from converters.graph.interface import Input, Tensor
+from converters.heads.nms.node import find_nms
+from converters.isolation.call import Crashed, call_isolated
 from converters.settings.preprocess import Preprocess
 from converters.settings.source import ExportSettings, Source
 

@@ -12,9 +12,9 @@ from converters.caffe.layers.ssd import Detections
 from converters.caffe.network import Network, Top
 from converters.caffe.registry import Call
 from converters.caffe.weights import Weights
-from converters.editing import Builder, unique_name
 from converters.errors import EngineryError
 from converters.findings import Findings
+from converters.graph.editing import Builder, unique_name
 
 OPSET = 13
 _IR_VERSION = 7

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from converters.caffe.definition import LayerText
 from converters.caffe.weights import Weights
-from converters.editing import Builder
 from converters.findings import Findings
-from converters.interface import BATCH
+from converters.graph.editing import Builder
+from converters.graph.interface import BATCH
 
 # Sizes that vary stand in shapes as large primes, so that Caffe's own shape arithmetic works on them
 # unchanged, and a size that came from them is still known by being a multiple.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.errors import EngineryError
-from converters.intake.files import check_file, truncated
+from converters.frontends.files import check_file, truncated
 from converters.text import decode_text
 
 MAX_BYTES = 16 << 20

@@ -8,9 +8,9 @@ import numpy as np
 
 from converters.caffe.network import Network
 from converters.caffe.prototxt import Field, Message
-from converters.interface import DETECTION_OUTPUTS
-from converters.isolation import call_isolated
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.graph.interface import DETECTION_OUTPUTS
+from converters.isolation.call import call_isolated
 
 
 def caffe_results(

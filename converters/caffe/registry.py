@@ -23,7 +23,7 @@ from converters.caffe.layers import (
 from converters.caffe.network import Network
 from converters.caffe.parameters import ParameterReader, Problem
 from converters.errors import EngineryError
-from converters.intake.files import check_file
+from converters.frontends.files import check_file
 
 _MODULES = (activations, arithmetic, constants, convolution, normalization, pooling, resizing, shaping, ssd)
 _RECURRENT = ("LSTM", "RNN", "LSTMUnit")

@@ -7,9 +7,9 @@ The branches differ in rank, which TensorRT refuses. Any If that sizes alone dec
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import downstream, remove_node, subgraphs_of
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, replace_value, required, splice
+from converters.graph.editing import Builder, constant_of, replace_value, required, splice
+from converters.graph.structure import downstream, remove_node, subgraphs_of
 
 
 def resolve_branches(work: Work) -> Change | None:

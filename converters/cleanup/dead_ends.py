@@ -3,9 +3,9 @@
 DeepStream takes axis 0 of every output for the batch, and aborts on one that is empty.
 """
 
-from converters.cleanup.structure import downstream, ragged
 from converters.cleanup.work import Change, Work
 from converters.errors import EngineryError
+from converters.graph.structure import downstream, ragged
 
 
 def drop_dead_outputs(work: Work) -> Change | None:

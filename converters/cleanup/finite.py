@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import sample_feeds
-from converters.cleanup.structure import infer_shapes, reads
 from converters.cleanup.work import Work
-from converters.editing import constant_of
 from converters.errors import EngineryError
-from converters.interface import Interface
-from converters.runtime import Arrays, CannotRun
+from converters.evaluate.runtime import Arrays, CannotRun
+from converters.graph.editing import constant_of
+from converters.graph.interface import Interface
+from converters.graph.structure import infer_shapes, reads
 
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu"})
 _ARITHMETIC = _LAYERS | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather", "QuantizeLinear", "DequantizeLinear"}

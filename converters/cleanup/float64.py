@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.work import Change, Work
-from converters.retyping import as_float32, to_float32
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.graph.retyping import as_float32, to_float32
 
 
 def narrow_float64(work: Work) -> Change | None:

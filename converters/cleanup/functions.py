@@ -5,7 +5,7 @@ from onnx_ir.passes import common
 
 from converters.cleanup.tidy import name_nodes
 from converters.cleanup.work import Change, Work
-from converters.detection.nms import DOMAIN
+from converters.heads.nms.node import DOMAIN
 
 
 def inline_functions(work: Work) -> Change | None:

@@ -9,8 +9,8 @@ A scale that is matched by name, from a user's calibration cache or for a source
 
 import onnx_ir as ir
 
-from converters.cleanup.lineage import tensors_of
-from converters.cleanup.structure import downstream
+from converters.graph.lineage import tensors_of
+from converters.graph.structure import downstream
 
 _ABSORBING = {"Conv", "ConvTranspose"}
 _ABSORBED = {"BatchNormalization", "Add", "Mul"}

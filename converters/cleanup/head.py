@@ -6,12 +6,12 @@ import onnx_ir as ir
 from converters.cleanup.padding.seam import cut_at
 from converters.cleanup.pending_nms import PendingNms
 from converters.cleanup.work import Change, Work
-from converters.detection.decoding import decode, decode_arrays
-from converters.detection.evidence import Evidence, prove_head
-from converters.detection.heads import Head, read_head, refuse_unread
-from converters.detection.nms import Nms
 from converters.errors import EngineryError
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.heads.decoding import decode, decode_arrays
+from converters.heads.layouts import Head, read_head, refuse_unread
+from converters.heads.nms.node import Nms
+from converters.heads.verification import Evidence, prove_head
 from converters.settings.cleanup import Detection
 
 _LAYERS = ("Conv", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul", "DynamicQuantizeLinear", "Shape")

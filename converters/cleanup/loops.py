@@ -7,9 +7,17 @@ calibration sees no tensor inside a loop.
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.structure import downstream, forget_shapes, remove_node, stops_on
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, input_of, replace_value, required, set_input, splice
+from converters.graph.editing import (
+    Builder,
+    constant_of,
+    input_of,
+    replace_value,
+    required,
+    set_input,
+    splice,
+)
+from converters.graph.structure import downstream, forget_shapes, remove_node, stops_on
 
 _MOST_UNROLLED_NODES = 4000
 _FIRST_STATE = 2

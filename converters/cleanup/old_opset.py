@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import forget_shapes, infer_shapes
 from converters.cleanup.tidy import name_nodes
 from converters.cleanup.work import Change, Work
-from converters.detection.nms import LOWEST_OPSET
-from converters.editing import Builder, constant_of
 from converters.errors import EngineryError
+from converters.graph.editing import Builder, constant_of
+from converters.graph.structure import forget_shapes, infer_shapes
+from converters.heads.nms.node import LOWEST_OPSET
 
 
 def raise_opset(work: Work) -> Change | None:

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, replace_output
-from converters.interface import BATCH, DETECTION_OUTPUTS
+from converters.graph.editing import Builder, replace_output
+from converters.graph.interface import BATCH, DETECTION_OUTPUTS
+from converters.graph.structure import forget_shapes, infer_shapes, ragged
 
 
 def count_as_column(work: Work) -> Change | None:

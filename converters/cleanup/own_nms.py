@@ -4,10 +4,10 @@ import json
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import downstream, ragged
 from converters.cleanup.work import Work
-from converters.detection.rules import TOPK_LIMIT
-from converters.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, input_of, required
+from converters.graph.structure import downstream, ragged
+from converters.heads.nms.rules import TOPK_LIMIT
 
 _START = "To replace the model's NonMaxSuppression by an NMS of fixed size, which every target has,"
 

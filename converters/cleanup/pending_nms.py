@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from converters.cleanup.runs import Run
 from converters.cleanup.work import Work
-from converters.compare import compare
-from converters.detection.greedy import greedy_nms
-from converters.detection.nms import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
+from converters.evaluate.compare import compare
 from converters.findings import Check
-from converters.interface import DETECTION_OUTPUTS
+from converters.graph.interface import DETECTION_OUTPUTS
+from converters.heads.nms.greedy import greedy_nms
+from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
 
 CHECK = "nms"
 _CANDIDATES_TO_CHECK = 200

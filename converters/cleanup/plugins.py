@@ -11,11 +11,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.cleanup.old_opset import convert_opset
-from converters.cleanup.structure import is_standard, prune
-from converters.editing import Builder, splice
 from converters.errors import EngineryError, suggest
-from converters.graphs import load_graph
-from converters.interface import BATCH
+from converters.graph.editing import Builder, splice
+from converters.graph.files import load_graph
+from converters.graph.interface import BATCH
+from converters.graph.structure import is_standard, prune
 from converters.settings.cleanup import PluginOp
 
 # ONNX Runtime looks for no function in the default domain, and TensorRT finds a plugin by op type alone.

@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder
 from converters.errors import EngineryError
-from converters.graphs import ir_dtype
-from converters.intake.ends import adapter_name
-from converters.interface import Input, Interface
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.frontends.ends import adapter_name
+from converters.graph.editing import Builder
+from converters.graph.files import ir_dtype
+from converters.graph.interface import Input, Interface
 from converters.settings.preprocess import Preprocess, as_typed
 
 _PIXELS = (0.0, 255.0)

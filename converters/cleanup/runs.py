@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.interface import BATCH, Interface
-from converters.probes import probe
-from converters.runtime import Arrays
+from converters.data.generated import probe
+from converters.evaluate.runtime import Arrays
+from converters.graph.interface import BATCH, Interface
 from converters.settings.shapes import Span
 
 

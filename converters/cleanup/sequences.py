@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, input_of, replace_value, required
+from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
 
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 

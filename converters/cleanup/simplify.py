@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.fused_names import can_absorb, settle_names
-from converters.cleanup.structure import SHAPE_ONLY, downstream, infer_shapes, is_standard, prune
 from converters.cleanup.tidy import name_nodes
 from converters.cleanup.work import Change, Work
 from converters.errors import EngineryError
-from converters.graphs import EXTERNAL_DATA_FROM, weight_bytes
+from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
+from converters.graph.structure import SHAPE_ONLY, downstream, infer_shapes, is_standard, prune
 
 _SKIPPED = (
     # These bring in operators that older releases lack, or that have no INT8 scale of their own.

@@ -11,7 +11,6 @@ from converters.cleanup.finite import refuse_broken_results, refuse_broken_weigh
 from converters.cleanup.float64 import narrow_float64
 from converters.cleanup.functions import inline_functions
 from converters.cleanup.head import append_head
-from converters.cleanup.lineage import Lineage
 from converters.cleanup.loops import unroll_loops
 from converters.cleanup.old_opset import raise_opset
 from converters.cleanup.output_shapes import count_as_column, declare_shapes
@@ -23,14 +22,15 @@ from converters.cleanup.preprocess import defer_uint8, fold_preprocess, settle_p
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.sequences import dissolve_sequences
 from converters.cleanup.simplify import simplified
-from converters.cleanup.structure import selects
 from converters.cleanup.tidy import tidy
 from converters.cleanup.uint8 import widen_uint8
 from converters.cleanup.work import Pass, Work
 from converters.errors import EngineryError
 from converters.findings import Check, Findings
-from converters.graphs import describe, load_graph, save_graph
-from converters.interface import Interface
+from converters.graph.files import describe, load_graph, save_graph
+from converters.graph.interface import Interface
+from converters.graph.lineage import Lineage
+from converters.graph.structure import selects
 from converters.progress import report
 from converters.settings.cleanup import CleanSettings
 

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from converters.cleanup.structure import forget_shapes, prune
-from converters.editing import names_in, unique_name
+from converters.graph.editing import names_in, unique_name
+from converters.graph.structure import forget_shapes, prune
 
 _INITIALIZERS_APART_SINCE_IR = 4
 

@@ -8,9 +8,9 @@ TensorRT has uint8 only as an input or output, next to a Cast. Quantized tensors
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.structure import infer_shapes
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, replace_value, required
+from converters.graph.editing import Builder, constant_of, replace_value, required
+from converters.graph.structure import infer_shapes
 
 UINT8, INT32, FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
 

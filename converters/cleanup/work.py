@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from converters.cleanup.lineage import Lineage
 from converters.cleanup.runs import Run, sample_feeds, together
-from converters.cleanup.structure import Dims, infer_shapes, prune, ragged, static_shape
-from converters.compare import TOLERANCE, compare
+from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check, Findings, Repair
-from converters.graphs import describe
-from converters.interface import BATCH, Interface
+from converters.graph.files import describe
+from converters.graph.interface import BATCH, Interface
+from converters.graph.lineage import Lineage
+from converters.graph.structure import Dims, infer_shapes, prune, ragged, static_shape
 from converters.progress import report
-from converters.runtime import Arrays, CannotRun, Session
 from converters.settings.cleanup import CleanSettings
 
 _HALF_TOLERANCE = 1e-2

@@ -13,7 +13,7 @@ from typing import Any
 from converters.depfile.callers import INSTALLED, counts_as_library_file
 from converters.depfile.native import may_read, may_write
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
-from converters.sources import home_folder
+from converters.frontends.sources import home_folder
 
 _NEVER = re.compile(
     r"/(proc|sys)(/|$)|/dev(?!/shm/)(/|$)|.*/lib(64)?/python[\d.]+(/(?!\w+-packages/.)|\.zip|$)"

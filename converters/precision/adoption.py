@@ -5,10 +5,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from converters.data.generated import as_fed
+from converters.data.recorded import generated_samples
 from converters.errors import EngineryError, suggest
+from converters.evaluate.accuracy import Judge
 from converters.findings import Findings
-from converters.interface import Interface
-from converters.precision.accuracy import Judge
+from converters.graph.interface import Interface
 from converters.precision.cache import read_cache
 from converters.precision.placement import place
 from converters.precision.plausibility import holds_raw_pixels
@@ -16,8 +18,6 @@ from converters.precision.record import Plan
 from converters.precision.simulation import simulated
 from converters.precision.structure import activations, key, name_of, sole_reader
 from converters.precision.trial import Trial
-from converters.probes import as_fed
-from converters.samples.recorded import generated_samples
 
 # No method clips harder, or overshoots further, than this.
 _PLAUSIBLE = (1 / 100, 8)

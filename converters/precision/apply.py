@@ -5,12 +5,15 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from converters.detection.suppression import is_nms_loop
-from converters.editing import names_in, unique_name
+from converters.data.generated import as_fed
+from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
+from converters.evaluate.accuracy import Judge
+from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
-from converters.interface import Interface
-from converters.precision.accuracy import Judge
+from converters.graph.editing import names_in, unique_name
+from converters.graph.interface import Interface
+from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.cache import write_cache
 from converters.precision.centring import drop_clips
 from converters.precision.half import computing_nodes, fp32_nodes, to_half
@@ -22,9 +25,6 @@ from converters.precision.simulation import simulated
 from converters.precision.structure import FLOAT, activations, infer_types, key, layers, name_of
 from converters.precision.topping import top_up, weighted_nodes, without_new_layers
 from converters.precision.tuning import apply_tuning
-from converters.probes import as_fed
-from converters.runtime import CannotRun
-from converters.samples.recorded import generated_samples
 
 __all__ = [
     "Plan",

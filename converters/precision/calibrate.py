@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from converters.cleanup.finite import refuse_broken_weights
+from converters.data.dataset import open_samples, split
+from converters.data.parallel import over_batches
 from converters.errors import EngineryError
+from converters.evaluate.runtime import CannotRun
+from converters.evaluate.splits import TUNING_SAMPLES
 from converters.findings import Findings
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.precision.evidence import TUNING_SAMPLES
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.gather import gather_in_parts
-from converters.precision.parallel import over_batches
 from converters.precision.plausibility import data_warnings, refuse_wrong_scale
 from converters.precision.statistics import PARTIAL
-from converters.runtime import CannotRun
-from converters.samples.dataset import open_samples, split
 from converters.settings.precision import CalibrateSettings
 
 

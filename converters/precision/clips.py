@@ -7,7 +7,7 @@ A Hardtanh is such a Clip. ReLU6, whose minimum is zero, is not.
 
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 from converters.precision.structure import POINTWISE, RESHAPES, WEIGHTED, downstream, op, readers
 
 # TensorRT moves a QuantizeLinear up through these, until it meets the Clip.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import unique_name
+from converters.graph.editing import unique_name
 from converters.precision.structure import key, name_of
 
 

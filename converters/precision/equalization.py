@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 from converters.precision.statistics import Statistics
 from converters.precision.structure import Layer, layers, name_of, op, readers
 from converters.precision.tuning import by_channel, tunable

@@ -6,15 +6,15 @@ from itertools import accumulate
 import numpy as np
 import onnx_ir as ir
 
+from converters.data.dataset import Batch, Sample, read_batch
+from converters.data.parallel import over_batches
 from converters.errors import EngineryError
-from converters.interface import Interface
+from converters.evaluate.runtime import Arrays, Session
+from converters.graph.interface import Interface
 from converters.precision.histogram import TensorStatistics
-from converters.precision.parallel import over_batches
 from converters.precision.statistics import Statistics
 from converters.precision.structure import activations, infer_types, source_names
 from converters.precision.taps import Tap, add_taps, fused_away
-from converters.runtime import Arrays, Session
-from converters.samples.dataset import Batch, Sample, read_batch
 
 # A histogram of this many values has its 99.99th percentile to a few percent.
 _VALUES_A_TENSOR = 2_000_000

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.cleanup.structure import subgraphs_of
-from converters.editing import Builder, constant_of, names_in, unique_name
+from converters.graph.editing import Builder, constant_of, names_in, unique_name
+from converters.graph.structure import subgraphs_of
 from converters.precision.constants import drop_if_unused, initializer, set_constant
 from converters.precision.overflow import LARGEST
 from converters.precision.record import Plan

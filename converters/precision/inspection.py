@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from converters.compare import compare
+from converters.data.dataset import groups, read_batch
+from converters.evaluate.accuracy import sqnr_db
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
-from converters.precision.accuracy import sqnr_db
 from converters.precision.placement import Placement, place_plan
 from converters.precision.record import LayerTuning, Plan
 from converters.precision.simulation import simulated
@@ -15,8 +17,6 @@ from converters.precision.statistics import Statistics
 from converters.precision.structure import layers, name_of, source_names
 from converters.precision.trial import Trial
 from converters.precision.tuning import apply_tuning
-from converters.runtime import Arrays, Session
-from converters.samples.dataset import groups, read_batch
 
 _SAMPLES = 2
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from converters.data.dataset import FEWEST_HELD_OUT
 from converters.errors import EngineryError
-from converters.precision.accuracy import Judge
+from converters.evaluate.accuracy import Judge
+from converters.evaluate.budget import shortfalls
 from converters.precision.adoption import adopt_cache, refuse_collapse
-from converters.precision.budget import shortfalls
 from converters.precision.inspection import layer_errors, range_table
 from converters.precision.methods import METHODS, Method
 from converters.precision.placement import AFTER_A_CLIP, float_by_rule, place_plan
@@ -16,7 +17,6 @@ from converters.precision.simulation import simulated
 from converters.precision.statistics import PARTIAL, Statistics
 from converters.precision.structure import FLOAT, WEIGHTED, key, layers, name_of, op, source_names
 from converters.precision.trial import Trial
-from converters.samples.dataset import FEWEST_HELD_OUT
 from converters.settings.precision import Calibration
 
 _FOR_THE_BUDGET = "needed for the accuracy budget"

@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.interface import Interface
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.qdq import scale_of
 from converters.precision.record import Plan
 from converters.precision.structure import AVERAGES, RESHAPES, activations, infer_types, name_of, op

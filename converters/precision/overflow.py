@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from converters.detection.nms import DOMAIN
-from converters.detection.suppression import is_nms_loop
-from converters.editing import constant_of, required
-from converters.interface import Interface
+from converters.graph.editing import constant_of, required
+from converters.graph.interface import Interface
+from converters.heads.nms.node import DOMAIN
+from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.structure import (
     FLOAT,
     WEIGHTED,

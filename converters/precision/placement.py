@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from converters.editing import required
+from converters.graph.editing import required
 from converters.precision.clips import clipped_below_zero
 from converters.precision.record import Plan
 from converters.precision.scalings import scaled_by_channel

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from converters.data.generated import as_fed
+from converters.data.synthetic_pictures import photo_like_samples
 from converters.errors import EngineryError
+from converters.evaluate.runtime import CannotRun
+from converters.evaluate.splits import Evidence, open_evidence
 from converters.findings import Findings
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.precision.evidence import Evidence, open_evidence
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.gather import gather
 from converters.precision.int8_plan import plan_int8
 from converters.precision.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
-from converters.precision.pictures import photo_like_samples
 from converters.precision.plausibility import holds_raw_pixels, refuse_wrong_scale
 from converters.precision.qdq import has_qdq
 from converters.precision.record import Plan
@@ -29,8 +31,6 @@ from converters.precision.structure import (
     source_names,
 )
 from converters.precision.trial import Trial
-from converters.probes import as_fed
-from converters.runtime import CannotRun
 from converters.settings.precision import PlanSettings, Scheme
 
 _MOST_SEEN_SAMPLES = 32

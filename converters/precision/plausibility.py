@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from converters.data.dataset import Sample
 from converters.errors import EngineryError
-from converters.interface import Input, Interface
+from converters.graph.interface import Input, Interface
 from converters.precision.statistics import Statistics
 from converters.precision.structure import RESHAPES, downstream, op, readers
-from converters.samples.dataset import Sample
 
 ENOUGH_SAMPLES = 100
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, required
 from converters.errors import EngineryError
+from converters.graph.editing import Builder, required
 from converters.precision.constants import initializer, set_constant
 from converters.precision.methods import LEVELS
 from converters.precision.placement import KEEPS_VALUES, Placement

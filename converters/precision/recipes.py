@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import required
+from converters.graph.editing import required
 from converters.precision.centring import Centred, centrable
 from converters.precision.equalization import Vectors, equalize, importances
 from converters.precision.histogram import TensorStatistics

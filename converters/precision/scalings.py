@@ -7,7 +7,7 @@ Merged into one layer, they have many factors and one offset. An SSD's L2 normal
 
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 from converters.precision.structure import layers, op
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from converters.cleanup.structure import reads
-from converters.editing import constant_of, required
-from converters.interface import Interface, Size
+from converters.graph.editing import constant_of, required
+from converters.graph.interface import Interface, Size
+from converters.graph.structure import reads
 
 FLOAT = ir.DataType.FLOAT
 

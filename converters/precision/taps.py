@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from converters.editing import Builder, required
-from converters.interface import Interface
+from converters.data.axes import fixed_batch
+from converters.graph.editing import Builder, required
+from converters.graph.interface import Interface
 from converters.precision.structure import (
     FLOAT,
     activations,
@@ -19,7 +20,6 @@ from converters.precision.structure import (
     sizes,
     sole_reader,
 )
-from converters.samples.axes import fixed_batch
 
 _FEWEST_POSITIONS = 8
 _MOST_CHANNELS = 8192

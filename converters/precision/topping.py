@@ -5,15 +5,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from converters.editing import required
-from converters.interface import Interface
+from converters.data.dataset import open_samples
+from converters.graph.editing import required
+from converters.graph.interface import Interface
 from converters.precision.gather import gather
 from converters.precision.methods import METHODS, Distribution, Method, choose_range
 from converters.precision.placement import place
 from converters.precision.record import Plan
 from converters.precision.structure import WEIGHTED, infer_types, key, name_of, op
 from converters.precision.tuning import apply_tuning
-from converters.samples.dataset import open_samples
 
 _MOST_SAMPLES = 128
 

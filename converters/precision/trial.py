@@ -7,18 +7,18 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from converters.data.dataset import FEWEST_HELD_OUT, Sample
+from converters.evaluate.accuracy import Figures, Judge
+from converters.evaluate.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls
+from converters.evaluate.chance import likely_cause, near_chance
+from converters.evaluate.runtime import CannotRun
+from converters.evaluate.splits import Evidence
 from converters.findings import Check, Findings
-from converters.interface import Interface
-from converters.precision.accuracy import Figures, Judge
-from converters.precision.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls
-from converters.precision.chance import likely_cause, near_chance
-from converters.precision.evidence import Evidence
+from converters.graph.interface import Interface
 from converters.precision.record import Plan
 from converters.precision.search import candidates_to_keep
 from converters.precision.simulation import simulated
 from converters.precision.structure import multiply_adds, source_names
-from converters.runtime import CannotRun
-from converters.samples.dataset import FEWEST_HELD_OUT, Sample
 from converters.settings.precision import Accuracy
 
 Keeping = Callable[[Sequence[str]], Plan]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import constant_of, names_in
 from converters.errors import EngineryError
+from converters.graph.editing import constant_of, names_in
 from converters.precision.constants import set_constant
 from converters.precision.record import LayerTuning
 from converters.precision.rounding import round_with_care

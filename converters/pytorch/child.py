@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from converters.errors import EngineryError
-from converters.intake.extras import require_extra
+from converters.frontends.extras import require_extra
 
 require_extra("torch", "torch", "numpy")
 

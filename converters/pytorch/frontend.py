@@ -12,21 +12,21 @@ from onnx_ir.passes import common
 
 from converters.depfile.collect import Depfile
 from converters.errors import EngineryError
+from converters.evaluate.runtime import Arrays
 from converters.findings import Findings
-from converters.graphs import load_graph
-from converters.intake.ends import adapt_inputs, refresh_shapes
-from converters.intake.files import check_file
-from converters.intake.inputs import InputPlan, infer_layout, plan_inputs
-from converters.intake.result import check_parity, write_export
-from converters.interface import BATCH, Input, Tensor
-from converters.isolation import call_isolated
+from converters.frontends.ends import adapt_inputs, refresh_shapes
+from converters.frontends.files import check_file
+from converters.frontends.inputs import InputPlan, infer_layout, plan_inputs
+from converters.frontends.result import check_parity, write_export
+from converters.frontends.sources import runs_user_code
+from converters.graph.files import load_graph
+from converters.graph.interface import BATCH, Input, Tensor
+from converters.isolation.call import call_isolated
 from converters.progress import report
 from converters.pytorch.formats import file_format
 from converters.pytorch.layers import module_layers
-from converters.runtime import Arrays
 from converters.settings.shapes import Span
 from converters.settings.source import ExportSettings, Source
-from converters.sources import runs_user_code
 
 
 def export(settings: ExportSettings, out: Path) -> Findings:

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from converters.errors import EngineryError
-from converters.intake.extras import require_extra
-from converters.intake.files import check_file, truncated
+from converters.frontends.extras import require_extra
+from converters.frontends.files import check_file, truncated
 
 
 def load_file(path: Path, key: str, allow_pickle: bool) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from converters.editing import unique_name
+from converters.graph.editing import unique_name
 
 _CALL_SCOPES = re.compile(r"(Func/)?((Stateful)?PartitionedCall(_\d+)?/)+")
 _COUNTERS = re.compile(r"__\d+|:0$")

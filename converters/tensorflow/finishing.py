@@ -10,15 +10,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from pydantic import JsonValue
 
-from converters import graphs
 from converters.errors import EngineryError
+from converters.evaluate.runtime import Arrays
 from converters.findings import Check, Findings, Repair
-from converters.intake.ends import adapt_inputs, refresh_shapes
-from converters.intake.inputs import InputPlan
-from converters.intake.result import PARITY, check_parity, write_export
-from converters.interface import BATCH
+from converters.frontends.ends import adapt_inputs, refresh_shapes
+from converters.frontends.inputs import InputPlan
+from converters.frontends.result import PARITY, check_parity, write_export
+from converters.graph import files as graphs
+from converters.graph.interface import BATCH
 from converters.records import Record
-from converters.runtime import Arrays
 from converters.tensorflow.arrays import load_arrays
 from converters.tensorflow.canonical import make_canonical
 from converters.tensorflow.flatten import absorb_flatten_transposes

@@ -11,7 +11,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 
 _TO_NHWC = (0, 2, 3, 1)
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh")

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from converters import wire
 from converters.errors import EngineryError, suggest
-from converters.intake.files import check_file, truncated
+from converters.frontends import wire
+from converters.frontends.files import check_file, truncated
 from converters.records import Record
 from converters.settings.source import Source
 

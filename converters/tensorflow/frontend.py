@@ -7,11 +7,11 @@ from typing import Any
 
 from converters.depfile.collect import Depfile
 from converters.findings import Findings
-from converters.interface import Input, Tensor
-from converters.isolation import call_isolated
+from converters.frontends.sources import runs_user_code
+from converters.graph.interface import Input, Tensor
+from converters.isolation.call import call_isolated
 from converters.progress import report
 from converters.settings.source import ExportSettings, Source
-from converters.sources import runs_user_code
 from converters.tensorflow.dialogue import answer, hang_up
 from converters.tensorflow.formats import ModelFiles, locate
 from converters.text import utf8_copy

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError
-from converters.intake.inputs import InputPlan, infer_layout, plan_inputs
-from converters.interface import Input, Tensor
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.frontends.inputs import InputPlan, infer_layout, plan_inputs
+from converters.graph.interface import Input, Tensor
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
 from converters.tensorflow.arrays import save_arrays

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from converters.errors import EngineryError
-from converters.intake import files
+from converters.frontends import files
 from converters.settings.shapes import Span
 from targets.check.blocker import errors_among
 from targets.platform import Platform

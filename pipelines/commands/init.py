@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from converters.errors import EngineryError
-from converters.starter import starter_config
+from converters.frontends.starter import starter_config
 from pipelines.atomic import write_bytes
 
 

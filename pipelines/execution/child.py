@@ -20,7 +20,7 @@ from typing import Any
 
 from converters import progress
 from converters.errors import EngineryError, TransientError
-from converters.isolation import crash_fix, ending
+from converters.isolation.call import crash_fix, ending
 from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.lifetime import guarding

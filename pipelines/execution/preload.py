@@ -7,7 +7,7 @@ from pipelines.plan.steps import KINDS
 
 # What a stage imports only when it needs it, but needs for most models.
 _LATE_IMPORTS = {
-    "export": ("converters.onnx_source.frontend",),
+    "export": ("converters.onnx.frontend",),
     "prepare": ("converters.precision.apply", "targets.lowering.proof"),
 }
 

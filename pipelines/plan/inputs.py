@@ -33,7 +33,7 @@ class Inputs:
         """A model's own files, and those that they lead to: external weights and shards."""
 
         def search() -> list[Path]:
-            from converters.sources import source_files
+            from converters.frontends.sources import source_files
 
             return source_files(source)
 
@@ -99,7 +99,7 @@ def _stamps(files: list[str], named: list[str]) -> str:
 
 def _files_of(path: str, is_data: bool) -> list[str]:
     if is_data:
-        from converters.samples.listing import data_files
+        from converters.data.listing import data_files
 
         # The stage itself names a listed file that is missing, with its line.
         return [name for name in dict.fromkeys(map(str, data_files(Path(path)))) if os.path.isfile(name)]

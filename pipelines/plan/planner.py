@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
-from converters.sources import framework_of, runs_user_code
+from converters.frontends.sources import framework_of, runs_user_code
 from pipelines.hashing import digest_of
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved

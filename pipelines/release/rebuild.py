@@ -167,10 +167,10 @@ class _Judge:
         return self._tries.get(wanted)
 
     def _graphs(self, file: str, outcome: Outcome, kind: str) -> tuple[str, str]:
-        from converters.compare import compare
-        from converters.interface import Interface
-        from converters.probes import probes
-        from converters.runtime import Session
+        from converters.data.generated import probes
+        from converters.evaluate.compare import compare
+        from converters.evaluate.runtime import Session
+        from converters.graph.interface import Interface
 
         sidecar = self._folder / "interface.json"
         stored = outcome.done[kind].result.files[Path(file).with_suffix(".json").name]

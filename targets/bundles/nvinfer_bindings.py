@@ -1,7 +1,7 @@
 """The shapes and types that nvinfer can allocate buffers for. `targets.lowering.bindings` repairs most."""
 
 from converters.errors import EngineryError
-from converters.interface import BATCH, Tensor
+from converters.graph.interface import BATCH, Tensor
 from targets.bundles.subject import Subject
 
 _TYPES = ("float32", "float16", "int32", "int8")

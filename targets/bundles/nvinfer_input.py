@@ -1,7 +1,7 @@
 """How nvinfer must turn a frame into the model's input."""
 
 from converters.errors import EngineryError
-from converters.interface import Input
+from converters.graph.interface import Input
 from converters.settings.preprocess import Preprocess
 from targets.bundles.keyfile import Group
 from targets.bundles.subject import Subject

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from converters.errors import EngineryError
-from converters.interface import DETECTION_OUTPUTS, Tensor
+from converters.graph.interface import DETECTION_OUTPUTS, Tensor
 from targets.bundles.keyfile import Group
 from targets.bundles.nvinfer_scores import require_scores, segmentation_properties
 from targets.bundles.subject import Subject

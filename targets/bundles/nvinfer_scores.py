@@ -3,7 +3,7 @@
 import numpy as np
 
 from converters.errors import EngineryError
-from converters.interface import Tensor
+from converters.graph.interface import Tensor
 from targets.bundles.keyfile import Group
 from targets.bundles.nvinfer_input import picture_size
 from targets.bundles.subject import Subject
@@ -75,7 +75,7 @@ def _shape_as_fed(subject: Subject, output: Tensor) -> tuple[int, ...]:
     fixed = tuple(dim for dim in output.shape[1:] if isinstance(dim, int))
     if len(fixed) == len(output.shape) - 1:
         return fixed
-    from converters.runtime import Session
+    from converters.evaluate.runtime import Session
 
     interface, reference = subject.interface, subject.folder / "reference.onnx"
     feeds = {spec.name: np.zeros(interface.shape_at(spec, "opt"), spec.dtype) for spec in interface.inputs}

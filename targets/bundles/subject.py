@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from converters.graphs import load_graph
-from converters.interface import Interface, Tensor
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface, Tensor
 from converters.precision.structure import upstream
 from converters.settings.shapes import Span
 from targets.bundles.labels import read_labels

@@ -8,7 +8,7 @@ from pathlib import Path
 from google.protobuf.text_encoding import CEscape
 
 from converters.errors import EngineryError
-from converters.interface import BATCH, Tensor
+from converters.graph.interface import BATCH, Tensor
 from targets.bundles.subject import Subject
 from targets.kit.specs import plugin_names
 

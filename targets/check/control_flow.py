@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.detection.suppression import is_nms_loop
-from converters.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, input_of, required
+from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault, label
 from targets.check.trace import SCAN_LENGTH, Shape, subgraph_of

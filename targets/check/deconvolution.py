@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from converters.editing import required
+from converters.graph.editing import required
 
 
 def _has_implied_padding(node: ir.Node) -> bool:

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
-from converters.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
 from targets.check.deconvolution import is_padded_otherwise
 from targets.check.operators import WRONG

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.editing import constant_of, input_of
+from converters.graph.editing import constant_of, input_of
 from targets.catalogue.operators import Restriction, advice_for, first_version_with
 from targets.check.blocker import Blocker
 from targets.check.subject import Subject, fault

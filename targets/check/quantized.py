@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.editing import input_of
+from converters.graph.editing import input_of
 from converters.precision.clips import quantized_clips
 from targets.check.blocker import Blocker
 from targets.check.hardware import TOPK_OPERATORS, fails_on_calibrated_topk

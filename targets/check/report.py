@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from converters.onnx_source.reading import read_model
+from converters.onnx.reading import read_model
 from converters.settings.shapes import Span
 from targets.check.blocker import Blocker
 from targets.check.control_flow import control_flow

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.editing import constant_of, input_of
-from converters.graphs import weight_bytes
+from converters.graph.editing import constant_of, input_of
+from converters.graph.files import weight_bytes
 from targets.check.blocker import Blocker
 from targets.check.control_flow import LOOP_FIX
 from targets.check.subject import GUESSED_SIZE, Subject, fault, is_dynamic, label

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from converters.detection.rules import TOPK_LIMIT
-from converters.editing import constant_of, input_of
+from converters.graph.editing import constant_of, input_of
+from converters.heads.nms.rules import TOPK_LIMIT
 from targets.check.blocker import Blocker
 from targets.check.subject import LOWERED, Subject, fault
 from targets.platform import Platform

@@ -7,7 +7,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from converters.interface import Interface
+from converters.graph.interface import Interface
 from converters.settings.shapes import Span
 from targets.catalogue.operators import Operators, operators_of
 from targets.check.blocker import Blocker

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.editing import constant_of, input_of
+from converters.graph.editing import constant_of, input_of
 
 Shape = tuple[int | None, ...]
 

@@ -12,11 +12,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.probes import probe
-from converters.runtime import Arrays, Session
-from converters.samples.dataset import fitted
+from converters.data.dataset import fitted
+from converters.data.generated import probe
+from converters.evaluate.runtime import Arrays, Session
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 
 _MOST_SHAPES = 3000
 _BEST = 4

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.probes import as_fed
-from converters.runtime import Arrays, CannotRun, Session
-from converters.samples.recorded import recorded_inputs, with_ranges_of
+from converters.data.generated import as_fed
+from converters.data.recorded import recorded_inputs, with_ranges_of
+from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
 from targets.kit.script import files

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from converters.errors import EngineryError
-from converters.interface import Interface, Size
+from converters.graph.interface import Interface, Size
 from converters.settings.shapes import Span
 from targets.kit.script import files
 from targets.kit.script.failure import Failure
@@ -91,7 +91,7 @@ def _constraints(model: Path, record: Prepared) -> list[Constraint]:
     """Gives each node's outputs too, since a parser may name a node's tensors but not its layers."""
     if not record.layer_precisions:
         return []
-    from converters.graphs import load_graph
+    from converters.graph.files import load_graph
 
     nodes = load_graph(model).graph.all_nodes()
     outputs = {node.name: [value.name for value in node.outputs if value.name] for node in nodes}

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from converters.editing import Builder, input_of
+from converters.graph.editing import Builder, input_of
 from targets.lowering.rewrite import Results, Rewrite, like, operands
 
 

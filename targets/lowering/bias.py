@@ -7,7 +7,7 @@ nothing wider than 8 bits, and quantizes a float bias by itself.
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of, required
+from converters.graph.editing import Builder, constant_of, input_of, required
 from targets.check.quantized import WIDE_INTEGERS
 from targets.lowering.foresight import foreseen
 from targets.lowering.rewrite import Goal, Results, Rewrite

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from converters.editing import Builder, replace_output, replace_value
 from converters.findings import Repair
-from converters.interface import Interface
+from converters.graph.editing import Builder, replace_output, replace_value
+from converters.graph.interface import Interface
 from targets.lowering.rewrite import drop_unused
 from targets.platform import Platform
 

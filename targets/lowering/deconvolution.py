@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, settings_of
+from converters.graph.editing import Builder, constant_of, settings_of
 from targets.check.deconvolution import implied_totals
 from targets.check.misread import IMPLIED_PADDING, LOPSIDED_VOLUME
 from targets.check.special_cases import is_strided_and_dilated

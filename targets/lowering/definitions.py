@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
-from converters.editing import Builder, constant_of, input_of, settings_of
+from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.catalogue.operators import operators_of
 from targets.lowering.rewrite import Goal, Results, Rewrite
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from converters.editing import Builder
+from converters.graph.editing import Builder
 from targets.check.special_cases import einsum_refused
 from targets.lowering.rewrite import Goal, Results, Rewrite, operands
 

@@ -6,9 +6,9 @@ Clip's bounds, as float32. So the graph gets float32 types. An FP16 build still 
 
 import onnx_ir as ir
 
-from converters.editing import Builder, replace_output
 from converters.findings import Repair
-from converters.retyping import to_float32
+from converters.graph.editing import Builder, replace_output
+from converters.graph.retyping import to_float32
 from targets.platform import Platform
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

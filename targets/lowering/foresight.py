@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 from targets.lowering.annotation import traced
 
 # What these make of sizes follows one rule at every size, so a few sizes show it. A remainder would not.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, input_of, settings_of
+from converters.graph.editing import Builder, input_of, settings_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 
 

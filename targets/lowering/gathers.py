@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of
+from converters.graph.editing import Builder, constant_of
 from targets.lowering.annotation import traced_shapes
 from targets.lowering.indices import columns, counting, flat_index, from_start, product, reshaped, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
+from converters.graph.editing import Builder
 from targets.lowering.rewrite import fixed_sizes
 
 Size = int | ir.Value

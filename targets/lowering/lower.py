@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from converters.detection.nms import DOMAIN, LOWEST_OPSET, define_nms
 from converters.findings import Repair
+from converters.heads.nms.node import DOMAIN, LOWEST_OPSET, define_nms
 from targets.check.subject import Sizes
 from targets.lowering import (
     activations,

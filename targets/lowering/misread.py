@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of, settings_of
+from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check import misread
 from targets.check.misread import INT32_MAX, INT32_MIN
 from targets.check.special_cases import misses_allow_zero

@@ -7,8 +7,8 @@ It runs once, on the model's own nodes: the indices that other lowerings compute
 
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, required
 from converters.findings import Repair
+from converters.graph.editing import Builder, constant_of, required
 from targets.check.subject import Sizes, label
 from targets.lowering.annotation import annotate, traced
 from targets.lowering.indices import from_start

@@ -8,11 +8,11 @@ The plugins know only thresholds and a count. The operators around them keep the
 import numpy as np
 import onnx_ir as ir
 
-from converters.detection.nms import NmsNode, inline_nms, replace_nms
-from converters.detection.rules import TOPK_LIMIT, Nms
-from converters.editing import Builder
 from converters.errors import EngineryError
 from converters.findings import Repair
+from converters.graph.editing import Builder
+from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
+from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from targets.catalogue.operators import operators_of
 from targets.lowering.nms_plugins import (
     BATCHED,

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from converters.detection.rules import Nms
-from converters.detection.suppression import suppress
-from converters.editing import Builder, replace_value
+from converters.graph.editing import Builder, replace_value
+from converters.heads.nms.rules import Nms
+from converters.heads.nms.suppression import suppress
 from targets.lowering.rewrite import fixed_sizes, operands
 
 T = ir.DataType

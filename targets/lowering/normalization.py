@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from converters.editing import Builder, input_of
+from converters.graph.editing import Builder, input_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, is_used, like, operands
 
 FLOAT = ir.DataType.FLOAT

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of, replace_value, set_input
+from converters.graph.editing import Builder, constant_of, input_of, replace_value, set_input
 from targets.check.subject import Sizes, label
 from targets.lowering.annotation import annotate
 from targets.lowering.definitions import defaults_of

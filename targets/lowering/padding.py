@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of, settings_of
+from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check.misread import CROPPING, INT32_MAX, INTEGER_FILL
 from targets.lowering.indices import shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands

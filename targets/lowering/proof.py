@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.lineage import tensors_of
-from converters.compare import TOLERANCE, compare
-from converters.detection.nms import NmsNode, find_nms
-from converters.editing import constant_of, required
+from converters.data.generated import probes
+from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check
-from converters.graphs import load_graph
-from converters.interface import DETECTION_OUTPUTS, Interface, Padding
-from converters.probes import probes
-from converters.retyping import to_float32
-from converters.runtime import Arrays, CannotRun, Session
+from converters.graph.editing import constant_of, required
+from converters.graph.files import load_graph
+from converters.graph.interface import DETECTION_OUTPUTS, Interface, Padding
+from converters.graph.lineage import tensors_of
+from converters.graph.retyping import to_float32
+from converters.heads.nms.node import NmsNode, find_nms
 from targets.check.quantized import QDQ
 from targets.lowering.rewrite import fixed_sizes
 from targets.lowering.selection_proof import prove_selection

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of
+from converters.graph.editing import Builder, constant_of, input_of
 from targets.check.misread import LOPSIDED_DEFORMATION
 from targets.lowering.indices import counting, sizes_of
 from targets.lowering.rewrite import Results, Rewrite, fixed_sizes, mending, operands

@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder, constant_of, input_of, settings_of
+from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check.special_cases import fractional_scales, is_whole, resize_mode_refused
 from targets.lowering.indices import counting, shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
@@ -26,7 +26,7 @@ def _linear_map(
     node: ir.Node, opset: int, old: int, new: int, scale: float | None, region: list[float]
 ) -> np.ndarray:
     """[old, new]: what each input pixel adds to each output pixel."""
-    from converters.runtime import Session
+    from converters.evaluate.runtime import Session
 
     basis = ir.val("basis", ir.DataType.FLOAT, [old, 1, 1, old])
     build = Builder(ir.Graph([basis], [], nodes=[], opset_imports={"": max(opset, 13)}), "probe")

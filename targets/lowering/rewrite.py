@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.editing import Builder, replace_value
 from converters.findings import Repair
+from converters.graph.editing import Builder, replace_value
 from targets.catalogue.operators import operators_of
 from targets.check.misread import Misreading
 from targets.check.operators import refused_attribute

@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
+from converters.graph.editing import Builder
 from targets.lowering.indices import Size, counting, flat_index, product, reshaped, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, keep_in_fp32, like, operands
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
+from converters.graph.editing import Builder
 from targets.lowering.annotation import traced_shapes
 from targets.lowering.foresight import foreseen
 from targets.lowering.indices import (

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.seam import ENOUGH_SCENES, NOTHING_SELECTED, Part, cut_at, noisy
-from converters.compare import compare
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
-from converters.interface import Padding
-from converters.runtime import Arrays, CannotRun
+from converters.graph.interface import Padding
 
 _NAME = "lowered selection"
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from converters.caffe.conversion import convert
-from converters.compare import compare
+from converters.data.generated import probe
 from converters.errors import EngineryError
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
-from converters.interface import Interface
+from converters.graph.interface import Interface
 from converters.precision.nvdla import nvdla_table, table_entry
 from converters.precision.record import Plan
 from converters.precision.structure import activations
-from converters.probes import probe
-from converters.runtime import Arrays, Session
 from converters.settings.source import ExportSettings
 from targets.nvdla.network import Layer, caffemodel, prototxt
 from targets.nvdla.translation import translate

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import constant_of, input_of, required, unique_name
 from converters.errors import EngineryError
+from converters.graph.editing import constant_of, input_of, required, unique_name
 from converters.precision.structure import name_of, op, sole_reader
 from targets.nvdla.network import Blob, Layer, Shape
 

@@ -1,7 +1,7 @@
 """Says why a builder ended without its result."""
 
 from converters.errors import EngineryError
-from converters.isolation import crash_fix
+from converters.isolation.call import crash_fix
 from targets.kit.script import files
 from targets.kit.script.failure import CRASHED, TIMED_OUT
 from targets.transports.job import Job, Outcome

@@ -4,10 +4,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from converters.evaluate.runtime import Session
 from converters.export import export_model
 from converters.findings import Findings
-from converters.interface import Interface
-from converters.runtime import Session
+from converters.graph.interface import Interface
 from converters.settings.source import ExportSettings
 
 

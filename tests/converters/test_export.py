@@ -7,7 +7,7 @@ import sys
 from tests.conftest import ROOT
 from tests.converters.caffe.cases import FORKS
 from tests.converters.caffe.networks import SOURCE, write_network
-from tests.converters.onnx_source.models import write_cnn
+from tests.converters.onnx.models import write_cnn
 
 EXPORT = """
 import hashlib, json, pathlib, sys

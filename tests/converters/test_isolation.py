@@ -1,7 +1,7 @@
 import pytest
 
 from converters.errors import EngineryError
-from converters.isolation import Crashed, call_isolated
+from converters.isolation.call import Crashed, call_isolated
 
 
 def test_a_result_comes_back_and_our_front_ends_hide_no_library():
@@ -11,7 +11,9 @@ def test_a_result_comes_back_and_our_front_ends_hide_no_library():
 
 def test_a_users_error_keeps_its_fix_and_any_other_its_type():
     with pytest.raises(EngineryError, match="Valid names"):
-        call_isolated("converters.intake.inputs:known_name", {"name": "a", "valid": ["b"], "key": "inputs"})
+        call_isolated(
+            "converters.frontends.inputs:known_name", {"name": "a", "valid": ["b"], "key": "inputs"}
+        )
     with pytest.raises(EngineryError, match="JSONDecodeError"):
         call_isolated("json:loads", {"s": "["})
 

@@ -3,7 +3,7 @@ import onnx
 from onnx import numpy_helper
 
 import pipelines
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
 from tests.pipelines.project import Project, ran, write_pictures
 
 BOARD = {"board": "jetson-orin-nano", "release": "jetpack-6.2"}

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipelines
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
 from pipelines.plan.planner import make_plan
 from pipelines.store.gc import collect
 from pipelines.store.store import Store
@@ -388,7 +388,7 @@ def test_where_the_system_hides_native_opens_a_file_that_the_code_names_counts(c
         "    return float(text.value)",
     )
     write(caffe.folder, {"helper.py": native})
-    monkeypatch.setattr("converters.isolation.opens", lambda channel, *_: channel.close() or ())
+    monkeypatch.setattr("converters.isolation.call.opens", lambda channel, *_: channel.close() or ())
     assert caffe.built(until="ExportOnnx") and factor(caffe) == 2
     write(caffe.folder, {"gain.txt": "3"})
     assert "file gain.txt" in why(caffe)

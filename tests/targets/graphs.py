@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.graphs import describe, save_graph
-from converters.interface import BATCH, Input, Interface
+from converters.graph.files import describe, save_graph
+from converters.graph.interface import BATCH, Input, Interface
 from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.prepare import prepare_target

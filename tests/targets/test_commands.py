@@ -4,7 +4,7 @@ import io
 import pytest
 
 from converters.errors import EngineryError
-from converters.graphs import save_graph
+from converters.graph.files import save_graph
 from pipelines.commands import check, explain, targets
 from tests.targets.check.cases import cases, one
 

@@ -9,11 +9,11 @@ import onnx_ir as ir
 import pytest
 
 from converters.cleanup.stage import clean_model
-from converters.detection.nms import append_nms
-from converters.detection.rules import Nms
 from converters.errors import EngineryError
-from converters.graphs import load_graph, save_graph
-from converters.interface import Interface
+from converters.graph.files import load_graph, save_graph
+from converters.graph.interface import Interface
+from converters.heads.nms.node import append_nms
+from converters.heads.nms.rules import Nms
 from converters.precision.calibrate import calibrate
 from converters.precision.plan import plan_precision
 from converters.settings.cleanup import CleanSettings
@@ -160,7 +160,7 @@ def test_a_declared_plugin_passes_through(has_twin, tmp_path):
 
 
 def test_external_weights_pass_through(tmp_path, monkeypatch):
-    monkeypatch.setattr("converters.graphs.EXTERNAL_DATA_FROM", 1)
+    monkeypatch.setattr("converters.graph.files.EXTERNAL_DATA_FROM", 1)
     for version in ("rtx", "8.5"):
         model = case("m = MatMul(x, w)  y = Gelu(m)", "float[batch,64]", w=(64, 64))
         clean, out, _ = prepared(tmp_path / version, model, version)

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from converters.editing import constant_of
 from converters.errors import EngineryError
-from converters.graphs import load_graph
+from converters.graph.editing import constant_of
+from converters.graph.files import load_graph
 from targets.check.report import check_graph
 from targets.kit.specs import build_spec
 from targets.kit.trtexec import trtexec_line

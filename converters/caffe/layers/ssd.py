@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from converters.caffe.layer import Blob, Layer, caffe_layer, onnx_shape, require, varies
 from converters.caffe.parameters import Floats
-from converters.detection.nms import append_nms
-from converters.detection.rules import TOPK_LIMIT, Nms
+from converters.heads.nms.node import append_nms
+from converters.heads.nms.rules import TOPK_LIMIT, Nms
 
 _Y_FIRST = [1, 0, 3, 2]
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from converters.cleanup.batch.layout_rules import along_one_axis
 from converters.cleanup.batch.lifter import STACKED, Lifter
-from converters.editing import constant_of, required
+from converters.graph.editing import constant_of, required
 
 
 def gather(lift: Lifter, node: ir.Node) -> int | None:

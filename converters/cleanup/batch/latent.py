@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batched_feeds
-from converters.cleanup.structure import downstream, infer_shapes, integers, stops_on
 from converters.cleanup.work import Work
-from converters.detection.suppression import is_nms_loop
-from converters.editing import Builder, required
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.graph.editing import Builder, required
+from converters.graph.structure import downstream, infer_shapes, integers, stops_on
+from converters.heads.nms.suppression import is_nms_loop
 
 DECIDES = "decides by the image's values, once for the whole batch"
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule, target_of
-from converters.cleanup.structure import integers
-from converters.editing import constant_of, input_of, replace_value, required, set_input
+from converters.graph.editing import constant_of, input_of, replace_value, required, set_input
+from converters.graph.structure import integers
 
 
 def reshape(lift: Lifter, node: ir.Node) -> int:

@@ -13,10 +13,10 @@ from converters.cleanup.batch import math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lift import RULES
 from converters.cleanup.batch.mixing import CannotBatch
-from converters.cleanup.structure import DATA_DEPENDENT, downstream, forget_shapes, is_standard
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, input_of, required
-from converters.interface import BATCH
+from converters.graph.editing import Builder, constant_of, input_of, required
+from converters.graph.interface import BATCH
+from converters.graph.structure import DATA_DEPENDENT, downstream, forget_shapes, is_standard
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _LAST = np.iinfo(np.int32).max

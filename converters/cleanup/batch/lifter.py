@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from converters.cleanup.structure import Dims
-from converters.editing import Builder, replace_value, required, set_input
+from converters.graph.editing import Builder, replace_value, required, set_input
+from converters.graph.structure import Dims
 
 STACKED = -1
 

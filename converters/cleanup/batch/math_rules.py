@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
-from converters.cleanup.structure import integers
-from converters.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, input_of, required
+from converters.graph.structure import integers
 
 _SOFTMAX_HAS_ONE_AXIS = 13
 _DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0}

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.structure import DATA_DEPENDENT, downstream
 from converters.cleanup.work import Work
-from converters.compare import relative_error
-from converters.editing import required
-from converters.runtime import Arrays, CannotRun
+from converters.evaluate.compare import relative_error
+from converters.evaluate.runtime import Arrays, CannotRun
+from converters.graph.editing import required
+from converters.graph.structure import DATA_DEPENDENT, downstream
 
 
 class CannotBatch(Exception):

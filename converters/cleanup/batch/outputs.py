@@ -4,10 +4,10 @@
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.structure import Dims, ragged
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, replace_output
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.graph.editing import Builder, replace_output
+from converters.graph.structure import Dims, ragged
 
 
 def batch_to_front(work: Work) -> Change | None:

@@ -2,9 +2,9 @@
 
 from converters.cleanup.runs import together
 from converters.cleanup.work import Work
-from converters.compare import compare, relative_error
+from converters.evaluate.compare import compare, relative_error
+from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
-from converters.runtime import CannotRun
 
 PROOF = "batch independence"
 

@@ -6,9 +6,9 @@ TensorRT reports the size behind a -1 as dynamic when the batch is, and DeepStre
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.structure import downstream, ragged
 from converters.cleanup.work import Change, Work
-from converters.editing import Builder, constant_of, required
+from converters.graph.editing import Builder, constant_of, required
+from converters.graph.structure import downstream, ragged
 
 
 def settle_reshapes(work: Work) -> Change | None:

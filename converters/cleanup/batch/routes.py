@@ -12,12 +12,12 @@ from converters.cleanup.batch.mixing import CannotBatch, failing_node, find_faul
 from converters.cleanup.batch.outputs import batch_to_front
 from converters.cleanup.batch.proof import prove_batch
 from converters.cleanup.own_nms import nms_advice
-from converters.cleanup.structure import forget_shapes, infer_shapes, ragged
 from converters.cleanup.work import Work
-from converters.detection.suppression import is_nms_loop
 from converters.errors import EngineryError
-from converters.interface import BATCH
-from converters.runtime import CannotRun
+from converters.evaluate.runtime import CannotRun
+from converters.graph.interface import BATCH
+from converters.graph.structure import forget_shapes, infer_shapes, ragged
+from converters.heads.nms.suppression import is_nms_loop
 from converters.settings.shapes import Span
 
 Repairs = Callable[[Work], Work]

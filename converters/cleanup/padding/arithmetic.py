@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import Size, Unrelated, combine, product
-from converters.editing import Operand, constant_of, replace_value, required, settings_of
+from converters.graph.editing import Operand, constant_of, replace_value, required, settings_of
 
 _MOST_NUMBERS = 64
 _EACH: dict[str, Callable[..., np.ndarray]] = {

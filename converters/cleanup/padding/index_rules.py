@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import CannotPad, Size, room
-from converters.editing import required, settings_of
+from converters.graph.editing import required, settings_of
 
 
 def gather(pad: Padder, node: ir.Node) -> Shape:

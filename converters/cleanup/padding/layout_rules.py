@@ -18,7 +18,7 @@ from converters.cleanup.padding.sizes import (
     product,
     room,
 )
-from converters.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, input_of, required
 
 _MIXES = "mixes real rows with the padding"
 

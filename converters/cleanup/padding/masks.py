@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import CannotPad, Size
-from converters.cleanup.structure import Dims
-from converters.editing import Builder, required
+from converters.graph.editing import Builder, required
+from converters.graph.structure import Dims
 
 INT32 = ir.DataType.INT32
 _MOST_BRANCHES = 16

@@ -6,9 +6,9 @@ import onnx_ir as ir
 from converters.cleanup.padding.layout_rules import least
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import CannotPad, Dim, Size, broadcast, room
-from converters.detection.crowds import sort_keys
-from converters.detection.rules import TOPK_LIMIT
-from converters.editing import required
+from converters.graph.editing import required
+from converters.heads.nms.crowds import sort_keys
+from converters.heads.nms.rules import TOPK_LIMIT
 
 _ACROSS = "works across the rows, so the padding would change its result"
 _SOFTMAX_HAS_ONE_AXIS = 13

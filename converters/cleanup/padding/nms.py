@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder
 from converters.cleanup.padding.sizes import CannotPad, Dim, Size, combine, room
-from converters.detection.selection import Limits, best_boxes
-from converters.editing import Builder, constant_of, input_of, required
+from converters.graph.editing import Builder, constant_of, input_of, required
+from converters.heads.nms.selection import Limits, best_boxes
 
 _LARGEST_TABLE = 1 << 26
 

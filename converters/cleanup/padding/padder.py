@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.sizes import CannotPad, Dim, Size, room
-from converters.cleanup.structure import integers, reads
-from converters.editing import Builder, constant_of, input_of, replace_value, required
-from converters.runtime import CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
+from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
+from converters.graph.structure import integers, reads
 
 INT64 = ir.DataType.INT64
 Shape = Sequence[Dim]

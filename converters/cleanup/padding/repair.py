@@ -12,19 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.lineage import Lineage
 from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.rows import counted_rows, self_padded_rows
 from converters.cleanup.padding.scenes import prove_padding, seam_of
 from converters.cleanup.padding.sizes import CannotPad, Size, room
 from converters.cleanup.padding.walk import Refused, walk
-from converters.cleanup.structure import downstream, forget_shapes, infer_shapes, prune, ragged, reads
 from converters.cleanup.work import Change, Work
-from converters.editing import constant_of, replace_output, unique_name
 from converters.errors import EngineryError
-from converters.interface import Padding
-from converters.runtime import Arrays
+from converters.evaluate.runtime import Arrays
+from converters.graph.editing import constant_of, replace_output, unique_name
+from converters.graph.interface import Padding
+from converters.graph.lineage import Lineage
+from converters.graph.structure import downstream, forget_shapes, infer_shapes, prune, ragged, reads
 
 
 @dataclass(frozen=True)

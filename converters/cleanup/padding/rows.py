@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.sizes import Dim, Size, room
-from converters.cleanup.structure import downstream, ragged
-from converters.editing import required
-from converters.interface import Rows
+from converters.graph.editing import required
+from converters.graph.interface import Rows
+from converters.graph.structure import downstream, ragged
 
 _FILLING = {"Pad", "Concat", "Slice", "TopK"}
 

@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.batch.latent import image_values
-from converters.cleanup.lineage import tensors_of
 from converters.cleanup.padding.seam import ENOUGH_SCENES, NOTHING_SELECTED, cut_at, noisy
 from converters.cleanup.runs import Run, batch_of, batched_feeds
-from converters.cleanup.structure import ragged, reads
 from converters.cleanup.work import Work
-from converters.compare import compare
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
-from converters.runtime import Arrays, CannotRun
+from converters.graph.lineage import tensors_of
+from converters.graph.structure import ragged, reads
 
 BATCH_PROOF = "padded batch"
 BODY_PROOF = "before the selection"

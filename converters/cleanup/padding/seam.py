@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.lineage import tensors_of
-from converters.cleanup.structure import prune
-from converters.retyping import to_float32
-from converters.runtime import Arrays, Session
+from converters.evaluate.runtime import Arrays, Session
+from converters.graph.lineage import tensors_of
+from converters.graph.retyping import to_float32
+from converters.graph.structure import prune
 
 Part = Callable[[Arrays], Arrays]
 

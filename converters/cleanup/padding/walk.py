@@ -10,8 +10,8 @@ from converters.cleanup.padding import index_rules, layout_rules, masks, math_ru
 from converters.cleanup.padding.arithmetic import fold, follow_count, follow_sizes, sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.sizes import CannotPad, Size, room
-from converters.cleanup.structure import reads, remove_node, sized_by
-from converters.editing import constant_of, required, splice
+from converters.graph.editing import constant_of, required, splice
+from converters.graph.structure import reads, remove_node, sized_by
 
 Rule = Callable[[Padder, ir.Node], Shape | None]
 

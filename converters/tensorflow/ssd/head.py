@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from converters.detection.nms import append_nms
-from converters.detection.rules import Nms
-from converters.editing import Builder
 from converters.findings import Repair
-from converters.interface import BATCH
+from converters.graph.editing import Builder
+from converters.graph.interface import BATCH
+from converters.heads.nms.node import append_nms
+from converters.heads.nms.rules import Nms
 from converters.records import Record
 from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.seam import BOXES

@@ -7,16 +7,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from converters.compare import compare
-from converters.detection.matching import detections_of
-from converters.detection.rules import TOPK_LIMIT
-from converters.editing import Builder
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check, Findings
-from converters.intake.inputs import InputPlan, plan_inputs
-from converters.intake.result import PARITY
-from converters.interface import BATCH, DETECTION_OUTPUTS, Tensor
+from converters.frontends.inputs import InputPlan, plan_inputs
+from converters.frontends.result import PARITY
+from converters.graph.editing import Builder
+from converters.graph.interface import BATCH, DETECTION_OUTPUTS, Tensor
+from converters.heads.matching import detections_of
+from converters.heads.nms.rules import TOPK_LIMIT
 from converters.progress import report
-from converters.runtime import Arrays, Session
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings

@@ -20,7 +20,7 @@ _INSIDE, _OVERHANGING, _OUTSIDE = np.array(
 @dataclass(frozen=True)
 class Rules:
     nms: dict[str, Any]
-    """The fields of `converters.detection.rules.Nms`."""
+    """The fields of `converters.heads.nms.rules.Nms`."""
     has_background: bool
     roles: dict[str, str]
     """Each of the four detection outputs → the source's name for it."""

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from converters.intake.extras import require_extra
+from converters.frontends.extras import require_extra
 
 _GRAPHS = ("saved_model", "frozen_graph", "checkpoint")
 _KERAS_HOOK = "keras.src.optimizers"

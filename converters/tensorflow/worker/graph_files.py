@@ -16,7 +16,7 @@ from google.protobuf import message, text_format
 from tensorflow.core.protobuf import saved_model_pb2
 
 from converters.errors import EngineryError, suggest
-from converters.intake.files import truncated
+from converters.frontends.files import truncated
 from converters.tensorflow.wiring import GraphDef, every_node, short_name
 from converters.tensorflow.worker.graph_index import pruned
 from converters.tensorflow.worker.network import Network, Runner, first_line, foreign_weights

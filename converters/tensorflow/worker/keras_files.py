@@ -17,7 +17,7 @@ import h5py
 import tensorflow as tf
 
 from converters.errors import EngineryError
-from converters.intake.files import truncated
+from converters.frontends.files import truncated
 from converters.tensorflow.worker.network import first_line, foreign_weights
 
 _UNKNOWN_OBJECT = re.compile(r"(?:Unknown [a-z ]+: '?|Could not locate (?:class|function) ')([\w.>]*\w)")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from converters.caffe.pycaffe import as_detections
-from converters.compare import compare
+from converters.data.generated import probe
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.probes import probe
+from converters.evaluate.compare import compare
+from converters.graph.files import load_graph
 from tests.converters.caffe import face_network
 from tests.converters.caffe.cases import BVLC, FLAT, FORKS, X, conv, pool, reshape
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network

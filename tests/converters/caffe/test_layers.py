@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from converters.caffe.pycaffe import as_detections
-from converters.compare import compare
+from converters.evaluate.compare import compare
 from tests.converters.caffe.cases import BVLC, FLAT, FORKS, X, conv, pool, ssd
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.record import TRUTHS

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from converters.compare import compare
 from converters.errors import EngineryError
-from converters.runtime import Session
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
 from tests.converters.caffe.cases import BVLC, FORKS, X, conv, pool, reshape
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.test_layers import truth

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
-from converters.graphs import save_graph
+from converters.graph.editing import Builder
+from converters.graph.files import save_graph
 
 OUTPUTS = ("face_scores", "face_boxes", "face_rows", "person_scores", "person_boxes", "person_rows")
 STRIDES = (8, 16, 32)

@@ -7,14 +7,14 @@ import numpy as np
 import onnx
 import pytest
 
-from converters.cleanup.lineage import tensors_of
 from converters.cleanup.stage import clean_model
+from converters.data.generated import probe
+from converters.evaluate.runtime import Session
 from converters.export import export_model
 from converters.findings import Findings
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.probes import probe
-from converters.runtime import Session
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
+from converters.graph.lineage import tensors_of
 from converters.settings.cleanup import CleanSettings
 from converters.settings.source import ExportSettings
 

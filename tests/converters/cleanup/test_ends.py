@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from converters.errors import EngineryError
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
 from tests.converters.cleanup.graphs import build_engine, clean, write_graph
 
 DEAD = """(float[1,4] x, float[1,2] unread) => (float[] y, float[] priors, float[] nothing) {

@@ -8,10 +8,10 @@ import pytest
 import yaml
 from PIL import Image
 
-from converters.detection.nms import find_nms, inline_nms
 from converters.errors import EngineryError
-from converters.graphs import save_graph
-from converters.interface import DETECTION_OUTPUTS
+from converters.graph.files import save_graph
+from converters.graph.interface import DETECTION_OUTPUTS
+from converters.heads.nms.node import find_nms, inline_nms
 from tests.converters.cleanup.graphs import build_engine, clean, write_graph
 
 HEIGHT, WIDTH, ANCHORS = 32, 64, 42

@@ -11,17 +11,17 @@ import pytest
 
 from converters.cleanup import preprocess
 from converters.cleanup.padding import nms
-from converters.detection import selection
-from converters.detection.suppression import is_nms_loop
-from converters.editing import Builder
+from converters.data.generated import probe
+from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.precision.accuracy import Judge
+from converters.evaluate.accuracy import Judge
+from converters.evaluate.runtime import Session
+from converters.graph.editing import Builder
+from converters.graph.files import load_graph
+from converters.heads.nms import selection
+from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.apply import Plan, apply_plan
 from converters.precision.overflow import unsafe_in_fp16
-from converters.probes import probe
-from converters.runtime import Session
-from converters.samples.recorded import generated_samples
 from targets.lowering.proof import prove_lowering
 from targets.prepare import prepare_target
 from targets.settings.graph import PrepareSettings

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 
 from converters.cleanup import simplify
-from converters.graphs import load_graph
-from converters.probes import probe
-from converters.runtime import Session
+from converters.data.generated import probe
+from converters.evaluate.runtime import Session
+from converters.graph.files import load_graph
 from tests.converters.cleanup.graphs import clean, write_graph
 
 BLOCK = """(float[n,3,8,8] x) => (float[] y) {
@@ -72,7 +72,7 @@ def test_a_fusion_that_changes_the_result_is_dropped(tmp_path, monkeypatch):
 
 
 def test_the_weights_of_a_large_model_never_go_through_onnxsim(tmp_path, monkeypatch):
-    monkeypatch.setattr("converters.graphs.EXTERNAL_DATA_FROM", 1000)
+    monkeypatch.setattr("converters.graph.files.EXTERNAL_DATA_FROM", 1000)
     monkeypatch.setattr(simplify, "EXTERNAL_DATA_FROM", 1000)
     text = "(float[1,300] x) => (float[] y) { i = Identity(x) t = Transpose(w) y = MatMul(i, t) }"
     cleaned = clean(write_graph(tmp_path / "m.onnx", text, w=(300, 300)))

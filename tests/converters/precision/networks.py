@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from converters.editing import Builder
-from converters.graphs import describe, load_graph, save_graph
-from converters.interface import BATCH, Input, Interface
+from converters.evaluate.runtime import Session
+from converters.graph.editing import Builder
+from converters.graph.files import describe, load_graph, save_graph
+from converters.graph.interface import BATCH, Input, Interface
 from converters.precision.apply import apply_plan, load_plan
 from converters.precision.calibrate import calibrate
 from converters.precision.plan import plan_precision
 from converters.precision.structure import infer_types
-from converters.runtime import Session
 from converters.settings.precision import CalibrateSettings, PlanSettings, Scheme
 from converters.settings.shapes import Span
 

@@ -3,10 +3,10 @@ import onnx_ir as ir
 import pytest
 
 from converters.cleanup.stage import clean_model
-from converters.detection.nms import Nms, append_nms
 from converters.errors import EngineryError
-from converters.precision.accuracy import Figures
-from converters.precision.budget import shortfalls
+from converters.evaluate.accuracy import Figures
+from converters.evaluate.budget import shortfalls
+from converters.heads.nms.node import Nms, append_nms
 from converters.precision.search import fewest_kept
 from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import Accuracy

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from converters.cleanup.stage import clean_model
+from converters.data.dataset import open_samples
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.interface import Interface
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.apply import cache_text, nvdla_table
 from converters.precision.cache import header, read_cache, write_cache
-from converters.samples.dataset import open_samples
 from converters.settings.cleanup import CleanSettings
 from tests.converters.caffe.face_network import INPUT, write_face_network
 from tests.converters.exports import export

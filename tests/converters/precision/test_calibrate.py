@@ -5,13 +5,13 @@ import onnxruntime
 import pytest
 from PIL import Image
 
+from converters.data import parallel
+from converters.data.dataset import open_samples
 from converters.errors import EngineryError
-from converters.interface import Interface
-from converters.precision import parallel
+from converters.graph.interface import Interface
 from converters.precision.calibrate import calibrate
 from converters.precision.histogram import TensorStatistics
 from converters.precision.statistics import PARTIAL, Statistics
-from converters.samples.dataset import open_samples
 from converters.settings.precision import CalibrateSettings
 from tests.converters.precision.networks import Net, Planned, calibrated, inputs, residual, run, saved
 

@@ -7,7 +7,7 @@ from PIL import Image
 import pipelines.example
 from converters.cleanup.stage import clean_model
 from converters.errors import EngineryError
-from converters.precision.chance import near_chance
+from converters.evaluate.chance import near_chance
 from converters.settings.cleanup import CleanSettings
 from tests.converters.exports import export
 from tests.converters.precision.networks import Net, Planned

@@ -4,16 +4,16 @@ import onnx_ir as ir
 import pytest
 
 from converters.cleanup.stage import clean_model
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.precision.accuracy import sqnr_db
+from converters.data.dataset import open_samples
+from converters.data.synthetic_pictures import photo_like_samples
+from converters.evaluate.accuracy import sqnr_db
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.gather import gather
 from converters.precision.overflow import GENERATED_HEADROOM
-from converters.precision.pictures import photo_like_samples
 from converters.precision.simulation import simulated
 from converters.precision.structure import key
-from converters.samples.dataset import open_samples
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.exports import export

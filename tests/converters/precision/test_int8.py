@@ -3,10 +3,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from converters.editing import constant_of
 from converters.errors import EngineryError
-from converters.graphs import load_graph, save_graph
-from converters.precision.accuracy import sqnr_db
+from converters.evaluate.accuracy import sqnr_db
+from converters.graph.editing import constant_of
+from converters.graph.files import load_graph, save_graph
 from converters.precision.apply import apply_plan, cache_text, check_applied, top_up
 from converters.precision.placement import place
 from converters.precision.qdq import insert_qdq, rounded_weights

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from converters.errors import EngineryError
-from converters.precision.accuracy import Judge, sqnr_db
+from converters.evaluate.accuracy import Judge, sqnr_db
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
 
 FORMS = ["fp32", "fp16", "qdq", "cache", "nvdla"]

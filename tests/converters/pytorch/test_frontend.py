@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from converters.errors import EngineryError
-from converters.starter import starter_config
+from converters.frontends.starter import starter_config
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.exports import export
 

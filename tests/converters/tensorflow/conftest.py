@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from converters.evaluate.runtime import Session
 from converters.export import export_model
 from converters.findings import Findings
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.runtime import Session
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.settings.source import ExportSettings
 from converters.tensorflow import frontend
 from tests.converters.tensorflow.worker import Worker

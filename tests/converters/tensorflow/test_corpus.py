@@ -3,10 +3,10 @@ import pytest
 from PIL import Image
 
 from converters.cleanup.stage import clean_model
-from converters.detection.matching import match_exactly
-from converters.detection.nms import inline_nms
-from converters.graphs import load_graph, save_graph
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
+from converters.graph.files import load_graph, save_graph
+from converters.heads.matching import match_exactly
+from converters.heads.nms.node import inline_nms
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import yaml
 
-from converters import graphs
 from converters.errors import EngineryError
+from converters.frontends.starter import starter_config
+from converters.graph import files as graphs
 from converters.settings.source import Source
-from converters.starter import starter_config
 from converters.tensorflow import finishing, frontend
 
 ONES = np.ones((1, 2), np.float32)

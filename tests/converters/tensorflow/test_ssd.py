@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from converters.compare import compare
+from converters.data.generated import probe
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.interface import DETECTION_OUTPUTS
-from converters.onnx_source import frontend as onnx_frontend
-from converters.probes import probe
+from converters.evaluate.compare import compare
+from converters.graph.files import load_graph
+from converters.graph.interface import DETECTION_OUTPUTS
+from converters.onnx import frontend as onnx_frontend
 from converters.settings.source import Source
 from converters.tensorflow import frontend
 from converters.tensorflow.ssd import repair

@@ -53,7 +53,7 @@ class Worker:
 
 
 def _serve():
-    from converters.isolated_entry import _answer
+    from converters.isolation.entry import _answer
 
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from converters.detection.rules import Nms
 from converters.errors import EngineryError
+from converters.heads.nms.rules import Nms
 from targets.catalogue.tables import load_catalogue
 from tests.targets.bundles.bundling import DETECTOR, bundle, picture
 from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads, read

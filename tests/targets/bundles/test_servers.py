@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from converters.graphs import save_graph
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
+from converters.graph.files import save_graph
 from tests.pipelines.project import Project
 from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads, class_map, read
 from tests.targets.graphs import graph

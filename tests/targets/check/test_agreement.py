@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.check_agreement import first_error
-from converters.graphs import save_graph
+from converters.graph.files import save_graph
 from targets.explain.diagnose import explain
 from tests.conftest import ROOT
 from tests.targets.check.cases import BATCH, cases

@@ -1,6 +1,6 @@
 import pytest
 
-from converters.graphs import save_graph
+from converters.graph.files import save_graph
 from targets.check.blocker import errors_among
 from targets.check.report import check_graph
 from targets.settings.graph import GraphOptions

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from converters.graphs import save_graph
+from converters.graph.files import save_graph
 from converters.settings.shapes import Span
 from targets.check.blocker import errors_among
 from targets.check.report import check_graph

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.graphs import describe
-from converters.interface import BATCH, Input, Interface
+from converters.graph.files import describe
+from converters.graph.interface import BATCH, Input, Interface
 from converters.settings.shapes import Span
 from targets.kit.write import write_kit
 from targets.platform import Platform

@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from converters.detection.nms import append_nms, inline_nms
-from converters.detection.rules import Nms
-from converters.graphs import load_graph, refreshed, save_graph
-from converters.interface import Interface
+from converters.graph.files import load_graph, refreshed, save_graph
+from converters.graph.interface import Interface
+from converters.heads.nms.node import append_nms, inline_nms
+from converters.heads.nms.rules import Nms
 from converters.settings.precision import Accuracy
 from targets.kit.identity import engine_identity
 from targets.kit.script import files

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from converters.interface import Interface
+from converters.graph.interface import Interface
 from converters.settings.precision import Accuracy
 from targets.kit.recording import limits_for, record_runs
 from targets.kit.script.agreement import judge

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from converters.detection.nms import append_nms
-from converters.detection.rules import Nms
+from converters.heads.nms.node import append_nms
+from converters.heads.nms.rules import Nms
 from tests.targets.graphs import graph
 
 IMAGE, TOKENS = "float[batch,4,7,8]", "float[batch,5,8]"

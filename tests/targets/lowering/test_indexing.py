@@ -7,10 +7,10 @@ import onnx_ir as ir
 import pytest
 
 from converters.errors import EngineryError
-from converters.graphs import load_graph
+from converters.evaluate.runtime import Session
+from converters.graph.files import load_graph
 from converters.precision.half import computing_nodes, simulate_fp16
 from converters.precision.structure import downstream, infer_types
-from converters.runtime import Session
 from converters.settings.shapes import Span
 from tests.converters.cleanup.graphs import build_engine
 from tests.targets.graphs import platform, prepared, saved

@@ -2,13 +2,13 @@ import numpy as np
 import onnx
 import pytest
 
-from converters.compare import compare
-from converters.detection.nms import find_nms
+from converters.data.generated import probe
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.interface import Interface
-from converters.probes import probe
-from converters.runtime import Session
+from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
+from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
 from targets.lowering import activations, lower, nms, nms_plugins
 from targets.lowering.proof import crowded_scene

@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from converters.editing import constant_of
 from converters.errors import EngineryError
-from converters.graphs import load_graph
-from converters.interface import Interface
+from converters.evaluate.runtime import Session
+from converters.graph.editing import constant_of
+from converters.graph.files import load_graph
+from converters.graph.interface import Interface
 from converters.precision.plan import plan_precision
-from converters.runtime import Session
 from converters.settings.precision import PlanSettings, Scheme
 from converters.settings.shapes import Span
 from targets.check.report import check_graph

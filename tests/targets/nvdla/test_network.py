@@ -11,10 +11,10 @@ from converters.caffe.conversion import convert
 from converters.caffe.definition import read_definition
 from converters.cleanup.stage import clean_model
 from converters.errors import EngineryError
-from converters.graphs import save_graph
+from converters.evaluate.runtime import Session
+from converters.graph.files import save_graph
 from converters.precision.apply import load_plan
 from converters.precision.nvdla import table_entry
-from converters.runtime import Session
 from converters.settings.cleanup import CleanSettings
 from converters.settings.source import ExportSettings
 from tests.converters.caffe.face_network import face_prototxt

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from converters.detection.nms import LOWEST_OPSET
-from converters.editing import Builder
-from converters.graphs import describe
-from converters.intake.inputs import infer_layout
-from converters.interface import BATCH
-from converters.runtime import CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
+from converters.frontends.inputs import infer_layout
+from converters.graph.editing import Builder
+from converters.graph.files import describe
+from converters.graph.interface import BATCH
+from converters.heads.nms.node import LOWEST_OPSET
 from converters.tensorflow.ssd.from_onnx.view import OnnxView
 from converters.tensorflow.ssd.reading import Ssd
 from converters.tensorflow.ssd.resizer import Resizer

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.findings import Findings
-from converters.intake.ends import adapt_inputs, refresh_shapes
-from converters.intake.inputs import known_name
-from converters.intake.result import write_export
-from converters.interface import BATCH, DETECTION_OUTPUTS, Input, Tensor
+from converters.frontends.ends import adapt_inputs, refresh_shapes
+from converters.frontends.inputs import known_name
+from converters.frontends.result import write_export
+from converters.graph.interface import BATCH, DETECTION_OUTPUTS, Input, Tensor
 from converters.progress import report
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from converters.editing import constant_of
+from converters.graph.editing import constant_of
 from converters.tensorflow.wiring import Wiring
 
 _TENSORFLOW_OPS = {

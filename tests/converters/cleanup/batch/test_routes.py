@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from converters.cleanup.batch import lift
+from converters.data.generated import probe
 from converters.errors import EngineryError
-from converters.probes import probe
-from converters.runtime import Session
+from converters.evaluate.runtime import Session
 from tests.converters.cleanup.case_c import OUTPUTS, write_case_c
 from tests.converters.cleanup.graphs import build_engine, clean, write_graph
 

@@ -1,0 +1,1 @@
+"""This package runs graphs, compares their outputs, and measures their accuracy."""

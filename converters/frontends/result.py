@@ -1,0 +1,65 @@
+"""Writes an export, and proves it against its source."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.findings import Check, Findings
+from converters.frontends.inputs import InputPlan
+from converters.graph.files import describe, save_graph
+from converters.graph.interface import Interface
+from converters.heads.nms.rules import Nms
+from converters.progress import report
+
+EXPORTED = "exported.onnx"
+PARITY = "source parity"
+
+Framework = Literal["caffe", "tensorflow", "pytorch", "onnx"]
+
+
+def write_export(
+    model: ir.Model, plan: InputPlan, framework: Framework, layers: Mapping[str, str], out: Path
+) -> Path:
+    """Writes exported.onnx and exported.json. The graph's inputs must be those of `plan.engine`."""
+    report("writing the graph")
+    graph = out / EXPORTED
+    save_graph(model, graph)
+    tensors = {value.name for node in model.graph for value in node.outputs}
+    tensors |= {value.name for value in model.graph.inputs}
+    Interface(
+        framework=framework,
+        inputs=plan.engine,
+        outputs=tuple(describe(value) for value in model.graph.outputs),
+        axes=plan.axes,
+        layers={layer: tensor for layer, tensor in layers.items() if tensor in tensors},
+    ).write_beside(graph)
+    return graph
+
+
+def check_parity(
+    graph: Path,
+    runs: Iterable[tuple[Arrays, Arrays]],
+    findings: Findings,
+    tolerance: float = TOLERANCE,
+    nms: Nms | None = None,
+) -> None:
+    """Compares the graph with the source, given pairs of the graph's feeds and the source's outputs."""
+    report("comparing with the source")
+    try:
+        session = Session(graph)
+    except CannotRun as error:
+        findings.checks.append(Check.not_run(PARITY, error.cause.replace(str(graph), graph.name)))
+        return
+    try:
+        check = compare(PARITY, ((expected, session.run(feeds)) for feeds, expected in runs), tolerance, nms)
+    except CannotRun as error:
+        check = Check(name=PARITY, status="failed", detail=f"the source runs, but {error.cause}")
+    findings.require(
+        check,
+        "The export does not compute what the source does. Name earlier tensors in `outputs` to find the "
+        "first layer that differs. Look for randomness, and for Python branches on sizes or values.",
+    )

@@ -1,0 +1,1 @@
+"""This package reads, saves, edits and cuts ONNX graphs, and infers their shapes."""

@@ -1,0 +1,1 @@
+"""This package holds non-maximum suppression: as one node, in plain operators, and in NumPy."""

@@ -1,0 +1,120 @@
+"""NMS as one node, so that cleanup keeps it whole and lowering can choose its form.
+
+The node calls a function of the model, made of plain operators, which is how ONNX Runtime runs it.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from converters.errors import EngineryError
+from converters.graph.editing import Builder, replace_value, unique_name
+from converters.graph.interface import BATCH, DETECTION_OUTPUTS
+from converters.heads.nms.crowds import MOST_RIVALS
+from converters.heads.nms.rules import TOPK_LIMIT, Nms
+from converters.heads.nms.suppression import suppress
+
+DOMAIN = "enginery"
+OP_TYPE = "Nms"
+LOWEST_OPSET = 11
+_FUNCTIONS_SINCE_IR = 8
+
+
+@dataclass(frozen=True)
+class NmsNode:
+    node: ir.Node
+    nms: Nms
+    boxes: ir.Value
+    scores: ir.Value
+
+
+def append_nms(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> tuple[ir.Value, ...]:
+    """Adds NMS, and returns the four detection tensors for the caller to make outputs of the graph.
+
+    `boxes` is [N,A,4], or [N,A,C,4] with a box for each class: decoded, normalised y1, x1, y2, x2.
+    `scores` is [N,A,C], final. Both are float32, with `shape` set and only N dynamic.
+    """
+    _check(model, boxes, scores, nms)
+    build = Builder(model.graph, "nms")
+    for name, value in ir.convenience.create_value_mapping(model.graph).items():
+        if name in DETECTION_OUTPUTS:
+            value.name = unique_name(f"{name}_raw", build.taken)
+    node = build.node(OP_TYPE, boxes, scores, outputs=4, domain=DOMAIN, rules=nms.model_dump_json())
+    assert scores.shape is not None
+    batch, kept = scores.shape[0] if isinstance(scores.shape[0], int) else BATCH, nms.max_detections
+    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1])
+    for value, name, shape in zip(node.outputs, DETECTION_OUTPUTS, shapes, strict=True):
+        value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
+    boxes.dtype = scores.dtype = ir.DataType.FLOAT
+    define_nms(model)
+    return tuple(node.outputs)
+
+
+def find_nms(model: ir.Model) -> NmsNode | None:
+    for node in reversed(model.graph):
+        if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
+            boxes, scores = node.inputs
+            assert boxes is not None and scores is not None
+            return NmsNode(node, Nms.model_validate_json(node.attributes["rules"].as_string()), boxes, scores)
+    return None
+
+
+def define_nms(model: ir.Model) -> None:
+    """Writes the NMS node's function in the model's present opset. Call it again after changing that."""
+    if not (found := find_nms(model)):
+        return
+    boxes, scores = ir.Value(name="boxes"), ir.Value(name="scores")
+    boxes.shape, scores.shape = found.boxes.shape, found.scores.shape
+    body = ir.Graph([boxes, scores], [], nodes=[], opset_imports={"": model.opset_imports[""]})
+    body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms))
+    for value in (boxes, scores, *(result for node in body for result in node.outputs)):
+        value.type = value.shape = None  # the batch is the caller's affair
+    rules = ir.Attr("rules", ir.AttributeType.STRING, None)
+    function = ir.Function(DOMAIN, OP_TYPE, graph=body, attributes=[rules])
+    model.functions[function.identifier()] = function
+    model.opset_imports[DOMAIN] = 1
+    model.ir_version = max(model.ir_version, _FUNCTIONS_SINCE_IR)
+
+
+def replace_nms(model: ir.Model, found: NmsNode, results: list[ir.Value]) -> None:
+    """Puts four fresh tensors in place of the NMS node's, and removes the node and its function."""
+    for old, new in zip(found.node.outputs, results, strict=True):
+        replace_value(old, new)
+    model.graph.remove(found.node, safe=True)
+    model.functions.pop((DOMAIN, OP_TYPE, ""), None)
+    model.opset_imports.pop(DOMAIN, None)
+
+
+def inline_nms(model: ir.Model) -> None:
+    """Spells the NMS node out as plain operators of the model's present opset, all named `nms/...`."""
+    if found := find_nms(model):
+        build = Builder(model.graph, "nms", before=found.node)
+        replace_nms(model, found, suppress(build, found.boxes, found.scores, found.nms))
+
+
+def _check(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> None:
+    if find_nms(model):
+        raise EngineryError("The model already ends in NMS.", "Remove `detection` from its config.")
+    if (opset := model.opset_imports[""]) < LOWEST_OPSET:
+        raise EngineryError(
+            f"NMS needs opset {LOWEST_OPSET}, but the model has {opset}.", "Export it at a later opset."
+        )
+    if nms.max_detections > TOPK_LIMIT:
+        raise EngineryError(
+            f"NMS is to keep {nms.max_detections} detections, but TensorRT's TopK stops at {TOPK_LIMIT}.",
+            "Keep fewer detections.",
+        )
+    box_dims, score_dims = (list(value.shape or ())[1:] for value in (boxes, scores))
+    static = len(score_dims) == 2 and all(isinstance(size, int) for size in score_dims)
+    if not static or box_dims not in ([score_dims[0], 4], [*score_dims, 4]):
+        raise EngineryError(
+            f"NMS needs boxes [N,A,4] and scores [N,A,C] with fixed A and C, but '{boxes.name}' is "
+            f"{boxes.shape} and '{scores.name}' is {scores.shape}.",
+            "Give the input a fixed height and width under `inputs`.",
+        )
+    assert isinstance(score_dims[0], int) and isinstance(score_dims[1], int)
+    if (rivals := score_dims[0] * (score_dims[1] if nms.class_agnostic else 1)) > MOST_RIVALS:
+        raise EngineryError(
+            f"NMS would choose among {rivals:,} boxes, and can count to {MOST_RIVALS:,}.",
+            "Give the input a smaller height and width under `inputs`.",
+        )

@@ -1,0 +1,233 @@
+"""Greedy NMS from plain operators, with static shapes but for the batch.
+
+    scores ─ TopK ─┬─ who would suppress whom, [N,M,M] ─ Loop until nothing changes ─ TopK ─ outputs
+    boxes ─ Gather ┘
+
+A box survives if no surviving, stronger box overlaps it. Each round of the Loop settles at least one more
+box in order of score, so its fixed point is exactly the greedy result; it takes a handful of rounds.
+An image whose M best scores all pass, and still leave room in the outputs, gets the result of `crowds`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.graph.editing import Builder
+from converters.heads.nms import crowds
+from converters.heads.nms.overlap import area_of, as_column, as_row, flags, overlapping
+from converters.heads.nms.rules import Nms
+
+FLOAT = ir.DataType.FLOAT
+_BODY = "settle_survivors"
+
+
+@dataclass(frozen=True)
+class _Head:
+    """A score's place is its class's position in `columns`, times `anchors`, plus its anchor."""
+
+    boxes: ir.Value
+    """[N,A,4], or with a box for each class [N,C×A,4]."""
+    scores: ir.Value
+    """[N,C,A]: class by class, so that equal scores fall in the order that TensorFlow and Caffe give them."""
+    columns: list[int]
+    anchors: int
+    shares_boxes: bool
+
+    def boxes_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        if self.shares_boxes:
+            places = build.op("Sub", places, build.op("Mul", self.slots_at(build, places), self.anchors))
+        index = build.op("Expand", as_column(build, places), [1, 1, 4])
+        return build.op("GatherElements", self.boxes, index, axis=1)
+
+    def scores_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        return build.op("GatherElements", _flat(build, self.scores), places, axis=1)
+
+    def slots_at(self, build: Builder, places: ir.Value) -> ir.Value:
+        return build.op("Div", places, self.anchors)
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.arange(len(self.columns))[None, :, None] * self.anchors
+
+
+def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
+    """The four detection outputs. Both inputs need their shapes."""
+    head = _by_class(build, boxes, scores, nms)
+    count = nms.candidate_count(head.anchors, len(head.columns))
+    possible = len(head.columns) * min(head.anchors, nms.candidates_per_class or head.anchors)
+    size = min(nms.max_detections, possible)
+    best, candidates = _best_candidates(build, head, count, nms)
+    passed = flags(build, "Greater", best, float(nms.score_threshold))
+    kept = _kept(build, head, candidates, passed, count, nms)
+
+    priority = build.op("Mul", kept, np.arange(count, 0, -1, dtype=np.float32)[None])
+    ranks, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
+    places, real = build.op("GatherElements", candidates, index, axis=1), flags(build, "Greater", ranks, 0.5)
+    if count < possible:
+        has_room = build.op("Sub", 1.0, build.slice(real, 1, size - 1, size))
+        crowded = build.op("Mul", build.slice(passed, 1, count - 1, count), has_room)
+        more_places, more_real = _in_a_crowd(build, head, crowded, size, nms)
+        is_crowded = build.op("Greater", crowded, 0.5)
+        places = build.op("Where", is_crowded, more_places, places)
+        real = build.op("Where", is_crowded, more_real, real)
+    return _outputs(build, head, places, real, nms.max_detections - size, nms)
+
+
+def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Head:
+    assert boxes.shape is not None and scores.shape is not None
+    anchors, width = (int(size) for size in scores.shape.dims[1:])  # type: ignore[arg-type]
+    columns = [column for column in range(width) if column != nms.background_class]
+
+    def turned(value: ir.Value, *order: int) -> ir.Value:
+        value = build.op("Transpose", value, perm=list(order))
+        return build.op("Gather", value, columns, axis=1) if len(columns) < width else value
+
+    if not (shares_boxes := len(boxes.shape) == 3):
+        boxes = build.op("Reshape", turned(boxes, 0, 2, 1, 3), [0, len(columns) * anchors, 4])
+    if nms.clip == "before":
+        boxes = _clipped(build, boxes)
+    return _Head(boxes, turned(scores, 0, 2, 1), columns, anchors, shares_boxes)
+
+
+def _best_candidates(build: Builder, head: _Head, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
+    """The scores and places of each image's M best, best first."""
+    scores, table = head.scores, None
+    if nms.candidates_per_class and nms.candidates_per_class < min(head.anchors, count):
+        scores, table = build.node("TopK", scores, [nms.candidates_per_class], axis=2, outputs=2).outputs
+    best, places = build.node("TopK", _flat(build, scores), [count], axis=1, outputs=2).outputs
+    if table is not None:
+        places = build.op("GatherElements", _flat(build, build.op("Add", table, head.starts)), places, axis=1)
+    return best, places
+
+
+def _kept(build: Builder, head: _Head, places: ir.Value, passed: ir.Value, count: int, nms: Nms) -> ir.Value:
+    """[N,M]: 1 for each candidate that is a detection."""
+    boxes = head.boxes_at(build, places)
+    filled = _filled(build, boxes, nms)
+    if filled is not None and nms.clip != "after":
+        passed = build.op("Mul", passed, filled)
+    ahead = stronger(build, count)
+    if not nms.class_agnostic:
+        ids = build.cast(head.slots_at(build, places), ir.DataType.INT32)
+        ahead = build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
+    rivals = build.op("Mul", ahead, each_with_each(build, _corners(build, boxes), nms.iou_threshold))
+    kept = survivors(build, as_row(build, passed), rivals, count)
+    if nms.max_per_class and nms.max_per_class < count:
+        rank = build.op("MatMul", kept, ahead)
+        kept = build.op("Mul", kept, flags(build, "Less", rank, nms.max_per_class - 0.5))
+    kept = build.along("Squeeze", kept, [1])
+    return kept if filled is None else build.op("Mul", kept, filled)
+
+
+def _in_a_crowd(
+    build: Builder, head: _Head, crowded: ir.Value, size: int, nms: Nms
+) -> tuple[ir.Value, ir.Value]:
+    """The places of the detections, and flags for the real ones, of the images that are flagged `crowded`."""
+    classes, anchors = len(head.columns), head.anchors
+
+    def by_class(value: ir.Value) -> ir.Value:
+        return build.op("Reshape", value, [0, 1 if head.shares_boxes else classes, anchors])
+
+    live = flags(build, "Greater", head.scores, float(nms.score_threshold))
+    live = build.op("Mul", live, as_column(build, crowded))
+    filled = _filled(build, head.boxes, nms)
+    listed = None if filled is None else by_class(filled)
+    if listed is not None and nms.clip != "after":
+        live, listed = build.op("Mul", live, listed), None
+    rivals = anchors * (classes if nms.class_agnostic else 1)
+    best = nms.candidates_per_class if (nms.candidates_per_class or rivals) < rivals else None
+    rounds = min(best or rivals, nms.max_per_class or rivals, size if listed is None else rivals)
+    room = max(
+        min(size, rounds), size if nms.class_agnostic else -(-size // classes)
+    )  # the TopK needs `size`
+    crowd = crowds.Crowd(classes, anchors, nms.iou_threshold, room, rounds, nms.class_agnostic, best)
+    corners = [by_class(corner) for corner in _corners(build, head.boxes)]
+    found = crowds.keep_the_best(build, corners, head.scores, live, crowd, listed)
+
+    places = build.cast(
+        build.op("Where", build.op("Less", found, np.int32(0)), np.int32(0), found), ir.DataType.INT64
+    )
+    places = _flat(build, build.op("Add", places, head.starts[:, : crowd.lists]))
+    real = build.op("Greater", _flat(build, found), np.int32(-1))
+    keys = crowds.sort_keys(build, head.scores_at(build, places), real)
+    keys, index = build.node("TopK", keys, [size], axis=1, outputs=2).outputs
+    return build.op("GatherElements", places, index, axis=1), flags(
+        build, "Greater", keys, 1.5 * crowds.LOWEST
+    )
+
+
+def each_with_each(build: Builder, corners: list[ir.Value], threshold: float) -> ir.Value:
+    """[N,M,M]: 1 where two of these boxes overlap by more than the threshold."""
+    columns, rows = ([turn(build, end) for end in corners] for turn in (as_column, as_row))
+    return overlapping(build, columns, rows, threshold)
+
+
+def stronger(build: Builder, count: int) -> ir.Value:
+    """[1,M,M]: 1 where the row's candidate comes before the column's."""
+    order = np.arange(count, dtype=np.float32)
+    return flags(build, "Less", order[None, :, None], order[None, None, :])
+
+
+def is_nms_loop(node: ir.Node) -> bool:
+    """A Loop of `survivors` or `crowds`. It runs until all images are done; more rounds change nothing."""
+    # The name of its body is the mark, since onnxsim drops a node's metadata.
+    name = (node.attributes["body"].as_graph().name or "") if node.op_type == "Loop" else ""
+    return _BODY in name or crowds.BODY in name
+
+
+def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
+    """Of `valid` [N,1,M], those that no survivor suppresses. In `rivals` [N,M,M] the row suppresses."""
+    state = ir.val(build.name("kept"), FLOAT, [None, 1, count])
+    turn = ir.val(build.name("round"), ir.DataType.INT64, [])
+    body = build.subgraph(_BODY, [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])
+    kept = body.op("Mul", valid, flags(body, "Less", body.op("MatMul", state, rivals), 0.5))
+    moved = body.along("ReduceMax", body.op("Abs", body.op("Sub", kept, state)), [0, 1, 2], keepdims=0)
+    again = body.op("Greater", moved, 0.5)
+    again.dtype, again.shape = ir.DataType.BOOL, ir.Shape([])
+    kept.dtype, kept.shape = FLOAT, ir.Shape([None, 1, count])
+    body.graph.outputs.extend([again, kept])
+    return build.op("Loop", count, True, valid, body=body.graph)
+
+
+def _outputs(
+    build: Builder, head: _Head, places: ir.Value, real: ir.Value, spare: int, nms: Nms
+) -> list[ir.Value]:
+    """What is at these places, and zeros where they are not `real` and in `spare` more rows."""
+    boxes = head.boxes_at(build, places)
+    ids = np.array(head.columns, np.float32) + nms.class_offset
+    shown = build.op("Greater", real, 0.5)
+    results = [
+        build.op(
+            "Where",
+            build.op("Greater", as_column(build, real), 0.5),
+            _clipped(build, boxes) if nms.clip == "after" else boxes,
+            0.0,
+        ),
+        build.op("Where", shown, head.scores_at(build, places), 0.0),
+        build.op("Where", shown, build.op("Gather", ids, head.slots_at(build, places)), 0.0),
+    ]
+    if spare:
+        pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])
+        results = [build.op("Pad", result, pad) for result, pad in zip(results, pads, strict=True)]
+    return [*results, build.along("ReduceSum", real, [1], keepdims=1)]
+
+
+def _filled(build: Builder, boxes: ir.Value, nms: Nms) -> ir.Value | None:
+    """Flags for the boxes that have an area once clipped, if the others are to be dropped."""
+    if not nms.drop_empty:
+        return None
+    shown = _clipped(build, boxes) if nms.clip == "after" else boxes
+    return flags(build, "Greater", area_of(build, _corners(build, shown)), 0.0)
+
+
+def _clipped(build: Builder, boxes: ir.Value) -> ir.Value:
+    return build.op("Min", build.op("Max", boxes, 0.0), 1.0)
+
+
+def _flat(build: Builder, value: ir.Value) -> ir.Value:
+    return build.op("Flatten", value, axis=1)
+
+
+def _corners(build: Builder, boxes: ir.Value) -> list[ir.Value]:
+    return [build.op("Gather", boxes, corner, axis=2) for corner in range(4)]

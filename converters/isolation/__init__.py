@@ -1,0 +1,1 @@
+"""This package runs a function in another interpreter."""
