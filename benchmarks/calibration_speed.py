@@ -26,7 +26,7 @@ import time
 from pathlib import Path
 
 from benchmarks.imagenet import NETWORKS, PREPROCESS, clean_graph
-from converters.precision.statistics import Statistics
+from converters.precision.statistics.tables import Statistics
 
 PEERS = Path(__file__).with_name("calibration_peers.py")
 ROUNDS = 5

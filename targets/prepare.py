@@ -134,7 +134,7 @@ class _Stage:
     def check(self) -> None:
         options, declared = self.settings.options, self.settings.plugin_ops
         if self.model.functions:
-            from converters.cleanup.plugins import drop_twins
+            from converters.cleanup.passes.plugins import drop_twins
 
             self._part_ways()
             drop_twins(self.model, declared)
@@ -183,7 +183,7 @@ class _Stage:
 
     def write_nvdla_tables(self, exported: Path | None) -> None:
         from converters.precision.apply import cache_text
-        from converters.precision.nvdla import tied_ranges
+        from converters.precision.formats.nvdla import tied_ranges
         from targets.nvdla.folder import write_nvdla
 
         assert self.plan is not None, "NVDLA takes only INT8, which has a plan"

@@ -4,27 +4,27 @@ from pathlib import Path
 
 from converters.cleanup.batch.proof import PROOF, prove_batch
 from converters.cleanup.batch.reshapes import settle_reshapes
-from converters.cleanup.batch.routes import make_batchable
-from converters.cleanup.branches import resolve_branches
-from converters.cleanup.dead_ends import drop_dead_outputs, drop_unread_inputs
-from converters.cleanup.finite import refuse_broken_results, refuse_broken_weights
-from converters.cleanup.float64 import narrow_float64
-from converters.cleanup.functions import inline_functions
-from converters.cleanup.head import append_head
-from converters.cleanup.loops import unroll_loops
-from converters.cleanup.old_opset import raise_opset
-from converters.cleanup.output_shapes import count_as_column, declare_shapes
+from converters.cleanup.batch.strategies import make_batchable
+from converters.cleanup.padding.proof import prove_body, prove_padded_batch
 from converters.cleanup.padding.repair import padded
-from converters.cleanup.padding.scenes import prove_body, prove_padded_batch
-from converters.cleanup.pending_nms import PendingNms, attach_nms, detach_nms
-from converters.cleanup.plugins import declare_plugins
-from converters.cleanup.preprocess import defer_uint8, fold_preprocess, settle_preprocess
+from converters.cleanup.passes.branches import resolve_branches
+from converters.cleanup.passes.dead_ends import drop_dead_outputs, drop_unread_inputs
+from converters.cleanup.passes.finite import refuse_broken_results, refuse_broken_weights
+from converters.cleanup.passes.float64 import narrow_float64
+from converters.cleanup.passes.functions import inline_functions
+from converters.cleanup.passes.head import append_head
+from converters.cleanup.passes.loops import unroll_loops
+from converters.cleanup.passes.old_opset import raise_opset
+from converters.cleanup.passes.output_shapes import count_as_column, declare_shapes
+from converters.cleanup.passes.pending_nms import PendingNms, attach_nms, detach_nms
+from converters.cleanup.passes.plugins import declare_plugins
+from converters.cleanup.passes.preprocess import defer_uint8, fold_preprocess, settle_preprocess
+from converters.cleanup.passes.sequences import dissolve_sequences
+from converters.cleanup.passes.simplify import simplified
+from converters.cleanup.passes.tidy import tidy
+from converters.cleanup.passes.uint8 import widen_uint8
 from converters.cleanup.runs import batch_axes
-from converters.cleanup.sequences import dissolve_sequences
-from converters.cleanup.simplify import simplified
-from converters.cleanup.tidy import tidy
-from converters.cleanup.uint8 import widen_uint8
-from converters.cleanup.work import Pass, Work
+from converters.cleanup.state import Pass, Work
 from converters.errors import EngineryError
 from converters.findings import Check, Findings
 from converters.graph.files import describe, load_graph, save_graph

@@ -20,8 +20,8 @@ from converters.graph.interface import Input, Tensor
 from converters.onnx.external import is_linked
 from converters.onnx.reading import read_model
 from converters.settings.source import ExportSettings, Source
+from converters.tensorflow.ssd.cut_points import Mismatch
 from converters.tensorflow.ssd.from_onnx.export import export_ssd, may_be_ssd, repaired_ends
-from converters.tensorflow.ssd.seam import Mismatch
 
 _FOLDERS = re.compile(r"""(?<![^\s'"=])(?:[A-Za-z]:)?[/\\][^\s'"]+[/\\]""")
 _RANDOM = {

@@ -14,17 +14,17 @@ from converters.findings import Check
 from converters.graph.editing import names_in, unique_name
 from converters.graph.interface import Interface
 from converters.heads.nms.suppression import is_nms_loop
-from converters.precision.cache import write_cache
-from converters.precision.centring import drop_clips
-from converters.precision.half import computing_nodes, fp32_nodes, to_half
-from converters.precision.nvdla import nvdla_table
-from converters.precision.placement import Placement, place_plan
-from converters.precision.qdq import fused_with_qdq, insert_qdq
+from converters.precision.formats.cache import write_cache
+from converters.precision.formats.half import computing_nodes, fp32_nodes, to_half
+from converters.precision.formats.nvdla import nvdla_table
+from converters.precision.formats.placement import Placement, place_plan
+from converters.precision.formats.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import PLAN_FILE, Plan
 from converters.precision.simulation import simulated
+from converters.precision.statistics.missing_ranges import top_up, weighted_nodes, without_new_layers
 from converters.precision.structure import FLOAT, activations, infer_types, key, layers, name_of
-from converters.precision.topping import top_up, weighted_nodes, without_new_layers
-from converters.precision.tuning import apply_tuning
+from converters.precision.tuning.adjustments import apply_tuning
+from converters.precision.tuning.centring import drop_clips
 
 __all__ = [
     "Plan",

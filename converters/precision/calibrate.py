@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from converters.cleanup.finite import refuse_broken_weights
+from converters.cleanup.passes.finite import refuse_broken_weights
 from converters.data.dataset import open_samples, split
 from converters.data.parallel import over_batches
 from converters.errors import EngineryError
@@ -11,9 +11,9 @@ from converters.evaluate.splits import TUNING_SAMPLES
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.gather import gather_in_parts
-from converters.precision.plausibility import data_warnings, refuse_wrong_scale
-from converters.precision.statistics import PARTIAL
+from converters.precision.statistics.gather import gather_in_parts
+from converters.precision.statistics.plausibility import data_warnings, refuse_wrong_scale
+from converters.precision.statistics.tables import PARTIAL
 from converters.settings.precision import CalibrateSettings
 
 

@@ -13,13 +13,14 @@ from converters.evaluate.splits import Evidence, open_evidence
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.gather import gather
-from converters.precision.int8_plan import plan_int8
-from converters.precision.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
-from converters.precision.plausibility import holds_raw_pixels, refuse_wrong_scale
-from converters.precision.qdq import has_qdq
+from converters.precision.formats.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
+from converters.precision.formats.qdq import has_qdq
 from converters.precision.record import Plan
-from converters.precision.statistics import Statistics
+from converters.precision.search.int8_plan import plan_int8
+from converters.precision.search.trial import Trial
+from converters.precision.statistics.gather import gather
+from converters.precision.statistics.plausibility import holds_raw_pixels, refuse_wrong_scale
+from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import (
     activations,
     infer_types,
@@ -30,7 +31,6 @@ from converters.precision.structure import (
     op,
     source_names,
 )
-from converters.precision.trial import Trial
 from converters.settings.precision import PlanSettings, Scheme
 
 _MOST_SEEN_SAMPLES = 32

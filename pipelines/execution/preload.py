@@ -21,6 +21,6 @@ def preload(kinds: set[str]) -> None:
         if not kinds.isdisjoint(("calibrate", "plan", "kit")):
             importlib.import_module("PIL.Image").init()  # its readers for each format
         if "clean" in kinds:
-            from converters.cleanup.simplify import load_onnxsim
+            from converters.cleanup.passes.simplify import load_onnxsim
 
             load_onnxsim()

@@ -92,7 +92,7 @@ def _inline_functions(model: ir.Model, plugin_ops: Collection[str]) -> list[Repa
 
 def _convert(model: ir.Model, goal: Goal) -> list[Repair]:
     if model.opset_imports[""] < goal.opset:
-        from converters.cleanup.old_opset import convert_opset
+        from converters.cleanup.passes.old_opset import convert_opset
 
         convert_opset(model, goal.opset)
     repairs = apply_rewrites(model, goal, _REWRITES)

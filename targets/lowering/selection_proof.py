@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.seam import ENOUGH_SCENES, NOTHING_SELECTED, Part, cut_at, noisy
+from converters.cleanup.padding.tail import ENOUGH_SCENES, NOTHING_SELECTED, Part, cut_at, noisy
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check

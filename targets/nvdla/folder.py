@@ -13,7 +13,7 @@ from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
 from converters.graph.interface import Interface
-from converters.precision.nvdla import nvdla_table, table_entry
+from converters.precision.formats.nvdla import nvdla_table, table_entry
 from converters.precision.record import Plan
 from converters.precision.structure import activations
 from converters.settings.source import ExportSettings

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batched_feeds
-from converters.cleanup.work import Work
+from converters.cleanup.state import Work
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, required
 from converters.graph.structure import downstream, infer_shapes, integers, stops_on

@@ -13,7 +13,7 @@ from converters.cleanup.batch import math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lift import RULES
 from converters.cleanup.batch.mixing import CannotBatch
-from converters.cleanup.work import Change, Work
+from converters.cleanup.state import Change, Work
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
 from converters.graph.structure import DATA_DEPENDENT, downstream, forget_shapes, is_standard

@@ -14,7 +14,7 @@ from converters.cleanup.batch import index_rules, layout_rules, math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
 from converters.cleanup.batch.mixing import CannotBatch
-from converters.cleanup.work import Change, Work
+from converters.cleanup.state import Change, Work
 from converters.graph.editing import replace_output
 from converters.graph.interface import BATCH
 from converters.graph.structure import DATA_DEPENDENT, Dims, forget_shapes, is_standard, reads, subgraphs_of

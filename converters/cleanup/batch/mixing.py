@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.work import Work
+from converters.cleanup.state import Work
 from converters.evaluate.compare import relative_error
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import required

@@ -4,7 +4,7 @@
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.work import Change, Work
+from converters.cleanup.state import Change, Work
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, replace_output
 from converters.graph.structure import Dims, ragged

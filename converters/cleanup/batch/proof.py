@@ -1,7 +1,7 @@
 """Proves that different images in one batch each give their own batch-1 result."""
 
 from converters.cleanup.runs import together
-from converters.cleanup.work import Work
+from converters.cleanup.state import Work
 from converters.evaluate.compare import compare, relative_error
 from converters.evaluate.runtime import CannotRun
 from converters.findings import Check

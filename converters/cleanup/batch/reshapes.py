@@ -6,7 +6,7 @@ TensorRT reports the size behind a -1 as dynamic when the batch is, and DeepStre
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.work import Change, Work
+from converters.cleanup.state import Change, Work
 from converters.graph.editing import Builder, constant_of, required
 from converters.graph.structure import downstream, ragged
 

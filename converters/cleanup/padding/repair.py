@@ -14,11 +14,11 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
+from converters.cleanup.padding.proof import prove_padding, seam_of
 from converters.cleanup.padding.rows import counted_rows, self_padded_rows
-from converters.cleanup.padding.scenes import prove_padding, seam_of
 from converters.cleanup.padding.sizes import CannotPad, Size, room
 from converters.cleanup.padding.walk import Refused, walk
-from converters.cleanup.work import Change, Work
+from converters.cleanup.state import Change, Work
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import constant_of, replace_output, unique_name

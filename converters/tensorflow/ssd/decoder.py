@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.tensorflow.ssd.seam import Mismatch
+from converters.tensorflow.ssd.cut_points import Mismatch
 
 
 @dataclass(frozen=True)

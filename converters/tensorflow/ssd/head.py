@@ -12,7 +12,7 @@ from converters.heads.nms.node import append_nms
 from converters.heads.nms.rules import Nms
 from converters.records import Record
 from converters.tensorflow.canonical import tidy_name
-from converters.tensorflow.ssd.seam import BOXES
+from converters.tensorflow.ssd.cut_points import BOXES
 
 
 class SsdFacts(Record):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, Mismatch, Specimen
 from converters.tensorflow.ssd.decoder import Coder, measure_coder
 from converters.tensorflow.ssd.resizer import check_size, measure_resizer
 from converters.tensorflow.ssd.rules import measure_rules
-from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, LOGITS, SCORES, Mismatch, Specimen
 
 _MOST_CHANNELS = 4
 

@@ -20,8 +20,8 @@ from converters.progress import report
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES
 from converters.tensorflow.ssd.head import SsdFacts, decode, detect
-from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, LOGITS, SCORES
 
 HEAD_CHECK = "SSD head"
 BACKBONE_CHECK = "SSD backbone"

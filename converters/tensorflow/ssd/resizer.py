@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.errors import EngineryError
-from converters.tensorflow.ssd.seam import Mismatch
+from converters.tensorflow.ssd.cut_points import Mismatch
 
 _WIDE, _TALL, _USUAL = (96, 128), (192, 96), (480, 640)
 _WHITE = 255

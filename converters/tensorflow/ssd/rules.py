@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
-from converters.tensorflow.ssd.seam import Mismatch, Suppression
+from converters.tensorflow.ssd.cut_points import Mismatch, Suppression
 
 Detect = Callable[[np.ndarray, int, int, float], Mapping[str, np.ndarray]]
 """Gives the outputs, by name, where all scores are too low but one: (box, anchor, column, score)."""

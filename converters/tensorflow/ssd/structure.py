@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from converters.tensorflow.ssd.seam import (
+from converters.tensorflow.ssd.cut_points import (
     Landmarks,
     Mismatch,
     Suppression,

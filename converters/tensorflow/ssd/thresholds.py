@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.tensorflow.ssd.seam import Mismatch, the_one
+from converters.tensorflow.ssd.cut_points import Mismatch, the_one
 from converters.tensorflow.wiring import NodeDef, Wiring, node_name, operands, short_name
 
 COMBINED = "CombinedNonMaxSuppression"

@@ -13,11 +13,11 @@ import tensorflow as tf
 from converters.errors import EngineryError
 from converters.tensorflow.arrays import load_arrays, save_arrays
 from converters.tensorflow.dialogue import ask
-from converters.tensorflow.ssd.evidence import on_crowds, on_pictures
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Mismatch
 from converters.tensorflow.ssd.from_graph_def.backbone import PIXELS
 from converters.tensorflow.ssd.from_graph_def.cutting import SsdGraph
 from converters.tensorflow.ssd.from_graph_def.translation import translate_plain
-from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, Mismatch
+from converters.tensorflow.ssd.reference import on_crowds, on_pictures
 from converters.tensorflow.ssd.structure import has_nms
 from converters.tensorflow.wiring import GraphDef, short_name
 from converters.tensorflow.worker.conversion import convert, layer_tensors

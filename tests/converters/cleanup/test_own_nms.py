@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from converters.cleanup import preprocess
 from converters.cleanup.padding import nms
+from converters.cleanup.passes import preprocess
 from converters.data.generated import probe
 from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
@@ -21,7 +21,7 @@ from converters.graph.files import load_graph
 from converters.heads.nms import selection
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.apply import Plan, apply_plan
-from converters.precision.overflow import unsafe_in_fp16
+from converters.precision.formats.overflow import unsafe_in_fp16
 from targets.lowering.proof import prove_lowering
 from targets.prepare import prepare_target
 from targets.settings.graph import PrepareSettings

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from converters.cleanup.plugins import drop_twins
+from converters.cleanup.passes.plugins import drop_twins
 from converters.errors import EngineryError
 from tests.converters.cleanup.graphs import clean, write_graph
 

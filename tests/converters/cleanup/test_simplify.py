@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 
-from converters.cleanup import simplify
+from converters.cleanup.passes import simplify
 from converters.data.generated import probe
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph

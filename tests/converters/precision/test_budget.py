@@ -7,7 +7,7 @@ from converters.errors import EngineryError
 from converters.evaluate.accuracy import Figures
 from converters.evaluate.budget import shortfalls
 from converters.heads.nms.node import Nms, append_nms
-from converters.precision.search import fewest_kept
+from converters.precision.search.sensitivity import fewest_kept
 from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import Accuracy
 from tests.converters.exports import export

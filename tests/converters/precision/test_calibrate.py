@@ -10,8 +10,8 @@ from converters.data.dataset import open_samples
 from converters.errors import EngineryError
 from converters.graph.interface import Interface
 from converters.precision.calibrate import calibrate
-from converters.precision.histogram import TensorStatistics
-from converters.precision.statistics import PARTIAL, Statistics
+from converters.precision.statistics.histogram import TensorStatistics
+from converters.precision.statistics.tables import PARTIAL, Statistics
 from converters.settings.precision import CalibrateSettings
 from tests.converters.precision.networks import Net, Planned, calibrated, inputs, residual, run, saved
 

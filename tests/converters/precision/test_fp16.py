@@ -10,9 +10,9 @@ from converters.evaluate.accuracy import sqnr_db
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.precision.apply import apply_plan, check_applied
-from converters.precision.gather import gather
-from converters.precision.overflow import GENERATED_HEADROOM
+from converters.precision.formats.overflow import GENERATED_HEADROOM
 from converters.precision.simulation import simulated
+from converters.precision.statistics.gather import gather
 from converters.precision.structure import key
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine

@@ -8,12 +8,12 @@ from converters.evaluate.accuracy import sqnr_db
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph, save_graph
 from converters.precision.apply import apply_plan, cache_text, check_applied, top_up
-from converters.precision.placement import place
-from converters.precision.qdq import insert_qdq, rounded_weights
-from converters.precision.rounding import round_with_care
+from converters.precision.formats.placement import place
+from converters.precision.formats.qdq import insert_qdq, rounded_weights
 from converters.precision.simulation import simulated
 from converters.precision.structure import activations, key, op
-from converters.precision.tuning import apply_tuning
+from converters.precision.tuning.adjustments import apply_tuning
+from converters.precision.tuning.rounding import round_with_care
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
 

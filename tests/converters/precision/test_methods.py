@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from converters.precision.histogram import TensorStatistics
-from converters.precision.methods import METHODS, Distribution, choose_range
+from converters.precision.statistics.histogram import TensorStatistics
+from converters.precision.statistics.methods import METHODS, Distribution, choose_range
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=400_000)

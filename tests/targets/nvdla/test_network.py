@@ -14,7 +14,7 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import save_graph
 from converters.precision.apply import load_plan
-from converters.precision.nvdla import table_entry
+from converters.precision.formats.nvdla import table_entry
 from converters.settings.cleanup import CleanSettings
 from converters.settings.source import ExportSettings
 from tests.converters.caffe.face_network import face_prototxt

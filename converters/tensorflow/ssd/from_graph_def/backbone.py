@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from converters.tensorflow.ssd.cut_points import Mismatch
 from converters.tensorflow.ssd.from_graph_def.batch_norm import fold_batch_norms
 from converters.tensorflow.ssd.resizer import Resizer
-from converters.tensorflow.ssd.seam import Mismatch
 from converters.tensorflow.wiring import GraphDef, NodeDef, node_name, operands, short_name
 from converters.tensorflow.worker.graph_index import GraphIndex, make_constant, pruned, rewrite
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Mismatch, Specimen
 from converters.tensorflow.ssd.from_graph_def.backbone import cut_backbone
 from converters.tensorflow.ssd.reading import Ssd
-from converters.tensorflow.ssd.seam import BOXES, ENCODINGS, Mismatch, Specimen
 from converters.tensorflow.ssd.structure import find_landmarks, origin, suppressors_in
 from converters.tensorflow.wiring import GraphDef, node_name
 from converters.tensorflow.worker.graph_index import GraphIndex, make_placeholder

@@ -12,10 +12,10 @@ from converters.graph.editing import Builder
 from converters.graph.files import describe
 from converters.graph.interface import BATCH
 from converters.heads.nms.node import LOWEST_OPSET
+from converters.tensorflow.ssd.cut_points import Mismatch, Specimen
 from converters.tensorflow.ssd.from_onnx.view import OnnxView
 from converters.tensorflow.ssd.reading import Ssd
 from converters.tensorflow.ssd.resizer import Resizer
-from converters.tensorflow.ssd.seam import Mismatch, Specimen
 from converters.tensorflow.ssd.structure import find_landmarks, suppressors_in
 from converters.tensorflow.wiring import node_name, short_name
 

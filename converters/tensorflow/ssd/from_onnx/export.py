@@ -15,11 +15,11 @@ from converters.progress import report
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
 from converters.tensorflow.canonical import make_canonical
-from converters.tensorflow.ssd.evidence import on_crowds, on_pictures
+from converters.tensorflow.ssd.cut_points import Mismatch
 from converters.tensorflow.ssd.from_onnx.cutting import OnnxSsd
 from converters.tensorflow.ssd.head import SsdFacts
+from converters.tensorflow.ssd.reference import on_crowds, on_pictures
 from converters.tensorflow.ssd.repair import finish_ssd, plan_pixels
-from converters.tensorflow.ssd.seam import Mismatch
 from converters.tensorflow.wiring import short_name
 
 

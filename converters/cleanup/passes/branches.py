@@ -1,0 +1,71 @@
+"""Removes the If that PyTorch writes for `squeeze(dim)` when it cannot tell the axis's size.
+
+    x ─ Shape ─ Gather ─ Equal(1) ─ If { Squeeze(x) | x }     →     x ─ Squeeze
+
+The branches differ in rank, which TensorRT refuses. Any If that sizes alone decide goes the same way.
+"""
+
+import onnx_ir as ir
+
+from converters.cleanup.state import Change, Work
+from converters.graph.editing import Builder, constant_of, replace_value, required, splice
+from converters.graph.structure import downstream, remove_node, subgraphs_of
+
+
+def resolve_branches(work: Work) -> Change | None:
+    resolved: list[ir.Node] = []
+    while decided := _decided(work):  # a branch may hold the next If
+        build = Builder(work.model.graph, "if")
+        for node, taken in decided.items():
+            here = build.at(node)
+            results = splice(here, node.attributes["then_branch" if taken else "else_branch"].as_graph(), [])
+            for old, new in zip(node.outputs, results, strict=True):
+                old.shape = new.shape = None
+                replace_value(old, here.op("Identity", new))
+            remove_node(node)
+        resolved += decided
+    return (
+        Change(f"replaced {len(resolved)} If nodes by the branch they always take", resolved)
+        if resolved
+        else None
+    )
+
+
+def _decided(work: Work) -> dict[ir.Node, bool]:
+    graph = work.model.graph
+    branches = [node for node in graph if node.op_type == "If"]
+    if not branches:
+        return {}
+    from_values = downstream(graph, graph.inputs, values_only=True)
+    by_size = [node for node in branches if required(node) not in from_values or _only_squeezes(node)]
+    known = {
+        node: bool(fixed.item()) for node in by_size if (fixed := constant_of(required(node))) is not None
+    }
+    # Sizes grow with the inputs', so a comparison that holds at both ends of their range holds between them.
+    # A test for equality with any size but 1 could hold in the middle only.
+    varies = work.batchable or work.has_other_axes
+    open_ones = [node for node in by_size if node not in known and (not varies or _is_squeeze(node))]
+    if open_ones and work.runs:
+        seen = work.observe([required(node) for node in open_ones], (run.feeds for run in work.trials()))
+        for node in open_ones:
+            if len(answers := {bool(arrays[required(node).name or ""].item()) for arrays in seen}) == 1:
+                known[node] = answers.pop()
+    return known
+
+
+def _only_squeezes(node: ir.Node) -> bool:
+    """So that the If of a `squeeze` goes even where another axis has a size that depends on the image."""
+    steps = {inner.op_type for body in subgraphs_of(node) for inner in body} - {"Constant"}
+    return steps == {"Squeeze", "Identity"} and _is_squeeze(node)
+
+
+def _is_squeeze(node: ir.Node) -> bool:
+    test = required(node).producer()
+    while test is not None and test.op_type in ("Cast", "Not", "Identity", "Squeeze"):
+        test = required(test).producer()
+    if test is None or test.op_type != "Equal":
+        return False
+    return any(
+        (size := constant_of(side)) is not None and size.size == 1 and size.item() == 1
+        for side in test.inputs
+    )

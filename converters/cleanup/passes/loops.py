@@ -1,0 +1,108 @@
+"""Unrolls loops whose count is known, or at least states it.
+
+TensorRT gives the scan output of a loop with no trip count a length of 1024, whatever the loop does, and
+calibration sees no tensor inside a loop.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.state import Change, Work
+from converters.graph.editing import (
+    Builder,
+    constant_of,
+    input_of,
+    replace_value,
+    required,
+    set_input,
+    splice,
+)
+from converters.graph.structure import downstream, forget_shapes, remove_node, stops_on
+
+_MOST_UNROLLED_NODES = 4000
+_FIRST_STATE = 2
+
+
+def unroll_loops(work: Work) -> Change | None:
+    unrolled: list[ir.Node] = []
+    counted: list[ir.Node] = []
+    while counts := _counts(work, counted):  # a body may hold the next loop
+        build = Builder(work.model.graph, "loop")
+        for node, count in counts.items():
+            if count * len(_body(node)) <= _MOST_UNROLLED_NODES:
+                _unroll(build.at(node), node, count)
+                unrolled.append(node)
+            else:
+                _state_count(build.at(node), node, count)
+                counted.append(node)
+        forget_shapes(work.model)
+    if not unrolled and not counted:
+        return None
+    return Change(f"unrolled {len(unrolled)} loops, and gave {len(counted)} a trip count", unrolled + counted)
+
+
+def _body(node: ir.Node) -> ir.Graph:
+    return node.attributes["body"].as_graph()
+
+
+def _counts(work: Work, settled: list[ir.Node]) -> dict[ir.Node, int]:
+    """Counts the rounds of each loop whose count no input's values can change, at every size."""
+    graph = work.model.graph
+    loops = [
+        node for node in graph if node.op_type == "Loop" and node not in settled and not _has_count(node)
+    ]
+    if not loops or not work.runs:
+        return {}
+    from_values = downstream(graph, graph.inputs, values_only=True)
+    loops = [node for node in loops if not stops_on(node, from_values)]
+    if not loops:
+        return {}
+    counting = work.fork()
+    twins = {node.name: node for node in counting.model.graph}
+    build = Builder(counting.model.graph, "rounds")
+    turns = [_scan_turns(build, twins[node.name]) for node in loops]
+    seen = counting.observe(turns, (run.feeds for run in work.trials()))
+    counts = [{len(arrays[value.name or ""]) for arrays in seen} for value in turns]
+    return {
+        node: max(found) for node, found in zip(loops, counts, strict=True) if len(found) == 1 and max(found)
+    }
+
+
+def _has_count(node: ir.Node) -> bool:
+    """Whether the loop is as `_state_count` leaves it."""
+    count = constant_of(input_of(node, 0))
+    too_long = count is not None and count.item() * len(_body(node)) > _MOST_UNROLLED_NODES
+    return too_long and input_of(node, 1) is None
+
+
+def _scan_turns(build: Builder, node: ir.Node) -> ir.Value:
+    """Gives the loop one more scan output, with an entry for each round."""
+    body = _body(node)
+    turn = Builder(body, "rounds", opset=build.opset, taken=build.taken).op("Identity", body.inputs[0])
+    turn.type = ir.TensorType(ir.DataType.INT64)
+    body.outputs.append(turn)
+    node.resize_outputs(len(node.outputs) + 1)
+    node.outputs[-1].name = build.name("turns")
+    return node.outputs[-1]
+
+
+def _unroll(build: Builder, node: ir.Node, count: int) -> None:
+    body = _body(node)
+    state = [required(node, index) for index in range(_FIRST_STATE, len(node.inputs))]
+    rounds = []
+    for turn in range(count):
+        step = build.at(node, f"{node.name}/{turn}")
+        _, *results = splice(step, body, [step.constant(turn), step.constant(True), *state])
+        state, scanned = results[: len(state)], results[len(state) :]
+        rounds.append([step.along("Unsqueeze", value, [0]) for value in scanned])
+    results = [build.op("Identity", value) for value in state]
+    results += [build.op("Concat", *parts, axis=0) for parts in zip(*rounds, strict=True)]
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.name:
+            replace_value(old, new)
+    remove_node(node)
+
+
+def _state_count(build: Builder, node: ir.Node, count: int) -> None:
+    set_input(node, 0, build.constant(np.int64(count)))
+    set_input(node, 1, None)

@@ -1,0 +1,86 @@
+"""Takes NMS off a graph while it is cleaned, and puts it on at the end.
+
+Generated inputs often give no detection at all, whereas every box and score can be compared.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.runs import Run
+from converters.cleanup.state import Work
+from converters.evaluate.compare import compare
+from converters.findings import Check
+from converters.graph.interface import DETECTION_OUTPUTS
+from converters.heads.nms.greedy import greedy_nms
+from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
+
+CHECK = "nms"
+_CANDIDATES_TO_CHECK = 200
+
+
+@dataclass(frozen=True)
+class PendingNms:
+    nms: Nms
+    boxes: str
+    scores: str
+    outputs: tuple[str, ...] = DETECTION_OUTPUTS
+    """The graph's outputs, in order, once NMS is on."""
+
+
+def detach_nms(model: ir.Model) -> PendingNms | None:
+    """Makes the NMS node's inputs outputs of the graph. A node that other nodes read stays where it is."""
+    found = find_nms(model)
+    if found is None or any(value.uses() for value in found.node.outputs):
+        return None
+    graph = model.graph
+    names = tuple(value.name or "" for value in graph.outputs)
+    if tuple(value.name for value in found.node.outputs) != DETECTION_OUTPUTS:
+        return None
+    kept = [value for value in graph.outputs if value.producer() is not found.node]
+    graph.outputs[:] = dict.fromkeys([*kept, found.boxes, found.scores])
+    graph.remove(found.node, safe=True)
+    del model.functions[DOMAIN, OP_TYPE, ""], model.opset_imports[DOMAIN]
+    return PendingNms(found.nms, found.boxes.name or "", found.scores.name or "", names)
+
+
+def attach_nms(work: Work, pending: PendingNms) -> None:
+    """Appends NMS to a graph whose outputs have their shapes, and checks it against greedy NMS."""
+    trials = work.trials()
+    checked, easier = work.fork(), _with_detections(pending, trials) if trials else pending
+    _append(checked.model, easier)
+    _append(work.model, pending)
+    work.findings.require(
+        _check(checked, easier, trials),
+        "The boxes or scores may hold NaN or infinity. Leave `detection` out and look at the raw outputs.",
+    )
+
+
+def _append(model: ir.Model, pending: PendingNms) -> None:
+    values = {value.name: value for value in model.graph.outputs}
+    results = append_nms(model, values[pending.boxes], values[pending.scores], pending.nms)
+    values |= {value.name: value for value in results}
+    model.graph.outputs[:] = [values[name] for name in pending.outputs if name in values]
+
+
+def _with_detections(pending: PendingNms, trials: list[Run]) -> PendingNms:
+    """The same NMS, with a threshold low enough that suppression has work to do."""
+    scores = trials[0].outputs[pending.scores]
+    if pending.nms.background_class is not None:
+        scores = np.delete(scores, pending.nms.background_class, axis=2)
+    best = np.sort(scores[np.isfinite(scores)])[-_CANDIDATES_TO_CHECK:]
+    threshold = min(pending.nms.score_threshold, float(best[0]) * 0.99) if best.size else 0.0
+    nms = pending.nms.model_copy(update={"score_threshold": threshold})
+    return replace(pending, nms=nms)
+
+
+def _check(work: Work, pending: PendingNms, trials: list[Run]) -> Check:
+    if not trials:
+        return Check.not_run(CHECK, work.unchecked)
+    found = find_nms(work.model)
+    assert found is not None
+    seen = work.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in trials))
+    boxes, scores = found.boxes.name or "", found.scores.name or ""
+    pairs = ((greedy_nms(arrays[boxes], arrays[scores], pending.nms), arrays) for arrays in seen)
+    return compare(CHECK, pairs, nms=pending.nms)

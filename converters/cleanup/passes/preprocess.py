@@ -1,0 +1,197 @@
+"""Settles what a caller must do to a picture, and on request moves the arithmetic into the graph."""
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.state import Change, Work
+from converters.errors import EngineryError
+from converters.evaluate.runtime import Arrays
+from converters.frontends.ends import adapter_name
+from converters.graph.editing import Builder
+from converters.graph.files import ir_dtype
+from converters.graph.interface import Input, Interface
+from converters.settings.preprocess import Preprocess, as_typed
+
+_PIXELS = (0.0, 255.0)
+_UNIT = (0.0, 1.0)
+# No data set's deviation on 0..1 is this small, but a factor such as 1/255 or Caffe's 0.017 is.
+_A_FACTOR = 0.05
+
+
+def defer_uint8(
+    model: ir.Model, interface: Interface, asked: Preprocess | None
+) -> tuple[Interface, set[str]]:
+    """Gives a float model that is to take uint8 pixels its float inputs back, and names them.
+
+    Until the fold it takes normalised values, which uint8 cannot hold.
+    """
+    inputs, deferred = list(interface.inputs), set()
+    values = {value.name: value for value in model.graph.inputs}
+    for index, spec in enumerate(inputs):
+        value = values[spec.name]
+        casts = [node for node in value.consumers() if node.name == adapter_name(spec.name, "Cast")]
+        if not (
+            asked and asked.fold and _normalises(asked) and spec.layout and spec.dtype == "uint8" and casts
+        ):
+            continue
+        own = ir.DataType(casts[0].attributes["to"].as_int())
+        if own.is_floating_point():
+            value.type = ir.TensorType(own)
+            inputs[index] = spec.model_copy(update={"dtype": own.numpy().name, "range": None})
+            deferred.add(spec.name)
+    return interface.model_copy(update={"inputs": tuple(inputs)}), deferred
+
+
+def settle_preprocess(interface: Interface, asked: Preprocess | None) -> Interface:
+    """Records `preprocess` on each picture input. Unasked, only an input of plain pixels gets one."""
+    if asked and not any(spec.layout for spec in interface.inputs):
+        shown = ", ".join(f"'{spec.name}' is {list(spec.shape)}" for spec in interface.inputs)
+        raise EngineryError(
+            f"`preprocess` is for pictures, but the model takes none: {shown}.",
+            "Remove it and give the data as .npy arrays, or set `layout` on the input that is a picture.",
+        )
+    inputs = tuple(
+        spec.model_copy(update={"preprocess": _settled(spec, asked, interface)}) if spec.layout else spec
+        for spec in interface.inputs
+    )
+    return interface.model_copy(update={"inputs": inputs})
+
+
+def fold_preprocess(work: Work) -> Change | None:
+    """input ─ model     →     input ─ Sub(mean) ─ Mul(1 / std) ─ model
+
+    They stay out of the first Conv's weights: its padding would then be black, not the mean.
+    """
+    graph = work.model.graph
+    folded = {
+        spec.name: spec
+        for spec in work.interface.inputs
+        if _normalises(spec.preprocess) and spec.preprocess and spec.preprocess.fold
+    }
+    if not folded:
+        return None
+    build, moved = Builder(graph, "preprocess", before=graph[0]), {}
+    for value in graph.inputs:
+        if spec := folded.get(value.name or ""):
+            moved[spec.name] = _normalise(build, value, spec, spec.name in work.uint8_pixels).name or ""
+    work.interface = work.interface.model_copy(
+        update={
+            "inputs": tuple(
+                _taking_pixels(spec) if spec.name in folded else spec for spec in work.interface.inputs
+            )
+        }
+    )
+
+    def as_pixels(feeds: Arrays) -> Arrays:
+        pixels = dict(feeds)
+        for name, spec in folded.items():
+            mean, std = _mean_and_std(spec)
+            values = feeds[name] * std + mean
+            pixels[name] = (
+                np.rint(values).astype(np.uint8) if name in work.uint8_pixels else values.astype(spec.dtype)
+            )
+        return pixels
+
+    return Change(
+        f"moved (pixel - mean) / std into the graph, for {', '.join(folded)}", feeds=as_pixels, moved=moved
+    )
+
+
+def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Preprocess | None:
+    channels = spec.shape[1 if spec.layout == "nchw" else 3]
+    repaired_ssd = interface.detects and interface.framework != "caffe" and spec.preprocess is not None
+    own = spec.preprocess or (Preprocess() if spec.dtype == "uint8" else None)
+    wanted = asked or own or (Preprocess() if spec.range == _PIXELS else None)
+    if wanted is None or (asked is None and channels not in (1, 3)):
+        return None
+    color = wanted.color or (own and own.color) or ("gray" if channels == 1 else "rgb")
+    needed = 1 if color == "gray" else 3
+    if channels != needed or max(len(wanted.mean), len(wanted.std)) > needed:
+        raise EngineryError(
+            f"`preprocess` describes {max(needed, len(wanted.mean), len(wanted.std))} channels, but input "
+            f"'{spec.name}' has {channels}.",
+            "Use `color: gray` with one mean and one std for one channel, and `rgb` or `bgr` for three. Give "
+            "the data of any other input as .npy arrays.",
+        )
+    if _normalises(wanted) and np.dtype(spec.dtype).kind != "f":
+        raise EngineryError(
+            f"Input '{spec.name}' is {spec.dtype}, so it takes plain pixels, to which preprocess.mean and "
+            "preprocess.std cannot be applied.",
+            "If the model normalises its input itself, remove both keys. If it was made for floats, "
+            "add `fold: true`, or give the input `dtype: float32`.",
+        )
+    if _normalises(wanted) and repaired_ssd:
+        raise EngineryError(
+            f"Input '{spec.name}' takes plain pixels, and any normalisation is inside the model, so "
+            "preprocess.mean and preprocess.std would be applied on top of it.",
+            "Remove both keys.",
+        )
+    if repaired_ssd and color == "bgr":
+        raise EngineryError(
+            f"preprocess.color is bgr, but input '{spec.name}' of a TensorFlow SSD takes RGB.",
+            "Remove the key.",
+        )
+    if asked and not _folds_unit_input(spec, asked):
+        _refuse_unit_scale(asked)
+    return wanted.model_copy(update={"color": color})
+
+
+def _for_unit_scale(preprocess: Preprocess) -> bool:
+    """Whether `mean` or `std` was written for pixels of 0..1."""
+    return 0 < max(map(abs, preprocess.mean)) < 1 or max(preprocess.std) < 1
+
+
+def _folds_unit_input(spec: Input, preprocess: Preprocess) -> bool:
+    """Whether the config says that the engine takes 0..1, and normalises that in its graph."""
+    in_unit = max(map(abs, preprocess.mean)) <= 1 and max(preprocess.std) <= 1
+    return preprocess.fold and spec.range == _UNIT and in_unit and _for_unit_scale(preprocess)
+
+
+def _refuse_unit_scale(asked: Preprocess) -> None:
+    if not _for_unit_scale(asked):
+        return
+    mean, std = np.array(asked.mean), np.array(asked.std)
+    small_mean = 0 < np.abs(mean).max() <= 1
+    if std.max() < _A_FACTOR and not small_mean:
+        mistake, std = "`std` looks like a factor to multiply by", 1 / std
+    else:
+        mistake = "these numbers are for pixels of 0..1, as in PyTorch"
+        mean, std = mean * 255 if small_mean else mean, std * 255 if std.max() <= 1 else std
+    folded = " For an engine that takes 0..1, keep them and give the input `range: [0, 1]`." * asked.fold
+    raise EngineryError(
+        f"`preprocess` computes (pixel - mean) / std on pixels of 0..255, but has "
+        f"{as_typed(asked.mean, asked.std)}: {mistake}.",
+        f"Write {as_typed(mean, std)}.{folded}",
+    )
+
+
+def _normalises(preprocess: Preprocess | None) -> bool:
+    return preprocess is not None and (any(preprocess.mean) or set(preprocess.std) != {1})
+
+
+def _mean_and_std(spec: Input) -> tuple[np.ndarray, np.ndarray]:
+    assert spec.preprocess is not None
+    shape = (1, -1, 1, 1) if spec.layout == "nchw" else (1, 1, 1, -1)
+    return np.reshape(spec.preprocess.mean, shape), np.reshape(spec.preprocess.std, shape)
+
+
+def _normalise(build: Builder, pixels: ir.Value, spec: Input, as_uint8: bool) -> ir.Value:
+    readers, result = pixels.uses(), pixels
+    if as_uint8:
+        result = build.cast(pixels, ir_dtype(spec.dtype))
+        pixels.type = ir.TensorType(ir.DataType.UINT8)
+    mean, std = _mean_and_std(spec)
+    if mean.any():
+        result = build.op("Sub", result, mean.astype(spec.dtype))
+    if (std != 1).any():
+        result = build.op("Mul", result, (1 / std).astype(spec.dtype))
+    for node, index in readers:
+        node.replace_input_with(index, result)
+    return result
+
+
+def _taking_pixels(spec: Input) -> Input:
+    assert spec.preprocess is not None
+    std = 255.0 if _folds_unit_input(spec, spec.preprocess) else 1.0
+    left = spec.preprocess.model_copy(update={"mean": (0.0,), "std": (std,)})
+    return spec.model_copy(update={"preprocess": left, "range": None})

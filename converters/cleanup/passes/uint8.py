@@ -1,0 +1,116 @@
+"""Carries uint8 tensors inside the graph as float32, which holds them exactly.
+
+    input ─ Transpose ─ Resize ─ Cast(float)     →     input ─ Cast(float) ─ Transpose ─ Resize
+
+TensorRT has uint8 only as an input or output, next to a Cast. Quantized tensors are left alone.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.cleanup.state import Change, Work
+from converters.graph.editing import Builder, constant_of, replace_value, required
+from converters.graph.structure import infer_shapes
+
+UINT8, INT32, FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
+
+_SAME_IN_FLOAT = {
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split", "Slice"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Tile", "Expand", "Where"),
+    *("DepthToSpace", "SpaceToDepth", "MaxPool", "Min", "Max", "Clip", "Abs", "ReduceMin", "ReduceMax"),
+    *("TopK", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero"),
+    *("Compress", "Shape", "Size", "Cast", "Resize", "Trilu", "Pad"),
+}
+_WRAPPING = {"Add", "Sub", "Mul", "Div", "Mod"}
+
+
+def widen_uint8(work: Work) -> Change | None:
+    graph = work.model.graph
+    ends = (*graph.inputs, *graph.initializers.values())
+    casts = (node.attributes.get_int("to") for node in graph if node.op_type == "Cast")
+    if UINT8 not in (*(value.dtype for value in ends), *casts):
+        return None
+    infer_shapes(work.model)
+    quantized = _quantized(graph)
+    nodes = [node for node in graph if _widens(node) and quantized.isdisjoint(node.inputs)]
+    if not nodes:
+        return None
+    build = Builder(graph, "uint8")
+    floats: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        _widen(build.at(node), node, floats)
+    return Change(f"moved {len(nodes)} nodes from uint8 to float32", nodes)
+
+
+def _widens(node: ir.Node) -> bool:
+    if node.domain or node.op_type not in _SAME_IN_FLOAT | _WRAPPING:
+        return False
+    if node.op_type == "Cast":
+        source, result = required(node), node.outputs[0]
+        from_inside = source.dtype == UINT8 and not source.is_graph_input()
+        return from_inside or (result.dtype == UINT8 and bool(result.uses()))
+    return any(value is not None and value.dtype == UINT8 for value in node.inputs)
+
+
+def _quantized(graph: ir.Graph) -> set[ir.Value]:
+    """The results of QuantizeLinear and its kin, and the uint8 tensors made from them."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        if node.op_type.startswith(("Q", "DynamicQ")) or not found.isdisjoint(node.inputs):
+            found.update(value for value in node.outputs if value.dtype == UINT8)
+    return found
+
+
+def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> None:
+    """Adds the node's float twin, and a Cast back that stays only if some reader needs uint8."""
+    inputs = [
+        _as_float(build, value, floats) if value and value.dtype == UINT8 else value for value in node.inputs
+    ]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    source = inputs[0]
+    assert source is not None
+    if node.op_type in _WRAPPING:
+        results = [_arithmetic(build, node.op_type, *(build.cast(value, INT32) for value in inputs if value))]
+    elif node.op_type == "Cast" and node.outputs[0].dtype == UINT8:
+        exact = required(node).dtype in (ir.DataType.BOOL, UINT8)
+        results = [build.cast(source, FLOAT) if exact else _wrapped(build, build.cast(source, INT32))]
+    else:
+        results = list(build.node(node.op_type, *inputs, outputs=len(node.outputs), **attributes).outputs)
+        if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
+            results = [build.op("Floor", build.op("Add", results[0], 1e-4))]
+    for old, new in zip(node.outputs, results, strict=True):
+        if old.dtype != UINT8:
+            replace_value(old, new)
+            continue
+        narrow = build.cast(new, UINT8)
+        replace_value(old, narrow)
+        floats[narrow] = new
+        if not narrow.is_graph_output():
+            ir.convenience.rename_values([narrow, new], [new.name or "", narrow.name or ""])
+
+
+def _as_float(build: Builder, value: ir.Value, floats: dict[ir.Value, ir.Value]) -> ir.Value:
+    if value not in floats:
+        constant = constant_of(value)
+        floats[value] = (
+            build.cast(value, FLOAT) if constant is None else build.constant(constant.astype(np.float32))
+        )
+    return floats[value]
+
+
+def _arithmetic(build: Builder, op_type: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    """In int32, which stays exact when the engine runs its floats in FP16."""
+    if op_type == "Mod":
+        return build.cast(_remainder(build, left, right), FLOAT)
+    return _wrapped(build, build.op(op_type, left, right))
+
+
+def _wrapped(build: Builder, value: ir.Value) -> ir.Value:
+    """Modulo 256. Division rounds towards zero, so a negative number needs a second turn."""
+    base = build.constant(np.int32(256))
+    return build.cast(_remainder(build, build.op("Add", _remainder(build, value, base), base), base), FLOAT)
+
+
+def _remainder(build: Builder, value: ir.Value, divisor: ir.Value) -> ir.Value:
+    # TensorRT has Mod only from 8.5.
+    return build.op("Sub", value, build.op("Mul", build.op("Div", value, divisor), divisor))

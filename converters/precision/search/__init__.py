@@ -1,0 +1,1 @@
+"""This package tries candidate plans until one meets the accuracy budget."""

@@ -1,0 +1,124 @@
+"""Makes a plan from the user's own calibration cache, checked against the graph."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+
+from converters.data.generated import as_fed
+from converters.data.recorded import generated_samples
+from converters.errors import EngineryError, suggest
+from converters.evaluate.accuracy import Judge
+from converters.findings import Findings
+from converters.graph.interface import Interface
+from converters.precision.formats.cache import read_cache
+from converters.precision.formats.placement import place
+from converters.precision.record import Plan
+from converters.precision.search.trial import Trial
+from converters.precision.simulation import simulated
+from converters.precision.statistics.plausibility import holds_raw_pixels
+from converters.precision.structure import activations, key, name_of, sole_reader
+
+# No method clips harder, or overshoots further, than this.
+_PLAUSIBLE = (1 / 100, 8)
+_SHOWN = 5
+# Under the default budget, since generated inputs are unlike those that the cache was made from.
+_COLLAPSED_DB = 6
+
+
+def adopt_cache(
+    path: Path, model: ir.Model, interface: Interface, base: Plan, measured: Plan | None, findings: Findings
+) -> Plan:
+    """`measured` is a min-max plan, where there is data to fill the cache's gaps and to check it by."""
+    assert base.form
+    cached = read_cache(path)
+    tensors = activations(model.graph)
+    ranges = _matched(cached, tensors, interface)
+    ranges |= _across_folded_preprocess(ranges, tensors, interface)
+    placement = place(model.graph, base.form, base.in_float)
+    needed = list(dict.fromkeys(name_of(layer.input) for layer in placement.layers))
+    absent = [name for name in needed if name not in ranges]
+    if 2 * len(absent) > len(needed):
+        raise EngineryError(
+            f"The cache '{path.name}' is not for this graph: it has no scale for {len(absent)} of the "
+            f"{len(needed)} tensors that INT8 layers read, such as '{absent[0]}'. "
+            + suggest(absent[0], cached, _SHOWN),
+            "Use the cache that was made for this model, or give calibration.data in its place.",
+        )
+    known = {*tensors, *interface.layers}
+    if strangers := [name for name in cached if name not in known and not name.startswith("(Unnamed")]:
+        findings.warnings.append(f"The cache names tensors that the graph lacks: {_some(strangers)}.")
+    in_float = dict(base.in_float)
+    if measured:
+        low, high = _PLAUSIBLE
+        seen = measured.ranges
+        if odd := [
+            n for n in needed if n in ranges and seen.get(n) and not low <= ranges[n] / seen[n] <= high
+        ]:
+            findings.warnings.append(f"The cache's ranges are far from those of the data for {_some(odd)}.")
+        if absent:
+            findings.warnings.append(f"The cache has no scale for {_some(absent)}, so the data gave them.")
+        ranges = seen | ranges
+    elif absent:
+        findings.warnings.append(
+            f"The cache has no scale for {_some(absent)}, so their readers stay in float."
+        )
+        lacking = [layer.name for layer in placement.layers if name_of(layer.input) in absent]
+        in_float |= dict.fromkeys(lacking, "the cache has no scale for its input")
+    update = {"method": "cache", "ranges": ranges, "in_float": in_float}
+    return base.model_copy(update=update | {"raw_pixels": holds_raw_pixels(interface, ranges)})
+
+
+def refuse_collapse(trial: Trial, plan: Plan) -> None:
+    """Generated inputs prove no accuracy, but where their range is right they show a collapse."""
+    interface = as_fed(trial.interface, plan.ranges)
+    if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range for s in interface.inputs):
+        return
+    try:
+        judge = Judge(trial.model, interface, generated_samples(interface, 2))
+        sqnr = judge.figures(simulated(judge.model, plan), "trying the cache").logit_sqnr_db
+    except EngineryError:  # a plugin, or a NaN that real inputs may never give
+        return
+    if sqnr is not None and sqnr < _COLLAPSED_DB:
+        raise EngineryError(
+            f"With this cache, INT8 has an SQNR of {sqnr:.1f} dB on generated inputs. It was made for other "
+            "weights, tuned ones included, or for other preprocessing.",
+            "Give calibration.data in its place. If the cache is right, set validation.data to prove that.",
+        )
+
+
+def _matched(
+    cached: Mapping[str, float], tensors: Mapping[str, ir.Value], interface: Interface
+) -> dict[str, float]:
+    """The cache's ranges under the clean graph's names.
+
+    A cache that names layers which cleanup fused was made before the fusion. There a Conv's name holds the
+    values before BatchNorm, and here those after it, so each tensor takes the last layer that it holds.
+    """
+    ranges = {name: cached[name] for name in tensors if name in cached}
+    last = {tensor: layer for layer, tensor in interface.layers.items()}
+    return ranges | {
+        tensor: cached[layer]
+        for tensor, layer in last.items()
+        if layer in cached and tensor in tensors and layer not in tensors
+    }
+
+
+def _across_folded_preprocess(
+    ranges: Mapping[str, float], tensors: Mapping[str, ir.Value], interface: Interface
+) -> dict[str, float]:
+    """The source model's input was normalised, where this graph's is pixels."""
+    moved: dict[str, float] = {}
+    for spec in interface.inputs:
+        if spec.preprocess and spec.preprocess.fold and spec.name in ranges:
+            value = tensors[spec.name]
+            while (node := sole_reader(value)) and key(node).startswith("preprocess/"):
+                value = node.outputs[0]
+            if name_of(value) not in ranges:
+                moved |= {name_of(value): ranges[spec.name], spec.name: 255.0}
+    return moved
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(f"'{name}'" for name in names[:_SHOWN]) + more

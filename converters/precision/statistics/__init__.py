@@ -1,0 +1,1 @@
+"""This package gathers activation statistics, and turns them into ranges."""

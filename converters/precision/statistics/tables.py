@@ -1,0 +1,75 @@
+"""The statistics of a whole graph, and their file."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from converters.precision.statistics.histogram import TensorStatistics
+from converters.records import Record
+
+PARTIAL = "partial-"
+"""Prefixes the files of the statistics without the last few samples, on which methods are compared."""
+
+_INDEX = "statistics.json"
+_TABLES = "statistics.npz"
+_ARRAYS = ("peaks", "sums", "counts")
+
+
+class _Entry(Record):
+    name: str
+    rows: int
+    infinite: bool
+
+
+class _Index(Record):
+    samples: int
+    tensors: tuple[_Entry, ...]
+    bounded_by: dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    samples: int
+    tensors: dict[str, TensorStatistics]
+    bounded_by: dict[str, tuple[str, ...]]
+    """The tensors that were not looked at, each with those whose ranges add up to its own."""
+
+    def completed(self, ranges: dict[str, float]) -> dict[str, float]:
+        """The ranges of measured tensors, with those that follow for the rest."""
+
+        def bound(name: str) -> float:
+            return ranges[name] if name in ranges else sum(map(bound, self.bounded_by.get(name, ())))
+
+        return ranges | {name: bound(name) for name in self.bounded_by}
+
+    @property
+    def peaks(self) -> dict[str, float]:
+        return self.completed({name: tensor.peak for name, tensor in self.tensors.items()})
+
+    def write(self, folder: Path, prefix: str = "") -> None:
+        entries = (
+            _Entry(name=name, rows=one.rows, infinite=one.infinite) for name, one in self.tensors.items()
+        )
+        _Index(samples=self.samples, tensors=tuple(entries), bounded_by=self.bounded_by).write(
+            folder / (prefix + _INDEX)
+        )
+        # numpy.savez_compressed has no faster level, and the default takes as long as a dozen images.
+        with zipfile.ZipFile(
+            folder / (prefix + _TABLES), "w", zipfile.ZIP_DEFLATED, compresslevel=1
+        ) as archive:
+            for number, tensor in enumerate(self.tensors.values()):
+                for part in _ARRAYS:
+                    with archive.open(f"{number}.{part}.npy", "w") as file:
+                        np.save(file, getattr(tensor, part))
+
+    @classmethod
+    def read(cls, folder: Path, prefix: str = "") -> "Statistics":
+        index = _Index.read(folder / (prefix + _INDEX))
+        tensors = {}
+        with np.load(folder / (prefix + _TABLES)) as archive:
+            for number, entry in enumerate(index.tensors):
+                peaks, sums, counts = (archive[f"{number}.{part}"] for part in _ARRAYS)
+                tensors[entry.name] = TensorStatistics(peaks, sums, counts, entry.rows, entry.infinite)
+        return cls(index.samples, tensors, index.bounded_by)

@@ -1,0 +1,68 @@
+"""Moves a rectified tensor down by half its range, so that it uses INT8's negative half too.
+
+    Conv ─ Relu ─ Q/DQ ─ Conv    →    Conv - m ─ Q/DQ ─ Conv + m × its weights' sum
+
+TensorRT's INT8 is symmetric, which leaves what follows a ReLU seven bits; this gives it the eighth. With
+`m` at 128 steps, QuantizeLinear's saturation does the ReLU's work. Padding would stand for `m` and not for
+zero, so the readers must have none.
+
+In a float graph a Clip at `-m` stands for the saturation. It must never reach a builder: TensorRT 8.5 built
+a wrong engine from it. So this is for Q/DQ alone, since with a cache TensorRT may decline to round a tensor.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from converters.precision.record import LayerTuning
+from converters.precision.structure import Layer, layers, name_of, op, readers, rectifies
+from converters.precision.tuning.adjustments import tunable
+from converters.precision.tuning.constants import drop_if_unused
+
+
+@dataclass(frozen=True)
+class Centred:
+    producer: str
+    tensors: tuple[str, ...]
+    """From the producer's result to the consumers' input."""
+    consumers: tuple[str, ...]
+
+
+def centrable(graph: ir.Graph) -> list[Centred]:
+    by_node = {layer.node: layer for layer in layers(graph)}
+    found = []
+    for layer in by_node.values():
+        if not (tunable(layer) and len(layer.tail) == 1 and rectifies(layer.tail[0])):
+            continue
+        tensors = [layer.node.outputs[0], layer.output]
+        while [op(node) for node in readers(tensors[-1])] == ["MaxPool"]:
+            tensors.append(readers(tensors[-1])[0].outputs[0])
+        consumers = [by_node.get(node) for node in readers(tensors[-1])]
+        private = all(value.graph is graph and not value.is_graph_output() for value in tensors)
+        if private and consumers and all(map(_unpadded, consumers)):
+            found.append(
+                Centred(layer.name, tuple(map(name_of, tensors)), tuple(c.name for c in consumers if c))
+            )
+    return found
+
+
+def drop_clips(graph: ir.Graph, tuning: Mapping[str, LayerTuning]) -> None:
+    """Takes the Clips out of a tuned graph that is about to get its Q/DQ nodes."""
+    for layer in layers(graph):
+        if layer.name in tuning and tuning[layer.name].output_shift:
+            clip = layer.tail[0]
+            bounds = clip.inputs[1:]
+            layer.output.replace_all_uses_with(layer.node.outputs[0])
+            graph.remove(clip, safe=True)
+            for bound in bounds:
+                drop_if_unused(bound)
+
+
+def _unpadded(layer: Layer | None) -> bool:
+    if layer is None or not tunable(layer):
+        return False
+    attributes = layer.node.attributes
+    if attributes.get_string("auto_pad", "").startswith("SAME"):
+        return all(size == 1 for size in layer.weights.shape[2:])
+    return not any(attributes.get_ints("pads", ()))

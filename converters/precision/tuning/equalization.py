@@ -1,0 +1,234 @@
+"""Rescales channels so that each fills the range that it shares with the rest of its tensor.
+
+    Conv ─ Relu ─ Conv    →    Conv × g ─ Relu ─ Conv / g
+
+The function stays the same. The producer's weights have a scale a channel and lose nothing; the
+consumer's lose what the activation gains, so the gains are those with the least estimated noise of both.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.graph.editing import constant_of
+from converters.precision.statistics.tables import Statistics
+from converters.precision.structure import Layer, layers, name_of, op, readers
+from converters.precision.tuning.adjustments import by_channel, tunable
+
+Vectors = dict[str, np.ndarray]
+
+_PER_CHANNEL = frozenset(
+    {"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity"}
+)
+_NORM = 8  # a smooth stand-in for the maximum
+_ROUNDS = 40
+_MOST_GAIN = 16
+_QUIETEST = 0.5
+# A channel's peak over a few hundred samples is a noisy estimate, so only this power of it is believed.
+_TRUST = 0.65
+# Of what plain rounding would give: careful rounding cancels the rest.
+_WEIGHT_NOISE = 0.2
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that must take the same gains, such as a whole residual stream."""
+
+    tensors: tuple[ir.Value, ...]
+    consumers: tuple[Layer, ...]
+
+
+def carries_channels(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose channel gains come out unchanged in the node's result."""
+    first, result = node.inputs[0] if node.inputs else None, node.outputs[0]
+    if first is None or len(node.outputs) > 1 or first.shape is None or result.shape is None:
+        return []
+    before, after = list(first.shape)[1:], list(result.shape)[1:]
+    if not before or not isinstance(before[0], int) or before[:1] != after[:1]:
+        return []
+    if op(node) == "Add":
+        other = node.inputs[1]
+        assert other is not None
+        alike = (
+            other.shape is not None and len(other.shape) == len(first.shape) and other.shape[1] == before[0]
+        )
+        return [first, other] if alike else []
+    pooled = all(size == 1 for size in before[1:] + after[1:])
+    spatial = op(node) == "ReduceMean" and len(before) > 1 and _averages_positions(node, len(first.shape))
+    same = op(node) in _PER_CHANNEL or (
+        op(node) == "Resize" and not node.attributes.get_float("extrapolation_value", 0)
+    )
+    return [first] if same or spatial or (pooled and op(node) in ("Flatten", "Reshape", "Squeeze")) else []
+
+
+def _averages_positions(node: ir.Node, rank: int) -> bool:
+    axes = constant_of(node.inputs[1]) if len(node.inputs) > 1 else node.attributes.get_ints("axes")
+    return axes is not None and len(axes) > 0 and all(axis % rank > 1 for axis in axes)
+
+
+def _mixes_channels(layer: Layer) -> bool:
+    return tunable(layer) or (op(layer.node) == "Gemm" and not layer.node.attributes.get_int("transA", 0))
+
+
+def groups(graph: ir.Graph) -> list[Group]:
+    """Those that only convolutions write, and that only convolutions and Gemm read."""
+    by_node = {layer.node: layer for layer in layers(graph)}
+    members: dict[ir.Value, list[ir.Value]] = {}
+    for node in graph:
+        together = members[node.outputs[0]] = [node.outputs[0]]
+        for value in carries_channels(node):
+            if members.setdefault(value, [value]) is not together:
+                together += members[value]
+                members |= dict.fromkeys(members[value], together)
+
+    def written_freely(value: ir.Value) -> bool:
+        node = value.producer()
+        return node is not None and bool(
+            carries_channels(node) or (node in by_node and tunable(by_node[node]))
+        )
+
+    def read_freely(value: ir.Value, node: ir.Node) -> bool:
+        if node.graph is not graph:
+            return False
+        if node in by_node:
+            return _mixes_channels(by_node[node]) and value not in node.inputs[1:]
+        return list(node.inputs).count(value) == carries_channels(node).count(value)
+
+    return [
+        Group(tuple(tensors), tuple(by_node[n] for value in tensors for n in readers(value) if n in by_node))
+        for tensors in {id(together): together for together in members.values()}.values()
+        if all(
+            written_freely(value)
+            and not value.is_graph_output()
+            and all(read_freely(value, node) for node in readers(value))
+            for value in tensors
+        )
+    ]
+
+
+def importances(graph: ir.Graph, statistics: Statistics) -> Vectors:
+    """For each tensor, how much of each channel's noise reaches the outputs, were all noise independent."""
+    by_node = {layer.node: layer for layer in layers(graph)}
+    found: Vectors = {name_of(value): np.ones(1) for value in graph.outputs}
+    for node in reversed(graph):
+        after = found.get(name_of(node.outputs[0]))
+        if after is None:
+            continue
+        seen = statistics.tensors.get(name_of(node.outputs[0]))
+        if op(node) in ("Relu", "Clip") and seen and len(after) in (1, len(seen.peaks)):
+            after = after * np.maximum(1 - seen.shares[:, 0], 0.01)
+        if node in by_node and _mixes_channels(by_node[node]):
+            weights = by_channel(by_node[node])
+            energies = np.einsum("goit,goit->goi", weights, weights)
+            outputs = np.broadcast_to(
+                after if len(after) == energies[..., 0].size else after.mean(), energies[..., 0].size
+            )
+            passed = {
+                node.inputs[0]: np.einsum("goi,go->gi", energies, outputs.reshape(len(energies), -1)).reshape(
+                    -1
+                )
+            }
+        elif op(node) == "Clip" or carries_channels(node):
+            passed = dict.fromkeys(carries_channels(node) or node.inputs[:1], after)
+        else:
+            passed = dict.fromkeys(node.inputs, after.mean(keepdims=True))
+        for value, amounts in passed.items():
+            if value is not None:
+                before = found.get(name_of(value), np.zeros(1))
+                found[name_of(value)] = amounts + (
+                    before if len(before) in (1, len(amounts)) or len(amounts) == 1 else before.mean()
+                )
+    return found
+
+
+def equalize(
+    graph: ir.Graph,
+    statistics: Statistics,
+    importance: Mapping[str, np.ndarray],
+    rounded: set[ir.Value],
+    int8: set[str],
+) -> Vectors:
+    """The gains of every tensor that can take any. `rounded` tensors and `int8` layers are in INT8."""
+    gains: Vectors = {}
+    for group in groups(graph):
+        if (found := _gains(group, statistics, importance, rounded, int8)) is not None:
+            gains |= {name_of(value): found for value in group.tensors}
+    return gains
+
+
+def _gains(
+    group: Group,
+    statistics: Statistics,
+    importance: Mapping[str, np.ndarray],
+    rounded: set[ir.Value],
+    int8: set[str],
+) -> np.ndarray | None:
+    """Each kind of noise is the product of a term that grows with the gains and one that shrinks."""
+    channels = by_channel(group.consumers[0])[:, 0, :, 0].size if group.consumers else 0
+    seen = {
+        name: tensor
+        for value in group.tensors
+        if (tensor := statistics.tensors.get(name := name_of(value))) and len(tensor.peaks) == channels
+    }
+    activations = [
+        (
+            _reach(seen[name].peaks) ** _NORM,
+            seen[name].peak ** 2 * importance[name] * (1.01 - seen[name].shares[:, 0]),
+        )
+        for value in group.tensors
+        if value in rounded
+        and (name := name_of(value)) in seen
+        and seen[name].peak > 0
+        and name in importance
+    ]
+    if not activations:
+        return None
+    consumers = [
+        _consumer(layer, seen[name_of(layer.input)].powers, importance)
+        for layer in group.consumers
+        if layer.name in int8 and name_of(layer.input) in seen and layer.weights.shape[1] > 1
+    ]
+    gains = np.ones(channels)
+    for _ in range(_ROUNDS):
+        up, down = np.full(channels, 1e-300), np.full(channels, 1e-300)
+        for reach, amounts in activations:
+            terms, costs = reach * gains**_NORM, amounts / gains**2
+            step = terms.sum() ** (2 / _NORM)
+            up += step * costs
+            down += step * costs.sum() * terms / terms.sum()
+        for spans, amounts, powers in consumers:
+            inverse = gains.reshape(len(spans), -1) ** -_NORM
+            rows = np.einsum("goi,gi->go", spans, inverse) + 1e-300
+            steps, signal = amounts * rows ** (2 / _NORM), (powers * gains**2).reshape(len(spans), -1)
+            up += (
+                np.einsum("goi,go->gi", spans, steps / rows) * inverse * signal.sum(1, keepdims=True)
+            ).reshape(-1)
+            down += (steps.sum(1, keepdims=True) * signal).reshape(-1)
+        gains *= np.clip((up / down) ** (1 / (_NORM + 2)), 0.5, 2)
+        gains = np.clip(gains / np.median(gains), 1 / _MOST_GAIN**2, _MOST_GAIN)
+    # No tensor's range grows, so what was safe in FP16 still is.
+    gains /= max((tensor.peaks * gains).max() / tensor.peak for tensor in seen.values() if tensor.peak > 0)
+    return 2 ** (np.floor(np.log2(gains) * 16) / 16)
+
+
+def _reach(peaks: np.ndarray) -> np.ndarray:
+    """A channel that was quiet in calibration may yet fire."""
+    floored = np.maximum(peaks, np.median(peaks[peaks > 0]) * _QUIETEST).astype(np.float64)
+    return (floored / peaks.max()) ** _TRUST
+
+
+def _consumer(
+    layer: Layer, powers: np.ndarray, importance: Mapping[str, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    weights = by_channel(layer)
+    spans = np.abs(weights).max(3).astype(np.float64)
+    widest = spans.max(2) + 1e-30
+    amounts = importance.get(layer.name, np.zeros(1))
+    amounts = amounts.reshape(widest.shape) if amounts.size == widest.size else amounts.mean()
+    return (
+        (spans / widest[..., None]) ** _NORM,
+        amounts * widest**2,
+        powers * weights.shape[3] * _WEIGHT_NOISE,
+    )

@@ -1,0 +1,42 @@
+"""Rounds a convolution's weights so that their errors cancel.
+
+Neighbouring pixels are alike, so what a kernel gets wrong is mostly the sum of its taps' errors. Passing
+each tap's error on to the taps not yet rounded, in proportion to how alike their pixels are, keeps that
+sum small. This is the optimal brain surgeon's update, with an assumed covariance in place of a measured one.
+The result lies on the grid that TensorRT derives from it, so TensorRT's own rounding changes nothing.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from converters.precision.formats.qdq import rounded_weights, weight_scales
+from converters.precision.statistics.methods import LEVELS
+
+_NEIGHBOURS = 0.8
+
+
+def round_with_care(weights: np.ndarray) -> np.ndarray:
+    kernel = weights.shape[2:]
+    if np.prod(kernel) == 1:
+        return rounded_weights(weights, 0)
+    scales = weight_scales(weights, 0)
+    steps = np.ascontiguousarray((weights / scales).reshape(-1, np.prod(kernel)).T)
+    largest = np.abs(steps) > LEVELS - 0.001  # these set the scale
+    signs = np.sign(steps[largest])
+    for tap, shares in enumerate(_error_shares(kernel)):
+        nearest = np.rint(steps[tap]).clip(-LEVELS, LEVELS)
+        error, steps[tap] = steps[tap] - nearest, nearest
+        for later in np.flatnonzero(shares):
+            steps[later] += shares[later] * error
+    steps[largest] = signs * LEVELS
+    return steps.T.reshape(weights.shape) * scales
+
+
+@cache
+def _error_shares(kernel: tuple[int, ...]) -> np.ndarray:
+    """[tap, later tap], for pixels whose correlation falls by a constant factor with each step."""
+    places = np.indices(kernel).reshape(len(kernel), -1).T
+    covariance = _NEIGHBOURS ** np.abs(places[:, None] - places).sum(-1)
+    factor = np.linalg.cholesky(np.linalg.inv(covariance)).T
+    return np.triu(-factor / np.diag(factor)[:, None], 1).round(3).astype(np.float32)
