@@ -41,7 +41,7 @@ from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.check.blocker import errors_among
 from targets.check.report import check_graph, check_subject
-from targets.check.subject import Sizes, Subject, is_dynamic
+from targets.check.traced_graph import Sizes, Subject, is_dynamic
 from targets.lowering.lower import lower
 from targets.lowering.proof import crowded_scene
 from targets.platform import Platform

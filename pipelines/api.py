@@ -5,10 +5,10 @@ from pathlib import Path
 
 from converters.errors import EngineryError, suggest
 from pipelines import session
-from pipelines.hashing import StrPath
 from pipelines.plan.steps import TASKS
 from pipelines.report.report import Report
 from pipelines.request import Names, Paths, Request, as_configs, as_names
+from pipelines.store.hashing import StrPath
 
 
 def select(

@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pipelines.hashing import digest_of
 from pipelines.plan.steps import Step
 from pipelines.report.report import Report
 from pipelines.store.gc import old_imports
+from pipelines.store.hashing import digest_of
 from pipelines.store.records import Result
 from pipelines.store.store import Store, blob_name
 

@@ -20,7 +20,7 @@ from luigi.execution_summary import LuigiRunResult
 from luigi.setup_logging import InterfaceLogging
 
 from pipelines.errors import INTERRUPTED
-from pipelines.quiet import quiet_luigi
+from pipelines.execution.quiet import quiet_luigi
 from pipelines.report import parts
 from pipelines.tasks import Selection
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from converters.errors import EngineryError
 from pipelines.errors import explained
+from pipelines.execution.quiet import quiet_luigi
 from pipelines.execution.runs import announced, share_plan
 from pipelines.kits import remember_kits
 from pipelines.plan.depfiles import settle
@@ -14,7 +15,6 @@ from pipelines.plan.history import remember_run
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Plan, Step
-from pipelines.quiet import quiet_luigi
 from pipelines.report.layout import lay_out, refuse_obstacles
 from pipelines.report.outcome import outcome_of, warn_of_slow_int8
 from pipelines.report.publish import publish, publish_final

@@ -13,16 +13,16 @@ from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from targets.bundles.servers import deepstream_release
 from targets.check.blocker import refuse_errors
-from targets.check.hardware import hardware_blockers
-from targets.check.quantized import QDQ, is_fp8
 from targets.check.report import check_subject
-from targets.check.subject import Sizes, Subject
+from targets.check.rules.hardware import hardware_blockers
+from targets.check.rules.quantized import QDQ, is_fp8
+from targets.check.traced_graph import Sizes, Subject
 from targets.lowering.bindings import lower_shapes_for_nvinfer, lower_types_for_nvinfer
 from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
-from targets.lowering.negative_indices import count_from_start
-from targets.lowering.nms import candidate_count, lower_nms
-from targets.lowering.nms_plugins import plugin_nodes, twin_of
+from targets.lowering.operators.negative_indices import count_from_start
+from targets.lowering.operators.nms import candidate_count, lower_nms
+from targets.lowering.operators.nms_plugins import plugin_nodes, twin_of
 from targets.lowering.rewrite import kept_in_fp32
 from targets.prepared import Prepared
 from targets.settings.graph import PrepareSettings

@@ -2,7 +2,12 @@
 
 from converters.settings.precision import Scheme
 from targets.check.blocker import refuse_errors
-from targets.check.hardware import TOPK_OPERATORS, fails_on_calibrated_topk, hardware_blockers, int8_form
+from targets.check.rules.hardware import (
+    TOPK_OPERATORS,
+    fails_on_calibrated_topk,
+    hardware_blockers,
+    int8_form,
+)
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 

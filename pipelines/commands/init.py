@@ -11,7 +11,7 @@ from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.frontends.starter import starter_config
-from pipelines.atomic import write_bytes
+from pipelines.store.atomic import write_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ from functools import partial
 
 from converters.errors import EngineryError
 from pipelines.commands.options import add_machines, add_store
+from pipelines.execution.quiet import quiet_luigi
 from pipelines.execution.runner import Runner, takes
 from pipelines.execution.worker import serve
-from pipelines.quiet import quiet_luigi
 from pipelines.request import as_names
 from pipelines.store.store import Store
 

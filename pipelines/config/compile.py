@@ -15,7 +15,7 @@ from converters.settings.source import ExportSettings
 from pipelines.config.document import Document, Location, read_document
 from pipelines.config.load import validate
 from pipelines.config.schema import Config, ModelSettings, TargetSettings
-from pipelines.hashing import digest_of
+from pipelines.store.hashing import digest_of
 from targets.bundles.servers import as_nvinfer_pads, require_loadable
 from targets.catalogue.lookup import resolve_platform
 from targets.platform import Platform

@@ -10,7 +10,7 @@ from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import PlanSettings
 from converters.settings.shapes import size_problem
 from converters.settings.source import ExportSettings
-from pipelines.names import NAME, NAME_RULE, RESERVED
+from pipelines.config.names import NAME, NAME_RULE, RESERVED
 from targets.settings.build import BuilderOptions, Transport
 from targets.settings.bundles import BundleOptions, ModelBundleOptions
 from targets.settings.catalogue import CatalogueAdditions

@@ -13,11 +13,11 @@ from converters.errors import TransientError
 from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.status import Status
-from pipelines.hashing import digest_of
 from pipelines.kits import engine_identity, imported_key
 from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfile, resolved
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import READS, Step
+from pipelines.store.hashing import digest_of
 from pipelines.store.records import Done, Failure, Result
 from pipelines.store.store import Store
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from pipelines.hashing import digest_of
 from pipelines.plan.steps import Input, Step
+from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 

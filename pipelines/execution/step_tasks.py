@@ -9,9 +9,9 @@ import luigi
 from pipelines.errors import explained
 from pipelines.execution.execute import device_of, execute
 from pipelines.execution.lifetime import die_with_parent
-from pipelines.hashing import digest_of
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import KINDS, Step
+from pipelines.store.hashing import digest_of
 
 MEMORY = "enginery_memory_mib"
 NAMESPACE = "enginery"

@@ -4,12 +4,12 @@ from collections import defaultdict
 from functools import partial
 
 from pipelines import session
-from pipelines.hashing import digest_of
 from pipelines.nightly.changes import Past, changes_of, moved_on
 from pipelines.plan.steps import Plan
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
 from pipelines.request import Request
+from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pipelines.hashing import digest_of, digest_of_file
 from pipelines.plan.steps import KINDS
+from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.memo import Memo, stamp
 
 ROOT = Path(__file__).parent.parent.parent

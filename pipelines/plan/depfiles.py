@@ -14,10 +14,10 @@ from typing import Any
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.errors import EngineryError
 from converters.frontends.sources import framework_of, home_folder
-from pipelines.hashing import digest_of
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import READS, Plan, Reads, Step
 from pipelines.plan.tools import Installed
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo
 from pipelines.store.store import Store
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from converters.depfile.state import ON_PATH
-from pipelines.hashing import digest_of
 from pipelines.plan.ledger import Ledger
 from pipelines.plan.steps import MODEL_STEPS, READS, Build, Plan, Step
+from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 _NAMED_FILES = 5

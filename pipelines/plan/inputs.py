@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
-from pipelines.hashing import digest_of
 from pipelines.plan.steps import Input
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.sources import framework_of, runs_user_code
-from pipelines.hashing import digest_of
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved
 from pipelines.plan.inputs import Inputs, Missing, roles
 from pipelines.plan.steps import FRAMEWORK_TOOLS, KINDS, Build, Input, Origin, Plan, Step
 from pipelines.plan.tools import Installed, has_driver
 from pipelines.request import Request
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo
 from pipelines.store.records import Failure
 from pipelines.store.store import Store

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pipelines.hashing import digest_of
+from pipelines.store.hashing import digest_of
 from pipelines.store.records import Failure
 
 TASKS = ("ExportOnnx", "CleanOnnx", "Calibrate", "PlanPrecision", "PrepareTarget", "BuildEngine")

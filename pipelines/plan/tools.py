@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 
-from pipelines.hashing import digest_of
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 
 _METADATA = {".dist-info": "/METADATA", ".egg-info": "/PKG-INFO", ".pth": "", ".egg-link": "", ".egg": ""}

@@ -10,9 +10,9 @@ from typing import IO
 
 from converters.errors import EngineryError
 from converters.text import decode_text
-from pipelines.hashing import copy_and_digest, digest_of_file, digest_of_stream
 from pipelines.release import lock as locks
 from pipelines.release.lock import Lock, parse_lock, read_lock
+from pipelines.store.hashing import copy_and_digest, digest_of_file, digest_of_stream
 
 SUMS = "SHA256SUMS"
 MAX_MEMBERS = 100_000

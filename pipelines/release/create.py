@@ -7,11 +7,9 @@ from typing import Any
 
 from converters.errors import EngineryError
 from pipelines import session
-from pipelines.atomic import json_bytes, replacing, write_bytes
+from pipelines.config.names import NAME, NAME_RULE
 from pipelines.errors import explained
 from pipelines.execution.stages import TIMING_CACHE
-from pipelines.hashing import copy_and_digest, digest_of, digest_of_file
-from pipelines.names import NAME, NAME_RULE
 from pipelines.plan.steps import Input, Plan
 from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
@@ -23,6 +21,8 @@ from pipelines.report.outcome import Outcome
 from pipelines.report.publish import publish_final
 from pipelines.report.report import Report
 from pipelines.request import Request
+from pipelines.store.atomic import json_bytes, replacing, write_bytes
+from pipelines.store.hashing import copy_and_digest, digest_of, digest_of_file
 from pipelines.store.store import Store
 from pipelines.version import VERSION
 

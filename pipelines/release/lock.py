@@ -8,13 +8,13 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from converters.errors import EngineryError
 from converters.records import Record
-from pipelines.hashing import digest_of
 from pipelines.plan.history import differences
 from pipelines.plan.steps import KINDS, Build, Input, Plan, Step
 from pipelines.release.privacy import is_data, public_build
 from pipelines.report.manifest import build_files, engine_digest, model_files
 from pipelines.report.report import Report
 from pipelines.request import Request
+from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 NAME = "enginery.lock"

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipelines.hashing import digest_of
-from pipelines.names import SECRET, without_passwords
+from pipelines.config.names import SECRET, without_passwords
 from pipelines.plan.steps import Build, Input, Step
 from pipelines.report.manifest import manifest
 from pipelines.report.outcome import Outcome
+from pipelines.store.hashing import digest_of
 from pipelines.store.records import Done
 from pipelines.store.store import Store
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from converters.errors import EngineryError
-from pipelines.atomic import json_bytes
-from pipelines.hashing import digest_of
 from pipelines.plan.steps import Build, Plan
 from pipelines.report.manifest import build_files, manifest, measurements, model_files
 from pipelines.report.out_folder import Content, OutFolder, opened
 from pipelines.report.outcome import Outcome
+from pipelines.store.atomic import json_bytes
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 from pipelines.store.store import Store
 from pipelines.version import VERSION

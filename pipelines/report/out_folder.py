@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError
-from pipelines.atomic import remove_partial, write_bytes
-from pipelines.hashing import digest_of_file
+from pipelines.store.atomic import remove_partial, write_bytes
+from pipelines.store.hashing import digest_of_file
 from pipelines.store.records import File
 from pipelines.store.store import Store, blob_name
 

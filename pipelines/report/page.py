@@ -4,11 +4,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from pipelines.hashing import digest_of
 from pipelines.report.layout import version_of
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import UNFINISHED, Report
 from pipelines.report.terminal import accuracy_text, device_text, result_word, size_text
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 from pipelines.version import VERSION
 

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipelines.atomic import write_bytes
-from pipelines.hashing import digest_of
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
+from pipelines.store.atomic import write_bytes
+from pipelines.store.hashing import digest_of
 
 _folders: list[Path] = []
 

@@ -3,12 +3,12 @@
 import contextlib
 
 from converters.errors import EngineryError
-from pipelines.atomic import json_bytes
 from pipelines.errors import explained
 from pipelines.report import parts
 from pipelines.report.out_folder import opened
 from pipelines.report.page import UNFINISHED_PAGE, page
 from pipelines.report.report import UNFINISHED, Report
+from pipelines.store.atomic import json_bytes
 from pipelines.store.memo import Memo
 
 _REPORTS = ("report.html", "report.json")

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 
 from converters.errors import EngineryError
-from pipelines.names import without_passwords
+from pipelines.config.names import without_passwords
 from pipelines.store.backend import DOWNLOADS, Entry
 from pipelines.store.memo import Memo
 from pipelines.store.retrying import retried

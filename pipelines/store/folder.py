@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import IO
 
-from pipelines.atomic import write_bytes
-from pipelines.hashing import copy_and_digest
+from pipelines.store.atomic import write_bytes
 from pipelines.store.backend import Entry
+from pipelines.store.hashing import copy_and_digest
 from pipelines.store.memo import Memo
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from converters.errors import EngineryError
-from pipelines.atomic import PARTIAL
+from pipelines.store.atomic import PARTIAL
 from pipelines.store.backend import Entry
 from pipelines.store.records import Done, Result
 from pipelines.store.store import Store, blob_name

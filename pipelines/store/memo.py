@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from pipelines.hashing import StrPath, digest_of_file
+from pipelines.store.hashing import StrPath, digest_of_file
 
 T = TypeVar("T")
 

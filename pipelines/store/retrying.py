@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from converters.errors import EngineryError, TransientError
-from pipelines.names import without_passwords
+from pipelines.config.names import without_passwords
 
 T = TypeVar("T")
 

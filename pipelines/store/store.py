@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, TransientError
-from pipelines.atomic import replacing
-from pipelines.hashing import digest_of, digest_of_file
+from pipelines.store.atomic import replacing
 from pipelines.store.backend import DOWNLOADS, Backend
 from pipelines.store.folder import Folder, file_lock, is_locked
+from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.memo import Memo
 from pipelines.store.records import FORMAT, Done, Failure, File, Result, seal, unseal
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Protocol
 
 from converters.findings import Findings
-from targets.bundles.deepstream import plan_deepstream
+from targets.bundles.deepstream.bundle import plan_deepstream
+from targets.bundles.deployment import Subject
 from targets.bundles.servers import require_loadable
-from targets.bundles.subject import Subject
 from targets.bundles.triton import plan_triton
 from targets.settings.bundles import BundleSettings
 

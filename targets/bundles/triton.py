@@ -9,7 +9,7 @@ from google.protobuf.text_encoding import CEscape
 
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Tensor
-from targets.bundles.subject import Subject
+from targets.bundles.deployment import Subject
 from targets.kit.specs import plugin_names
 
 LABELS = "labels.txt"

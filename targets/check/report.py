@@ -9,14 +9,14 @@ import onnx_ir as ir
 from converters.onnx.reading import read_model
 from converters.settings.shapes import Span
 from targets.check.blocker import Blocker
-from targets.check.control_flow import control_flow
-from targets.check.dla import dla_layers
-from targets.check.element_types import element_types, types_without_their_precision
-from targets.check.hardware import hardware_blockers
-from targets.check.misread import attributes_from_the_future, misread_nodes, misread_values
-from targets.check.operators import broken_restrictions, missing_operators
-from targets.check.quantized import calibrated_topk, own_quantization
-from targets.check.shapes import (
+from targets.check.rules.control_flow import control_flow
+from targets.check.rules.dla import dla_layers
+from targets.check.rules.element_types import element_types, types_without_their_precision
+from targets.check.rules.hardware import hardware_blockers
+from targets.check.rules.operators import broken_restrictions, missing_operators
+from targets.check.rules.parser_bugs import attributes_from_the_future, misread_nodes, misread_values
+from targets.check.rules.quantized import calibrated_topk, own_quantization
+from targets.check.rules.shapes import (
     input_shapes,
     memory,
     misfits,
@@ -24,8 +24,8 @@ from targets.check.shapes import (
     shapes_from_data,
     shapes_from_floats,
 )
-from targets.check.special_cases import special_cases, uneven_resizes
-from targets.check.subject import Sizes, Subject
+from targets.check.rules.special_cases import special_cases, uneven_resizes
+from targets.check.traced_graph import Sizes, Subject
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 

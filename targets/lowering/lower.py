@@ -7,8 +7,10 @@ import onnx_ir as ir
 
 from converters.findings import Repair
 from converters.heads.nms.node import DOMAIN, LOWEST_OPSET, define_nms
-from targets.check.subject import Sizes
-from targets.lowering import (
+from targets.check.traced_graph import Sizes
+from targets.lowering.annotation import annotate
+from targets.lowering.bindings import lower_bindings
+from targets.lowering.operators import (
     activations,
     arithmetic,
     bias,
@@ -17,17 +19,15 @@ from targets.lowering import (
     einsum,
     fused,
     gathers,
-    misread,
     normalization,
     padding,
+    parser_bugs,
     pooling,
     regions,
     resize,
     sampling,
     scatters,
 )
-from targets.lowering.annotation import annotate
-from targets.lowering.bindings import lower_bindings
 from targets.lowering.opset import lower_opset
 from targets.lowering.rewrite import Goal, apply_rewrites, drop_unused
 from targets.platform import Platform
@@ -48,7 +48,7 @@ _REWRITES = (
     *padding.REWRITES,
     *pooling.REWRITES,
     *resize.REWRITES,
-    *misread.REWRITES,
+    *parser_bugs.REWRITES,
     *definitions.REWRITES,
 )
 

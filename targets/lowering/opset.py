@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, replace_value, set_input
-from targets.check.subject import Sizes, label
+from targets.check.traced_graph import Sizes, label
 from targets.lowering.annotation import annotate
-from targets.lowering.definitions import defaults_of
+from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.rewrite import fixed_sizes, operands
 
 

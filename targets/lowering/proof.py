@@ -16,7 +16,7 @@ from converters.graph.interface import DETECTION_OUTPUTS, Interface, Padding
 from converters.graph.lineage import tensors_of
 from converters.graph.retyping import to_float32
 from converters.heads.nms.node import NmsNode, find_nms
-from targets.check.quantized import QDQ
+from targets.check.rules.quantized import QDQ
 from targets.lowering.rewrite import fixed_sizes
 from targets.lowering.selection_proof import prove_selection
 

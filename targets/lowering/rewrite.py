@@ -10,9 +10,9 @@ import onnx_ir as ir
 from converters.findings import Repair
 from converters.graph.editing import Builder, replace_value
 from targets.catalogue.operators import operators_of
-from targets.check.misread import Misreading
-from targets.check.operators import refused_attribute
-from targets.check.subject import Sizes, label
+from targets.check.rules.operators import refused_attribute
+from targets.check.rules.parser_bugs import Misreading
+from targets.check.traced_graph import Sizes, label
 from targets.lowering.annotation import annotate
 from targets.platform import Platform
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 import pipelines
 from pipelines.execution import stages
-from pipelines.hashing import digest_of_file
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Input
 from pipelines.release.privacy import _public_files, _public_step
+from pipelines.store.hashing import digest_of_file
 from pipelines.store.store import Store
 from tests.pipelines.project import BIN, Project, write_picture
 from tests.targets.kit.boards import FakeBoard

@@ -73,7 +73,7 @@ def test_a_wrong_bias_fails_the_proof(tmp_path, monkeypatch):
     def doubled(value, opset):
         return None if value is None else 2 * constant_of(value)
 
-    monkeypatch.setattr("targets.lowering.bias._fixed", doubled)
+    monkeypatch.setattr("targets.lowering.operators.bias._fixed", doubled)
     nodes = "b = DequantizeLinear(levels, step)  y = Conv(d, k, b)"
     with pytest.raises(EngineryError, match="'lowered graph' failed"):
         prepared(tmp_path, quantized(nodes, levels=LEVELS, step=np.array(1e-4, np.float32)), "8.5")

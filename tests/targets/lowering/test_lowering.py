@@ -10,7 +10,8 @@ from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
-from targets.lowering import activations, lower, nms, nms_plugins
+from targets.lowering import lower
+from targets.lowering.operators import activations, nms, nms_plugins
 from targets.lowering.proof import crowded_scene
 from targets.lowering.rewrite import Rewrite
 from targets.prepared import Prepared

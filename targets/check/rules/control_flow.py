@@ -7,8 +7,8 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of, required
 from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
-from targets.check.subject import Subject, fault, label
 from targets.check.trace import SCAN_LENGTH, Shape, subgraph_of
+from targets.check.traced_graph import Subject, fault, label
 
 LOOP_FIX = (
     "Give the loop a trip count, or compute on the whole batch at once. A smaller image does not help. "

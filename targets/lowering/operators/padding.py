@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.check.misread import CROPPING, INT32_MAX, INTEGER_FILL
+from targets.check.rules.parser_bugs import CROPPING, INT32_MAX, INTEGER_FILL
 from targets.lowering.indices import shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pipelines.hashing import StrPath
+from pipelines.store.hashing import StrPath
 
 PARTIAL = ".partial"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from targets.check.blocker import Blocker
-from targets.check.quantized import QDQ
-from targets.check.subject import LOWERED, Subject, fault
+from targets.check.rules.quantized import QDQ
+from targets.check.traced_graph import LOWERED, Subject, fault
 
 T = ir.DataType
 _SINCE = {

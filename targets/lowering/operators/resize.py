@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.check.special_cases import fractional_scales, is_whole, resize_mode_refused
+from targets.check.rules.special_cases import fractional_scales, is_whole, resize_mode_refused
 from targets.lowering.indices import counting, shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from converters.heads.nms.rules import TOPK_LIMIT
 from targets.check.blocker import Blocker
-from targets.check.subject import LOWERED, Subject, fault
+from targets.check.traced_graph import LOWERED, Subject, fault
 from targets.platform import Platform
 
 Found = Iterator[tuple[str, str, str]]

@@ -4,9 +4,9 @@ import numpy as np
 
 from converters.errors import EngineryError
 from converters.graph.interface import Tensor
-from targets.bundles.keyfile import Group
-from targets.bundles.nvinfer_input import picture_size
-from targets.bundles.subject import Subject
+from targets.bundles.deepstream.inputs import picture_size
+from targets.bundles.deepstream.keyfile import Group
+from targets.bundles.deployment import Subject
 from targets.kit.script import files
 
 OWN_PARSER = "name your own deepstream.parser, or set deepstream.network: other"

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required
-from targets.check.quantized import WIDE_INTEGERS
-from targets.lowering.foresight import foreseen
+from targets.check.rules.quantized import WIDE_INTEGERS
 from targets.lowering.rewrite import Goal, Results, Rewrite
+from targets.lowering.shape_folding import foreseen
 
 
 def _fixed(value: ir.Value | None, opset: int) -> np.ndarray | None:

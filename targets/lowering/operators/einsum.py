@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from targets.check.special_cases import einsum_refused
+from targets.check.rules.special_cases import einsum_refused
 from targets.lowering.rewrite import Goal, Results, Rewrite, operands
 
 _ELLIPSIS_AXES = "01234567"

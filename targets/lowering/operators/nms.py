@@ -14,7 +14,7 @@ from converters.graph.editing import Builder
 from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from targets.catalogue.operators import operators_of
-from targets.lowering.nms_plugins import (
+from targets.lowering.operators.nms_plugins import (
     BATCHED,
     BATCHED_CANDIDATES,
     BATCHED_STATIC,

@@ -2,7 +2,7 @@
 
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Tensor
-from targets.bundles.subject import Subject
+from targets.bundles.deployment import Subject
 
 _TYPES = ("float32", "float16", "int32", "int8")
 _TYPES_FROM_8 = ("int64", "uint8", "bool")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from targets.catalogue.tables import read_table
 from targets.check.blocker import Blocker
-from targets.check.subject import Subject, label
+from targets.check.traced_graph import Subject, label
 
 _XAVIER = "7.2"
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")

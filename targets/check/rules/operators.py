@@ -7,7 +7,7 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from targets.catalogue.operators import Restriction, advice_for, first_version_with
 from targets.check.blocker import Blocker
-from targets.check.subject import Subject, fault
+from targets.check.traced_graph import Subject, fault
 
 _OWN_PLUGIN = "replace it in the model, or implement it as a plugin and declare it under `plugin_ops`."
 WRONG = "so the engine would be wrong"

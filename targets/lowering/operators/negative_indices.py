@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters.findings import Repair
 from converters.graph.editing import Builder, constant_of, required
-from targets.check.subject import Sizes, label
+from targets.check.traced_graph import Sizes, label
 from targets.lowering.annotation import annotate, traced
 from targets.lowering.indices import from_start
 from targets.lowering.rewrite import drop_unused, fixed_sizes

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.check import misread
-from targets.check.misread import INT32_MAX, INT32_MIN
-from targets.check.special_cases import misses_allow_zero
+from targets.check.rules import parser_bugs as misread
+from targets.check.rules.parser_bugs import INT32_MAX, INT32_MIN
+from targets.check.rules.special_cases import misses_allow_zero
 from targets.lowering.annotation import traced_shapes
-from targets.lowering.definitions import defaults_of
 from targets.lowering.indices import product, reshaped, sizes_of
+from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.rewrite import (
     Goal,
     Results,

@@ -10,11 +10,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from targets.bundles.keyfile import Group, key_file
-from targets.bundles.nvinfer_bindings import require_bindings
-from targets.bundles.nvinfer_input import input_properties
-from targets.bundles.nvinfer_output import parsing_for
-from targets.bundles.subject import Subject
+from targets.bundles.deepstream.bindings import require_bindings
+from targets.bundles.deepstream.inputs import input_properties
+from targets.bundles.deepstream.keyfile import Group, key_file
+from targets.bundles.deepstream.outputs import parsing_for
+from targets.bundles.deployment import Subject
 from targets.kit.script import files
 from targets.kit.specs import copy_inputs, plugin_names
 

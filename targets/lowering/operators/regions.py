@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of
-from targets.check.misread import LOPSIDED_DEFORMATION
+from targets.check.rules.parser_bugs import LOPSIDED_DEFORMATION
 from targets.lowering.indices import counting, sizes_of
+from targets.lowering.operators.sampling import as_float, sampled
 from targets.lowering.rewrite import Results, Rewrite, fixed_sizes, mending, operands
-from targets.lowering.sampling import as_float, sampled
 
 
 def _roi_align(build: Builder, node: ir.Node) -> Results:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from converters.errors import EngineryError
 from converters.graph.interface import DETECTION_OUTPUTS, Tensor
-from targets.bundles.keyfile import Group
-from targets.bundles.nvinfer_scores import require_scores, segmentation_properties
-from targets.bundles.subject import Subject
+from targets.bundles.deepstream.keyfile import Group
+from targets.bundles.deepstream.scores import require_scores, segmentation_properties
+from targets.bundles.deployment import Subject
 
 _STOCK_PARSER = "NvDsInferParseCustomTfSSD"
 _STOCK_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so"

@@ -14,9 +14,9 @@ from onnx_ir.serde import deserialize_attribute
 from converters.graph.editing import constant_of, input_of, required
 from targets.check.blocker import Blocker
 from targets.check.deconvolution import is_padded_otherwise
-from targets.check.operators import WRONG
-from targets.check.quantized import QDQ
-from targets.check.subject import LOWERED, Subject, fault
+from targets.check.rules.operators import WRONG
+from targets.check.rules.quantized import QDQ
+from targets.check.traced_graph import LOWERED, Subject, fault
 from targets.platform import Platform
 
 _FIRST_UNREAD = "10.2"

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from converters.graph.editing import input_of
 from converters.precision.formats.clips import quantized_clips
 from targets.check.blocker import Blocker
-from targets.check.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
-from targets.check.operators import WRONG
-from targets.check.subject import LOWERED, Subject, fault, label
+from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
+from targets.check.rules.operators import WRONG
+from targets.check.traced_graph import LOWERED, Subject, fault, label
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT16, ir.DataType.UINT16)

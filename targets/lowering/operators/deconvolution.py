@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, settings_of
 from targets.check.deconvolution import implied_totals
-from targets.check.misread import IMPLIED_PADDING, LOPSIDED_VOLUME
-from targets.check.special_cases import is_strided_and_dilated
-from targets.lowering.padding import cropped
+from targets.check.rules.parser_bugs import IMPLIED_PADDING, LOPSIDED_VOLUME
+from targets.check.rules.special_cases import is_strided_and_dilated
+from targets.lowering.operators.padding import cropped
 from targets.lowering.rewrite import Goal, Results, Rewrite, mending, operands
 
 

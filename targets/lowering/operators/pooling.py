@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, settings_of
-from targets.check.misread import LOPSIDED_AVERAGE
+from targets.check.rules.parser_bugs import LOPSIDED_AVERAGE
 from targets.lowering.indices import shape_of, sizes_of
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
 

@@ -16,7 +16,6 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder
 from targets.lowering.annotation import traced_shapes
-from targets.lowering.foresight import foreseen
 from targets.lowering.indices import (
     Size,
     columns,
@@ -29,6 +28,7 @@ from targets.lowering.indices import (
     sizes_of,
 )
 from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, operands
+from targets.lowering.shape_folding import foreseen
 
 _MOST_COMPARISONS = 2**24
 """Of indices with places, at the largest size: 64 MiB of int32."""

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from converters.graph.files import weight_bytes
 from targets.check.blocker import Blocker
-from targets.check.control_flow import LOOP_FIX
-from targets.check.subject import GUESSED_SIZE, Subject, fault, is_dynamic, label
+from targets.check.rules.control_flow import LOOP_FIX
 from targets.check.trace import SCAN_LENGTH, Trace
+from targets.check.traced_graph import GUESSED_SIZE, Subject, fault, is_dynamic, label
 
 VOLUME_LIMIT = 2**31
 MOST_AXES = 8

@@ -3,8 +3,8 @@
 from converters.errors import EngineryError
 from converters.graph.interface import Input
 from converters.settings.preprocess import Preprocess
-from targets.bundles.keyfile import Group
-from targets.bundles.subject import Subject
+from targets.bundles.deepstream.keyfile import Group
+from targets.bundles.deployment import Subject
 
 _COLORS = {"rgb": 0, "bgr": 1, "gray": 2}
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "area": 3, "lanczos": 4}

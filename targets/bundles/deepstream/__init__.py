@@ -1,0 +1,1 @@
+"""This package writes the DeepStream bundle."""

@@ -1,0 +1,1 @@
+"""Each module here finds one kind of blocker."""

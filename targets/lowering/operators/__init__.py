@@ -1,0 +1,1 @@
+"""Each module here rewrites operators that a release lacks or gets wrong."""
