@@ -24,6 +24,18 @@ class TransientError(EngineryError):
     """A fault that may pass by itself, such as a dropped link. Only these are retried."""
 
 
+class Unsupported(Exception):
+    """A rewrite, rule or converter cannot handle what it was given. The text says why.
+
+    It is not for the user's eyes as it stands: the caller tries another way, or makes it part of a warning or
+    an `EngineryError`. `node` is the one at fault, where the text does not name it.
+    """
+
+    def __init__(self, reason: str, node: Any = None) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
 def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     """Says which of the valid names is nearest to a wrong one, and lists them."""
     names = list(valid)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from converters.caffe.definition import LayerText
-from converters.caffe.layer import Blob, Layer, Refusal, Shape, counts_samples, onnx_shape, require
+from converters.caffe.layer import Blob, Layer, Shape, counts_samples, onnx_shape, require
 from converters.caffe.layers.ssd import Detections
 from converters.caffe.network import Network, Top
 from converters.caffe.registry import Call
 from converters.caffe.weights import Weights
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.findings import Findings
 from converters.graph.editing import Builder, unique_name
 
@@ -52,7 +52,7 @@ def import_network(
         layer = Layer(text, model, Builder(graph, text.name, taken=taken), weights, findings, file_batch)
         try:
             results = _convert(layer, calls[text], [blobs[top] for top in bottoms])
-        except Refusal as refusal:
+        except Unsupported as refusal:
             fix = "Check that layer, and the shapes under `inputs`."
             raise network.definition.error(text.line, f"{text} {refusal}", fix) from refusal
         for top, result in zip(text.tops, results, strict=True):
@@ -100,13 +100,13 @@ def _convert(layer: Layer, call: Call, bottoms: Sequence[Blob]) -> list[Blob]:
     try:
         inspect.signature(call.kind.convert).bind(layer, *bottoms, **call.arguments)
     except TypeError as error:
-        raise Refusal(f"cannot take {len(bottoms)} bottoms") from error
+        raise Unsupported(f"cannot take {len(bottoms)} bottoms") from error
     try:
         result = call.kind.convert(layer, *bottoms, **call.arguments)
-    except (Refusal, EngineryError):
+    except (Unsupported, EngineryError):
         raise
     except Exception as error:  # a user's converter, or values that Caffe would abort on too
-        raise Refusal(f"failed to convert: {error!r}") from error
+        raise Unsupported(f"failed to convert: {error!r}") from error
     results = list(result) if isinstance(result, list | tuple) else [result]
     require(all(isinstance(each, Blob) for each in results), "has a converter that returns no Blob")
     require(len(results) == layer.tops, f"has {layer.tops} tops, but gives {len(results)}")

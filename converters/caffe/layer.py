@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from converters.caffe.definition import LayerText
 from converters.caffe.weights import Weights
+from converters.errors import Unsupported
 from converters.findings import Findings
 from converters.graph.editing import Builder
 from converters.graph.interface import BATCH
@@ -23,10 +24,6 @@ ANY_SIDES = (1_000_037, 1_000_039, 1_000_081, 1_000_099)
 
 Shape = tuple[int, ...]
 Converter = TypeVar("Converter", bound=Callable[..., Any])
-
-
-class Refusal(Exception):
-    """The layer cannot be converted as it is written. The text completes "layer 'x' (Type) ..."."""
 
 
 def varies(size: int) -> bool:
@@ -48,7 +45,7 @@ def onnx_shape(shape: Sequence[int]) -> ir.Shape:
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Refusal(otherwise)
+        raise Unsupported(otherwise)
 
 
 @dataclass(frozen=True)

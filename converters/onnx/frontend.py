@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check, Findings
 from converters.frontends.ends import adapt_inputs, choose_outputs, find_outputs, refresh_shapes
@@ -20,7 +20,7 @@ from converters.graph.interface import Input, Tensor
 from converters.onnx.external import is_linked
 from converters.onnx.reading import read_model
 from converters.settings.source import ExportSettings, Source
-from converters.tensorflow.ssd.cut_points import Mismatch
+from converters.tensorflow.ssd.cut_points import not_repaired
 from converters.tensorflow.ssd.from_onnx.export import export_ssd, may_be_ssd, repaired_ends
 
 _FOLDERS = re.compile(r"""(?<![^\s'"=])(?:[A-Za-z]:)?[/\\][^\s'"]+[/\\]""")
@@ -43,8 +43,8 @@ def export(settings: ExportSettings, out: Path) -> Findings:
     try:
         export_ssd(model, settings, findings, out)
         return findings
-    except Mismatch as mismatch:
-        declined = f"{mismatch.sentence()} If it is one, give its SavedModel or frozen graph."
+    except Unsupported as mismatch:
+        declined = f"{not_repaired(mismatch)} If it is one, give its SavedModel or frozen graph."
     findings.warnings.append(declined)
     try:
         return _as_it_is(model, settings, findings, out)
@@ -87,7 +87,7 @@ def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out
 def inspect(source: Source) -> tuple[tuple[Input, ...], tuple[Tensor, ...]]:
     model = read_model(source.file)
     if source.repair_ssd and may_be_ssd(model):
-        with suppress(Mismatch):
+        with suppress(Unsupported):
             return repaired_ends(model)
     graph = model.graph
     tensors = [describe(value) for value in graph.inputs]

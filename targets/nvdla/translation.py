@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.graph.editing import constant_of, input_of, required, unique_name
 from converters.precision.structure import name_of, op, sole_reader
 from targets.nvdla.network import Blob, Layer, Shape
@@ -27,13 +27,9 @@ _WHY_NOT = {
 }
 
 
-class _Unfit(Exception):
-    pass
-
-
 def _require(condition: object, why: str) -> None:
     if not condition:
-        raise _Unfit(why)
+        raise Unsupported(why)
 
 
 def translate(graph: ir.Graph, shapes: Mapping[str, Shape], names: Mapping[str, str]) -> list[Layer]:
@@ -42,7 +38,7 @@ def translate(graph: ir.Graph, shapes: Mapping[str, Shape], names: Mapping[str, 
     for node in translation.needed():
         try:
             translation.add(node)
-        except _Unfit as unfit:
+        except Unsupported as unfit:
             problems[names.get(name_of(node.outputs[0])) or node.name] = f"({op(node)}): {unfit}"
             for value in node.outputs:
                 translation.blobs[value] = translation.blob(value)

@@ -8,7 +8,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule, target_of
+from converters.cleanup.batch.lifter import STACKED, Lifter, target_of
+from converters.errors import Unsupported
 from converters.graph.editing import constant_of, input_of, replace_value, required, set_input
 from converters.graph.structure import integers
 
@@ -139,7 +140,7 @@ def resize(lift: Lifter, node: ir.Node) -> int:
     lift.only(node, 0)
     shape, result = lift.shape(required(node)), lift.shape(node.outputs[0])
     if shape[0] != result[0]:
-        raise NoRule("resizes axis 0")
+        raise Unsupported("resizes axis 0")
     sizes = constant_of(input_of(node, 3))
     if sizes is not None and sizes.size and 0 in node.attributes.get_ints("axes", [0]):
         for name in ("axes", "keep_aspect_ratio_policy"):
@@ -156,5 +157,5 @@ def resize(lift: Lifter, node: ir.Node) -> int:
 
 def _constant(node: ir.Node, name: str, index: int) -> list[int]:
     if (values := integers(node, name, index)) is None:
-        raise NoRule(f"computes its {name} while the graph runs")
+        raise Unsupported(f"computes its {name} while the graph runs")
     return values

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from converters.cleanup.batch import math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lift import RULES
-from converters.cleanup.batch.mixing import CannotBatch
 from converters.cleanup.state import Change, Work
+from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
 from converters.graph.structure import DATA_DEPENDENT, downstream, forget_shapes, is_standard
@@ -26,13 +26,13 @@ def free_leading_axis(work: Work) -> Change:
     graph, size = work.model.graph, work.fixed_batch or 1
     inputs = [value for value in graph.inputs if work.batch_axes.get(value.name or "") == 0]
     if not inputs:
-        raise CannotBatch("no input has the batch on axis 0")
+        raise Unsupported("no input has the batch on axis 0")
     from_values = downstream(graph, inputs, values_only=True)
     nodes = [node for node in graph if node.outputs[0] in from_values]
     # Generated inputs may never take the path on which such a node goes wrong, so no proof would count.
     for node in nodes:
         if node.op_type in DATA_DEPENDENT or decides(node, from_values):
-            raise CannotBatch(f"{work.cite(node)} {DECIDES}")
+            raise Unsupported(f"{work.cite(node)} {DECIDES}")
     shaping = [
         node for node in nodes if node.op_type in _SHAPE_INPUT and input_of(node, _SHAPE_INPUT[node.op_type])
     ]

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from converters.cleanup.batch import index_rules, layout_rules, math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
-from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
-from converters.cleanup.batch.mixing import CannotBatch
+from converters.cleanup.batch.lifter import STACKED, Lifter
 from converters.cleanup.state import Change, Work
+from converters.errors import Unsupported
 from converters.graph.editing import replace_output
 from converters.graph.interface import BATCH
 from converters.graph.structure import DATA_DEPENDENT, Dims, forget_shapes, is_standard, reads, subgraphs_of
@@ -85,8 +85,8 @@ def lift_batch(work: Work) -> Change:
             lift.build = lift.build.at(node)
             try:
                 _lift_node(lift, node)
-            except NoRule as reason:
-                raise CannotBatch(f"{work.cite(node)} {reason}") from None
+            except Unsupported as reason:
+                raise Unsupported(f"{work.cite(node)} {reason}") from None
     shapes = {value.name or "": _batch_first(lift, value) for value in list(graph.outputs)}
     _declare_batch(work.model, lift, inputs)
     work.findings.warnings += [f"{work.cite(node)} {note}." for node, note in lift.notes]
@@ -101,9 +101,9 @@ def lift_batch(work: Work) -> Change:
 
 def _lift_node(lift: Lifter, node: ir.Node) -> None:
     if node.op_type in DATA_DEPENDENT:
-        raise NoRule("gives a result whose size depends on the image, and it cannot be padded")
+        raise Unsupported("gives a result whose size depends on the image, and it cannot be padded")
     if node.op_type == "MaxPool" and len(node.outputs) > 1:
-        raise NoRule("gives indices that count through the whole batch")
+        raise Unsupported("gives indices that count through the whole batch")
     rule = RULES.get(node.op_type, _assume_batch_first) if not node.domain else _assume_batch_first
     forms = _nms_loop(lift, node) if is_nms_loop(node) else rule(lift, node)
     if forms is not None:
@@ -123,15 +123,17 @@ def _nms_loop(lift: Lifter, node: ir.Node) -> int:
 def _assume_batch_first(lift: Lifter, node: ir.Node) -> int:
     """For plugins and rare operators. The proof that follows shows whether it holds."""
     if subgraphs_of(node):
-        raise NoRule(
+        raise Unsupported(
             DECIDES if decides(node, set(lift.axes)) else "has a subgraph that was written for one image"
         )
     batched = lift.batched(node)
     ends = [*(node.inputs[index] for index in batched), *(value for value in node.outputs if value.name)]
     if not is_standard(node) and any(value not in lift.shapes for value in ends):
-        raise NoRule(f"has outputs of unknown shape: give plugin_ops.{node.op_type} a `twin` or its `shapes`")
+        raise Unsupported(
+            f"has outputs of unknown shape: give plugin_ops.{node.op_type} a `twin` or its `shapes`"
+        )
     if any(lift.shape(value)[:1] != (1,) for value in ends):
-        raise NoRule("has an input or output without a batch axis in front")
+        raise Unsupported("has an input or output without a batch axis in front")
     return lift.convert(node, 0, *batched)
 
 
@@ -139,7 +141,7 @@ def _batch_first(lift: Lifter, output: ir.Value) -> Dims:
     """Gives an output the batch on axis 0, and returns its shape for one image."""
     lift.build.before = None
     if output not in lift.shapes:
-        raise CannotBatch(f"the shape of output '{output.name}' is not known before the graph runs")
+        raise Unsupported(f"the shape of output '{output.name}' is not known before the graph runs")
     shape, axis = lift.shape(output), lift.axes.get(output, STACKED)
     if shape[:1] == (1,) and axis == 0:
         return shape

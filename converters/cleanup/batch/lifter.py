@@ -13,14 +13,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from converters.errors import Unsupported
 from converters.graph.editing import Builder, replace_value, required, set_input
 from converters.graph.structure import Dims
 
 STACKED = -1
-
-
-class NoRule(Exception):
-    """The node cannot be given a batch. The text completes a sentence that starts with its name."""
 
 
 class Lifter:
@@ -40,7 +37,7 @@ class Lifter:
 
     def shape(self, value: ir.Value | None) -> Dims:
         if value not in self.shapes:
-            raise NoRule("has a tensor whose shape is not known before the graph runs")
+            raise Unsupported("has a tensor whose shape is not known before the graph runs")
         return self.shapes[value]
 
     def batched(self, node: ir.Node) -> list[int]:
@@ -50,7 +47,7 @@ class Lifter:
     def only(self, node: ir.Node, *allowed: int) -> None:
         if others := [index for index in self.batched(node) if index not in allowed]:
             name = required(node, others[0]).name
-            raise NoRule(f"takes '{name}' from the image, but reads only one for the whole batch")
+            raise Unsupported(f"takes '{name}' from the image, but reads only one for the whole batch")
 
     def feed(self, node: ir.Node, index: int, value: ir.Value | Sequence[int]) -> None:
         if not isinstance(value, ir.Value):

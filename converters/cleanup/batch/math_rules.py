@@ -6,7 +6,8 @@ import string
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.lifter import STACKED, Lifter, NoRule
+from converters.cleanup.batch.lifter import STACKED, Lifter
+from converters.errors import Unsupported
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.structure import integers
 
@@ -64,7 +65,7 @@ def attention(lift: Lifter, node: ir.Node) -> int:
     lift.only(node, 0, 1, 2, 3)
     if (mask := input_of(node, 3)) in lift.axes:
         if len(lift.shape(mask)) != 4 or lift.shape(mask)[0] != lift.shape(required(node))[0]:
-            raise NoRule("has a mask with no batch axis of its own")
+            raise Unsupported("has a mask with no batch axis of its own")
         lift.convert(node, 0, 3)
     return lift.convert(node, 0, 0, 1, 2)
 
@@ -195,7 +196,7 @@ def recurrent(lift: Lifter, node: ir.Node) -> tuple[int, ...]:
 def _working_along(lift: Lifter, node: ir.Node, axes: list[int]) -> int:
     data = required(node)
     if _on_batch_axis(lift, data, axes):
-        raise NoRule("works along the batch axis, so it mixes the images of a batch")
+        raise Unsupported("works along the batch axis, so it mixes the images of a batch")
     return lift.convert(node, STACKED, 0) if lift.axes[data] in axes else lift.axes[data]
 
 
@@ -212,7 +213,7 @@ def _shares_axis(lift: Lifter, value: ir.Value, axis: int, size: int) -> bool:
 
 def _as_identity(lift: Lifter, node: ir.Node) -> int:
     if node.op_type not in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"):
-        raise NoRule("reduces over no axis")
+        raise Unsupported("reduces over no axis")
     node.op_type = "Identity"
     node.attributes.clear()
     node.resize_inputs(1)

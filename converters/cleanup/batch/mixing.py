@@ -14,10 +14,6 @@ from converters.graph.editing import required
 from converters.graph.structure import DATA_DEPENDENT, downstream
 
 
-class CannotBatch(Exception):
-    """The text names the node, and says what it does."""
-
-
 @dataclass(frozen=True)
 class Fault:
     reason: str

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from converters.cleanup.batch.latent import DECIDES, across_images, decides, image_values
 from converters.cleanup.batch.leading import free_leading_axis
 from converters.cleanup.batch.lift import lift_batch
-from converters.cleanup.batch.mixing import CannotBatch, failing_node, find_fault
+from converters.cleanup.batch.mixing import failing_node, find_fault
 from converters.cleanup.batch.outputs import batch_to_front
 from converters.cleanup.batch.proof import prove_batch
 from converters.cleanup.passes.own_nms import nms_advice
 from converters.cleanup.state import Work
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun
 from converters.graph.interface import BATCH
 from converters.graph.structure import forget_shapes, infer_shapes, ragged
@@ -35,7 +35,7 @@ def make_batchable(work: Work, repair: Repairs) -> Work:
         pinned = _pinned(work)
         if ragged(work.model.graph) and (single := repair(pinned.fork())).scenes is not None:
             # Its rows may be those of all images in one list, and generated inputs may select none.
-            with suppress(CannotBatch):
+            with suppress(Unsupported):
                 single = _from_fixed(single)
                 single.findings.warnings.append(_OWN_ROWS)
                 return single
@@ -43,7 +43,7 @@ def make_batchable(work: Work, repair: Repairs) -> Work:
             return _without_subgraphs(repair(_confirmed(work)), pinned, repair)
         except _Mixes as reason:
             return _left_fixed(repair(pinned), str(reason), advice)
-        except CannotBatch as reason:
+        except Unsupported as reason:
             work = pinned
             work.findings.warnings.append(
                 f"The export declares a dynamic batch, but {reason}. Cleanup went by its batch-1 result."
@@ -51,11 +51,11 @@ def make_batchable(work: Work, repair: Repairs) -> Work:
     work = repair(work)
     try:
         return _from_fixed(work)
-    except CannotBatch as reason:
+    except Unsupported as reason:
         return _left_fixed(work, str(reason), advice)
 
 
-class _Mixes(CannotBatch):
+class _Mixes(Unsupported):
     """The graph's own meaning at a larger batch is to mix images, which is not ours to change."""
 
 
@@ -71,10 +71,10 @@ def _confirmed(work: Work) -> Work:
             failed = True
         if failed:
             fault = find_fault(work)
-            kind = _Mixes if fault and fault.by_design else CannotBatch
+            kind = _Mixes if fault and fault.by_design else Unsupported
             raise kind(fault.reason if fault else "the outputs do not keep the images of a batch apart")
     if work.runs and (node := across_images(work)):
-        raise CannotBatch(f"{work.cite(node)} mixes the images of a batch")
+        raise Unsupported(f"{work.cite(node)} mixes the images of a batch")
     work.batchable = True
     return work
 
@@ -84,13 +84,13 @@ def _refuse_static_outputs(work: Work) -> None:
     infer_shapes(work.model)
     for value in work.model.graph.outputs:
         if value.shape is not None and (value.shape.rank() == 0 or isinstance(value.shape[0], int)):
-            raise CannotBatch(f"output '{value.name}' has no batch on axis 0")
+            raise Unsupported(f"output '{value.name}' has no batch on axis 0")
 
 
 def _without_subgraphs(work: Work, pinned: Work, repair: Repairs) -> Work:
     """A loop over the batch, such as TensorFlow's map_fn, or an If on its size, is gone for one image."""
     if _has_subgraphs(work) and not _has_subgraphs(pinned := repair(pinned)):
-        with suppress(CannotBatch):
+        with suppress(Unsupported):
             return _from_fixed(pinned)
     from_values = image_values(work)
     if node := next((node for node in work.model.graph if decides(node, from_values)), None):
@@ -116,15 +116,15 @@ def _pinned(work: Work) -> Work:
 def _from_fixed(work: Work) -> Work:
     size = work.fixed_batch
     if size is None:
-        raise CannotBatch("no input has a batch axis")
+        raise Unsupported("no input has a batch axis")
     if not work.runs and (size > 1 or work.has_other_axes or work.interface.batch.max == 1):
-        raise CannotBatch(f"that cannot be proved, as {work.unchecked}")
+        raise Unsupported(f"that cannot be proved, as {work.unchecked}")
     routes = (_lifted, _freed) if size == 1 and not work.has_other_axes else (_freed,)
     reasons = []
     for route in routes if work.runs else routes[:1]:
         try:
             return route(work.fork())
-        except CannotBatch as reason:
+        except Unsupported as reason:
             reasons.append(reason)
     raise reasons[0]
 
@@ -134,7 +134,7 @@ def _lifted(work: Work) -> Work:
         work.apply("batch", lift_batch)
     except EngineryError as error:
         fault = find_fault(work)
-        raise CannotBatch(fault.reason if fault else error.cause) from error
+        raise Unsupported(fault.reason if fault else error.cause) from error
     return work
 
 
@@ -144,15 +144,15 @@ def _freed(work: Work) -> Work:
     try:
         work.apply("batch", free_leading_axis)
     except EngineryError as error:
-        raise CannotBatch(
+        raise Unsupported(
             f"{failing_node(work, error.cause)} has the batch on another axis than 0"
         ) from error
     work.record()
     if not work.runs:
-        raise CannotBatch(f"{failing_node(work, work.unchecked)} is written for a batch of {size}")
+        raise Unsupported(f"{failing_node(work, work.unchecked)} is written for a batch of {size}")
     work = _confirmed(work)
     if (proof := prove_batch(work, (2,))).status != "passed":
-        raise CannotBatch(f"that cannot be proved, as {proof.detail}")
+        raise Unsupported(f"that cannot be proved, as {proof.detail}")
     return work
 
 

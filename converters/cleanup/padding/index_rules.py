@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import CannotPad, Size, room
+from converters.cleanup.padding.sizes import Size, room
+from converters.errors import Unsupported
 from converters.graph.editing import required, settings_of
 
 
@@ -20,7 +21,7 @@ def gather_nd(pad: Padder, node: ir.Node) -> Shape:
     shape, (*picks, depth) = pad.shape(required(node)), pad.shape(required(node, 1))
     first = node.attributes.get_int("batch_dims", 0)
     if isinstance(depth, Size):
-        raise CannotPad("takes indices whose length depends on the image")
+        raise Unsupported("takes indices whose length depends on the image")
     _keep_in_range(pad, node, shape[first : first + depth])
     return [*picks, *shape[first + depth :]]
 
@@ -44,7 +45,7 @@ def scatter_nd(pad: Padder, node: ir.Node) -> None:
     build, (data, indices, updates) = pad.build, (required(node, index) for index in range(3))
     shape, (*picks, depth) = pad.shape(data), pad.shape(indices)
     if isinstance(depth, Size) or pad.shape(updates) != [*picks, *shape[depth:]]:
-        raise CannotPad("writes other rows than it has indices for")
+        raise Unsupported("writes other rows than it has indices for")
     _keep_in_range(pad, node, shape[:depth])
     rows, places = room(shape[0]), required(node, 1)
     places = build.op(

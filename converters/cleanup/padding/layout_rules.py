@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import (
-    CannotPad,
     Dim,
     Size,
     Unrelated,
@@ -18,6 +17,7 @@ from converters.cleanup.padding.sizes import (
     product,
     room,
 )
+from converters.errors import Unsupported
 from converters.graph.editing import constant_of, input_of, required
 
 _MIXES = "mixes real rows with the padding"
@@ -32,7 +32,7 @@ def squeeze(pad: Padder, node: ir.Node) -> Shape:
     shape = pad.shape(required(node))
     axes = [axis % len(shape) for axis in pad.setting(node, "axes", 1)]
     if not axes or any(shape[axis] != 1 for axis in axes):
-        raise CannotPad("drops the axis of the rows when there is just one")
+        raise Unsupported("drops the axis of the rows when there is just one")
     return [dim for axis, dim in enumerate(shape) if axis not in axes]
 
 
@@ -65,9 +65,9 @@ def _same_order(shape: Shape, target: Shape) -> Shape:
     """The padding stays behind the real rows if as many values come before their axis as did."""
     ends = [[axis for axis, dim in enumerate(dims) if isinstance(dim, Size)] for dims in (shape, target)]
     if list(map(len, ends)) != [1, 1] or product(shape) != product(target):
-        raise CannotPad(_MIXES)
+        raise Unsupported(_MIXES)
     if product(shape[: ends[0][0]]) != product(target[: ends[1][0]]):
-        raise CannotPad(_MIXES)
+        raise Unsupported(_MIXES)
     return target
 
 
@@ -87,7 +87,7 @@ def filled(pad: Padder, node: ir.Node) -> Shape:
 def range_(pad: Padder, node: ir.Node) -> Shape:
     (start,), (limit,), (step,) = (pad.sizes(node, index) for index in range(3))
     if isinstance(start, Size) or step != 1:
-        raise CannotPad("counts from a start, or by a step, that is not fixed at the first row")
+        raise Unsupported("counts from a start, or by a step, that is not fixed at the first row")
     length = combine(lambda end: np.ceil(np.maximum(end - start, 0)).astype(np.int64), limit)
     dtype = pad.example(required(node)).dtype
     node.replace_input_with(1, pad.build.constant(np.array(start + room(length), dtype)))
@@ -97,7 +97,7 @@ def range_(pad: Padder, node: ir.Node) -> Shape:
 def tile(pad: Padder, node: ir.Node) -> Shape:
     pairs = list(zip(pad.shape(required(node)), pad.sizes(node, 1), strict=True))
     if any(1 not in pair and any(isinstance(dim, Size) for dim in pair) for pair in pairs):
-        raise CannotPad(_MIXES)
+        raise Unsupported(_MIXES)
     pad.feed(node, 1, [times for _, times in pairs])
     return [product(pair) for pair in pairs]
 
@@ -106,7 +106,7 @@ def split(pad: Padder, node: ir.Node) -> None:
     shape, axis = pad.shape(required(node)), node.attributes.get_int("axis", 0)
     pad.setting(node, "split", 1)
     if isinstance(shape[axis], Size):
-        raise CannotPad("splits the rows")
+        raise Unsupported("splits the rows")
     for value in node.outputs:
         part = list(shape)
         part[axis] = pad.example(value).shape[axis]
@@ -123,7 +123,7 @@ def slice_(pad: Padder, node: ir.Node) -> Shape:
             shape[axis] = len(range(room(shape[axis]))[start:end:step])
             continue
         if start < 0 or step != 1:
-            raise CannotPad("counts rows from the end, or skips some")
+            raise Unsupported("counts rows from the end, or skips some")
         shape[axis] = _length(pad, node, shape[axis], start, end)
         ends[index] = start + room(shape[axis])
     pad.feed(node, 2, ends)
@@ -197,13 +197,13 @@ def pad_(pad: Padder, node: ir.Node) -> Shape:
     shape, filler = pad.shape(data), input_of(node, 2)
     constant = np.zeros(1) if filler is None else constant_of(filler)
     if node.attributes.get_string("mode", "constant") != "constant" or constant is None:
-        raise CannotPad("pads with something other than a constant")
+        raise Unsupported("pads with something other than a constant")
     axes = [axis % len(shape) for axis in pad.setting(node, "axes", 3) or range(len(shape))]
     result, half = list(shape), len(axes)
     for index, axis in enumerate(axes):
         before, after = widths[index], widths[half + index]
         if isinstance(before, Size):
-            raise CannotPad("pads in front by a size that depends on the image")
+            raise Unsupported("pads in front by a size that depends on the image")
         result[axis] = combine(lambda *each: np.asarray(sum(each)), before, shape[axis], after)
         widths[half + index] = room(result[axis]) - before - room(shape[axis])
     grown = [axis for axis in axes if result[axis] != shape[axis]]

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder
-from converters.cleanup.padding.sizes import CannotPad, Size
+from converters.cleanup.padding.sizes import Size
+from converters.errors import Unsupported
 from converters.graph.editing import Builder, required
 from converters.graph.structure import Dims
 
@@ -25,7 +26,7 @@ def non_zero(pad: Padder, node: ir.Node) -> None:
 def compress(pad: Padder, node: ir.Node) -> None:
     build, data, axis = pad.build, required(node), node.attributes.get_int("axis")
     if axis is None and data in pad.shapes:
-        raise CannotPad("flattens rows that are padded")
+        raise Unsupported("flattens rows that are padded")
     if axis is None:
         data, axis = build.op("Reshape", data, [-1]), 0
     shape = pad.shape(data)
@@ -44,7 +45,7 @@ def _selected(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Siz
 def _positions_and_size(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:
     build, example = pad.build, pad.example(mask)
     if not example.size or not example.ndim:
-        raise CannotPad("has no rows to choose from")
+        raise Unsupported("has no rows to choose from")
     chosen = pad.blanked(mask, axes=range(example.ndim))
     chosen = chosen if example.dtype.kind == "b" else build.cast(chosen, ir.DataType.BOOL)
     ones = build.op("Reshape", build.cast(chosen, INT32), [example.size])

@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.layout_rules import least
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import CannotPad, Dim, Size, broadcast, room
+from converters.cleanup.padding.sizes import Dim, Size, broadcast, room
+from converters.errors import Unsupported
 from converters.graph.editing import required
 from converters.heads.nms.crowds import sort_keys
 from converters.heads.nms.rules import TOPK_LIMIT
@@ -30,7 +31,7 @@ def row_by_row(pad: Padder, node: ir.Node) -> Shape:
     """Convolutions, pools, Gemm and the like, with the rows on axis 0 of the first input."""
     rows, *rest = _only_first(pad, node)
     if any(isinstance(dim, Size) for dim in rest) or node.attributes.get_int("transA") == 1:
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     return [rows, *pad.example(node.outputs[0]).shape[1:]]
 
 
@@ -41,7 +42,7 @@ def quantize(pad: Padder, node: ir.Node) -> Shape:
 def matmul(pad: Padder, node: ir.Node) -> Shape:
     left, right = pad.shape(required(node)), pad.shape(required(node, 1))
     if isinstance(left[-1], Size) or isinstance(right[-2:][0], Size):
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     return [*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:]]
 
 
@@ -52,7 +53,7 @@ def on_axis(pad: Padder, node: ir.Node) -> Shape:
     axis = node.attributes.get_int("axis", 1 if flattens else -1)
     to_the_end = flattens or node.op_type in ("LayerNormalization", "RMSNormalization")
     if any(isinstance(dim, Size) for dim in (shape[axis:] if to_the_end else [shape[axis]])):
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     return shape
 
 
@@ -80,9 +81,9 @@ def _neutral(node: ir.Node, dtype: np.dtype) -> float:
     if node.op_type == "ReduceSum":
         return 0
     if node.op_type[-3:] not in ("Max", "Min") or dtype.kind not in "fi":
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     if node.attributes.get_int("select_last_index"):
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     # Releases before 9.0 compute int64 as int32.
     largest = (
         min(float(np.finfo(dtype).max), _HUGE) if dtype.kind == "f" else min(np.iinfo(dtype).max, 2**31 - 1)
@@ -101,7 +102,7 @@ def top_k(pad: Padder, node: ir.Node) -> None:
     results = list(node.outputs)
     if isinstance(shape[axis], Size):
         if pad.example(data).dtype.kind != "f":
-            raise CannotPad("sorts whole numbers, behind which no padding can be put")
+            raise Unsupported("sorts whole numbers, behind which no padding can be put")
         values = build.cast(data, ir.DataType.FLOAT)
         values = values if node.attributes.get_int("largest", 1) else build.op("Neg", values)
         keys = sort_keys(build, values, pad.real(shape, axis))
@@ -127,5 +128,5 @@ def _asked(pad: Padder, node: ir.Node, whole: Dim) -> Dim:
 
 def _only_first(pad: Padder, node: ir.Node) -> list[Dim]:
     if any(value in pad.shapes for value in node.inputs[1:]):
-        raise CannotPad(_ACROSS)
+        raise Unsupported(_ACROSS)
     return pad.shape(required(node))

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder
-from converters.cleanup.padding.sizes import CannotPad, Dim, Size, combine, room
+from converters.cleanup.padding.sizes import Dim, Size, combine, room
+from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.heads.nms.selection import Limits, best_boxes
 
@@ -16,12 +17,12 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
     shape = pad.shape(scores)
     images, classes, anchors = shape
     if images != 1 or isinstance(classes, Size) or not room(anchors) * classes:
-        raise CannotPad("does not read one image with a fixed number of classes")
+        raise Unsupported("does not read one image with a fixed number of classes")
     if pad.example(boxes).shape[1] != room(anchors):
-        raise CannotPad("reads boxes and scores of two different selections")
+        raise Unsupported("reads boxes and scores of two different selections")
     kept = _most_of_a_class(pad, node, anchors)
     if classes * classes * kept > _LARGEST_TABLE:
-        raise CannotPad(f"may keep {kept} boxes of each of {classes} classes, too many to make room for")
+        raise Unsupported(f"may keep {kept} boxes of each of {classes} classes, too many to make room for")
 
     if (threshold := _setting(node, 4, "score threshold")) is None:
         passing = build.op("Equal", scores, scores)
@@ -42,7 +43,7 @@ def _setting(node: ir.Node, index: int, name: str) -> float | None:
     if (value := input_of(node, index)) is None:
         return None
     if (constant := constant_of(value)) is None:
-        raise CannotPad(f"takes its {name} while the graph runs")
+        raise Unsupported(f"takes its {name} while the graph runs")
     return constant.item() if constant.size else None
 
 
@@ -50,10 +51,10 @@ def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
     (asked,) = pad.sizes(node, 2) if input_of(node, 2) else [0]
     # `min(100, number of boxes)` is as good as 100.
     if combine(np.minimum, asked, anchors) != combine(np.minimum, room(asked), anchors):
-        raise CannotPad("keeps a number of boxes that depends on the image")
+        raise Unsupported("keeps a number of boxes that depends on the image")
     most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
     if most <= 0:
-        raise CannotPad("keeps no box, since its max_output_boxes_per_class is missing or below 1")
+        raise Unsupported("keeps no box, since its max_output_boxes_per_class is missing or below 1")
     return most
 
 

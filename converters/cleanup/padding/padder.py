@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.sizes import CannotPad, Dim, Size, room
+from converters.cleanup.padding.sizes import Dim, Size, room
+from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
 from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
 from converters.graph.structure import integers, reads
@@ -62,14 +63,14 @@ class Padder:
 
     def sizes(self, node: ir.Node, index: int) -> list[Dim]:
         if (numbers := self.known(input_of(node, index))) is None:
-            raise CannotPad("takes a size from the image that has no known bound")
+            raise Unsupported("takes a size from the image that has no known bound")
         return list(numbers.ravel().tolist())
 
     def setting(self, node: ir.Node, name: str, index: int) -> list[int]:
         """Such as `axes`. Empty if it is left out."""
         values = integers(node, name, index)
         if values is None and input_of(node, index) is not None:
-            raise CannotPad(f"computes its {name} while the graph runs")
+            raise Unsupported(f"computes its {name} while the graph runs")
         return values or []
 
     def feed(self, node: ir.Node, index: int, dims: Shape) -> None:
@@ -83,7 +84,7 @@ class Padder:
 
     def record(self, value: ir.Value, shape: Shape) -> None:
         if self.example(value).shape != tuple(map(room, shape)):
-            raise CannotPad("gives a shape that was not foreseen")
+            raise Unsupported("gives a shape that was not foreseen")
         if any(isinstance(dim, Size) for dim in shape):
             self.shapes[value] = shape
 
@@ -165,11 +166,11 @@ class Padder:
             (result,) = session.run({each.name or "": self._examples[each] for each in sources}).values()
         except CannotRun as error:
             print(error.cause)
-            raise CannotPad("cannot run on padded rows") from error
+            raise Unsupported("cannot run on padded rows") from error
         self._remember(value, result)
 
     def _remember(self, value: ir.Value, array: np.ndarray) -> None:
         if not isinstance(array, np.ndarray):
-            raise CannotPad("works on a list of tensors")
+            raise Unsupported("works on a list of tensors")
         self._examples[value] = array
         value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), ir.Shape(array.shape)

@@ -16,10 +16,10 @@ from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.proof import prove_padding, seam_of
 from converters.cleanup.padding.rows import counted_rows, self_padded_rows
-from converters.cleanup.padding.sizes import CannotPad, Size, room
-from converters.cleanup.padding.walk import Refused, walk
+from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.walk import walk
 from converters.cleanup.state import Change, Work
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
@@ -64,10 +64,8 @@ def padded(work: Work, source: ir.Model) -> Work:
         if limits := pad.rows_read():
             attempt, pad = _walked(work, limits)
         return _finished(attempt, pad, work, source)
-    except Refused as refusal:
-        work.unpadded = f"{work.cite(refusal.node)} {refusal}"
-    except CannotPad as reason:
-        work.unpadded = f"what follows {reason}"
+    except Unsupported as reason:
+        work.unpadded = f"{'what follows' if reason.node is None else work.cite(reason.node)} {reason}"
     except EngineryError as error:
         work.unpadded = f"with a fixed number of rows it gave other results ({error.cause.rstrip('.')})"
     return work
@@ -118,7 +116,7 @@ def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
     )
     for run in work.runs:
         if outputs.padded(run.outputs) is None:
-            raise Refused(next(reversed(pad.selections)), "keeps more rows than TensorRT can sort")
+            raise Unsupported("keeps more rows than TensorRT can sort", next(reversed(pad.selections)))
     prune(attempt.model)
     forget_shapes(attempt.model)
     attempt.refresh(layers=Lineage(work.model).carry(work.interface.layers, attempt.model), padding=padding)

@@ -11,9 +11,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-
-class CannotPad(Exception):
-    """The text completes a sentence that starts with the node's name."""
+from converters.errors import Unsupported
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ class Size:
 Dim = int | Size
 
 
-class Unrelated(CannotPad):
+class Unrelated(Unsupported):
     def __init__(self) -> None:
         super().__init__("joins the rows of two different selections")
 

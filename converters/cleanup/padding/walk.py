@@ -9,17 +9,12 @@ from converters.cleanup.batch.lift import RULES as BATCH_RULES
 from converters.cleanup.padding import index_rules, layout_rules, masks, math_rules, nms
 from converters.cleanup.padding.arithmetic import fold, follow_count, follow_sizes, sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
-from converters.cleanup.padding.sizes import CannotPad, Size, room
+from converters.cleanup.padding.sizes import Size, room
+from converters.errors import Unsupported
 from converters.graph.editing import constant_of, required, splice
 from converters.graph.structure import reads, remove_node, sized_by
 
 Rule = Callable[[Padder, ir.Node], Shape | None]
-
-
-class Refused(Exception):
-    def __init__(self, node: ir.Node, reason: str) -> None:
-        super().__init__(reason)
-        self.node = node
 
 
 def walk(pad: Padder, nodes: Iterable[ir.Node]) -> None:
@@ -27,8 +22,10 @@ def walk(pad: Padder, nodes: Iterable[ir.Node]) -> None:
         pad.build = pad.build.at(node)
         try:
             _take(pad, node)
-        except CannotPad as reason:
-            raise Refused(node, str(reason)) from None
+        except Unsupported as reason:
+            if reason.node is None:  # else a node inside this one's branch
+                reason.node = node
+            raise
 
 
 def _take(pad: Padder, node: ir.Node) -> None:
@@ -39,11 +36,11 @@ def _take(pad: Padder, node: ir.Node) -> None:
     decided = node.op_type == "If" and pad.known(required(node)) is not None
     if decided or sized_by(node, computed) or not computed.isdisjoint(pad.shapes):
         if node.domain or node.op_type not in RULES:
-            raise CannotPad("has no rule for padded rows")
+            raise Unsupported("has no rule for padded rows")
         if (shape := RULES[node.op_type](pad, node)) is not None:
             pad.record(node.outputs[0], shape)
             if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-                raise CannotPad("has a further output with no rule for padded rows")
+                raise Unsupported("has a further output with no rule for padded rows")
     if counts:
         follow_count(pad, node)
     elif node.graph is not None:
@@ -84,7 +81,7 @@ def _either(pad: Padder, node: ir.Node, then: ir.Value, otherwise: ir.Value | No
         pairs = list(zip(shape, empty, strict=False))
         axes = [axis for axis, (one, other) in enumerate(pairs) if one != other]
         if len(shape) != len(empty) or len(axes) != 1 or empty[axes[0]] != 0:
-            raise CannotPad("has branches of different shapes")
+            raise Unsupported("has branches of different shapes")
         counts = [pad.value(pad.shape(value)[axes[0]], row_wise=True) for value in (then, otherwise)]
         count = build.op("Where", build.op("Reshape", required(node), [1]), *counts)
         rows = shape[axes[0]]

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from converters.errors import Unsupported
+
 T = TypeVar("T")
 
 ENCODINGS = "ssd/encodings"
@@ -16,11 +18,9 @@ LOGITS = "ssd/logits"
 SCORES = "ssd/scores"
 
 
-class Mismatch(Exception):
-    """The graph has an NMS, but is not an SSD that can be repaired. The message says why."""
-
-    def sentence(self) -> str:
-        return f"The graph has an NMS, but was not repaired as an Object Detection API SSD: {self}."
+def not_repaired(reason: Unsupported) -> str:
+    """The warning for a graph that has an NMS, but is not an SSD that can be repaired."""
+    return f"The graph has an NMS, but was not repaired as an Object Detection API SSD: {reason}."
 
 
 @dataclass(frozen=True)
@@ -65,5 +65,5 @@ class Specimen:
 
 def the_one(found: set[T], otherwise: str) -> T:
     if len(found) != 1:
-        raise Mismatch(otherwise)
+        raise Unsupported(otherwise)
     return next(iter(found))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.tensorflow.ssd.cut_points import Mismatch
+from converters.errors import Unsupported
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def measure_coder(decode: Callable[[np.ndarray], np.ndarray], anchors: int) -> C
         coder = Coder(centres, sizes, scales)
         fits = (sizes > 0).all() and np.allclose(coder.decode(noise), decode(noise), rtol=2e-5, atol=2e-5)
     if not fits:
-        raise Mismatch(
+        raise Unsupported(
             "its boxes are not decoded as faster_rcnn_box_coder does it, from y, x, height and width"
         )
     return coder

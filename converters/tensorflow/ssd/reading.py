@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, Mismatch, Specimen
+from converters.errors import Unsupported
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, Specimen
 from converters.tensorflow.ssd.decoder import Coder, measure_coder
 from converters.tensorflow.ssd.resizer import check_size, measure_resizer
 from converters.tensorflow.ssd.rules import measure_rules
@@ -16,7 +17,7 @@ _MOST_CHANNELS = 4
 
 
 class Ssd:
-    """Raises `Mismatch` where the graph does not behave as one. `shape` is the config's, for the input."""
+    """Raises `Unsupported` where the graph does not behave as one. `shape` is the config's, for the input."""
 
     def __init__(self, specimen: Specimen, shape: Sequence[int | str] | None) -> None:
         self.specimen = specimen
@@ -83,7 +84,7 @@ class Ssd:
         entry = self.specimen.marks.entry
         (resized,) = self.specimen.run(picture, {}, [entry])
         if resized.ndim != 4 or resized.shape[3] > _MOST_CHANNELS or resized.dtype != np.float32:
-            raise Mismatch(f"its backbone reads '{entry}', which is not a float NHWC picture")
+            raise Unsupported(f"its backbone reads '{entry}', which is not a float NHWC picture")
         return resized[0]
 
     def _seam(self) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
@@ -100,7 +101,7 @@ class Ssd:
             rows = [each for each in rows if shapes[each][0] == 1]
             rows = [each for each in rows if not found or shapes[each][1] == shapes[found[BOXES]][1]]
             if not rows or (role != SCORES and shapes[rows[0]][-1] < 4):
-                raise Mismatch(f"it has no tensor of {role.split('/')[1]} with one row for each anchor")
+                raise Unsupported(f"it has no tensor of {role.split('/')[1]} with one row for each anchor")
             found[role] = rows[0]
         sizes = {role: shapes[tensor] for role, tensor in found.items()}
         return {**found, LOGITS: marks.logits or found[SCORES]}, sizes

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.errors import EngineryError
-from converters.tensorflow.ssd.cut_points import Mismatch
+from converters.errors import EngineryError, Unsupported
 
 _WIDE, _TALL, _USUAL = (96, 128), (192, 96), (480, 640)
 _WHITE = 255
@@ -48,7 +47,7 @@ def measure_resizer(
     def filled(size: tuple[int, int]) -> tuple[int, int]:
         lit = (resize(_noise(size, channels) | 1) != of_colour(size, 0)).any(axis=2)
         if not lit.any():
-            raise Mismatch("what its backbone reads does not depend on the picture")
+            raise Unsupported("what its backbone reads does not depend on the picture")
         return int(lit.any(axis=1).sum()), int(lit.any(axis=0).sum())
 
     canvases = [of_colour(size, 0).shape[:2] for size in (_WIDE, _TALL)]
@@ -90,4 +89,4 @@ def _confirm(resize: Callable[[np.ndarray], np.ndarray], resizer: Resizer) -> No
     predicted[:height, :width] = picture @ resizer.gain + resizer.offset
     actual = resize(picture)
     if actual.shape != predicted.shape or np.abs(actual - predicted).max() > 1e-5 * np.abs(predicted).max():
-        raise Mismatch("its preprocessing does more than resize, pad, and scale each pixel's colours")
+        raise Unsupported("its preprocessing does more than resize, pad, and scale each pixel's colours")

@@ -7,7 +7,8 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
-from converters.tensorflow.ssd.cut_points import Mismatch, Suppression
+from converters.errors import Unsupported
+from converters.tensorflow.ssd.cut_points import Suppression
 
 Detect = Callable[[np.ndarray, int, int, float], Mapping[str, np.ndarray]]
 """Gives the outputs, by name, where all scores are too low but one: (box, anchor, column, score)."""
@@ -28,7 +29,7 @@ class Rules:
 
 def measure_rules(detect: Detect, stated: Suppression, anchors: int, columns: int) -> Rules:
     if not np.isfinite(stated.score):
-        raise Mismatch("its NMS has no score threshold")
+        raise Unsupported("its NMS has no score threshold")
     score = stated.score + max(0.05, 0.7123 * (1 - stated.score))
     plain = detect(_INSIDE, 0, columns - 1, score)
     overhanging = detect(_OVERHANGING, anchors - 1, columns - 1, score)
@@ -85,6 +86,6 @@ def _roles(plain: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray], sco
     for role, test in tests.items():
         names = [name for name in plain if plain[name].size and test(name)]
         if not names:
-            raise Mismatch(f"none of its outputs holds what the Object Detection API puts in {role}")
+            raise Unsupported(f"none of its outputs holds what the Object Detection API puts in {role}")
         roles[role] = role if role in names else names[0]
     return roles

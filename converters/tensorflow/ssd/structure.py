@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from converters.errors import Unsupported
 from converters.tensorflow.ssd.cut_points import (
     Landmarks,
-    Mismatch,
     Suppression,
     the_one,
 )
@@ -57,11 +57,11 @@ def suppressors_in(index: Wiring) -> list[NodeDef]:
 def find_landmarks(index: Wiring, image: str) -> Landmarks:
     suppressors = suppressors_in(index)
     if not suppressors:
-        raise Mismatch("no output depends on its NMS")
+        raise Unsupported("no output depends on its NMS")
     after = index.downstream(node.name for node in suppressors)
     for node in index.of_type(*CONVOLUTIONS, "CropAndResize"):
         if node.name in after:
-            raise Mismatch(
+            raise Unsupported(
                 f"'{short_name(node.name)}' comes after NMS, as in a two-stage detector such as Faster R-CNN"
             )
     pictured = index.downstream([image])
@@ -131,7 +131,7 @@ def _box_route(index: Wiring, suppressors: Sequence[NodeDef], learnt: set[str]) 
     route = index.upstream([node.input[0] for node in suppressors], step)
     decoded = index.downstream(name for name in route if route[name].op == "Exp")
     if not decoded:
-        raise Mismatch("its boxes are not decoded with exponentials, as faster_rcnn_box_coder's are")
+        raise Unsupported("its boxes are not decoded with exponentials, as faster_rcnn_box_coder's are")
     return [node for node in route.values() if node.name in decoded]
 
 

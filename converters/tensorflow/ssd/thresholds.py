@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.tensorflow.ssd.cut_points import Mismatch, the_one
+from converters.errors import Unsupported
+from converters.tensorflow.ssd.cut_points import the_one
 from converters.tensorflow.wiring import NodeDef, Wiring, node_name, operands, short_name
 
 COMBINED = "CombinedNonMaxSuppression"
@@ -35,7 +36,7 @@ def _thresholds_of(index: Wiring, node: NodeDef, floor: float) -> tuple[float, f
     given = [_number(index, tensor) for tensor in rest] or [node.attr["iou_threshold"].f]
     iou, score, sigma = given + [-np.inf, 0][len(given) - 1 :]
     if sigma:
-        raise Mismatch(f"it uses Soft-NMS (sigma {sigma:g}), which TensorRT has no form of")
+        raise Unsupported(f"it uses Soft-NMS (sigma {sigma:g}), which TensorRT has no form of")
     while index.node(most).op in ("Cast", "ExpandDims"):  # which tf2onnx adds
         most = operands(index.node(most))[0]
     if index.node(most).op == "Minimum":  # of the limit and the number of boxes
@@ -46,5 +47,5 @@ def _thresholds_of(index: Wiring, node: NodeDef, floor: float) -> tuple[float, f
 def _number(index: Wiring, tensor: str) -> float:
     value = index.value(tensor)
     if value is None or value.size != 1:
-        raise Mismatch(f"the NMS setting '{short_name(tensor)}' is not a constant")
+        raise Unsupported(f"the NMS setting '{short_name(tensor)}' is not a constant")
     return float(str(value.flat[0]))  # 0.6, not 0.6000000238

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, Unsupported
 from converters.tensorflow.arrays import load_arrays, save_arrays
 from converters.tensorflow.dialogue import ask
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Mismatch
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, not_repaired
 from converters.tensorflow.ssd.from_graph_def.backbone import PIXELS
 from converters.tensorflow.ssd.from_graph_def.cutting import SsdGraph
 from converters.tensorflow.ssd.from_graph_def.translation import translate_plain
@@ -60,8 +60,8 @@ def export_into(folder: Path, request: Request) -> dict[str, Any]:
         result = (
             _export_ssd(folder, inference, graph) if graph else _export_plain(folder, inference, declined)
         )
-    except Mismatch as error:
-        raise EngineryError(error.sentence(), "Set source.repair_ssd to false.") from error
+    except Unsupported as error:
+        raise EngineryError(not_repaired(error), "Set source.repair_ssd to false.") from error
     except EngineryError as error:
         raise EngineryError(f"{error.cause} {declined}".strip(), error.fix) from error
     pins = [
@@ -117,8 +117,8 @@ def _read(network: Network, request: Request) -> tuple[Inference, SsdGraph | Non
         _refuse_text(inference.inputs)
         try:
             return inference, SsdGraph(inference, shapes.get(inference.inputs[0].name), asked), ""
-        except Mismatch as error:
-            declined = error.sentence()
+        except Unsupported as error:
+            declined = not_repaired(error)
     inference = prepare(*arguments, with_own=False)
     _refuse_text([*inference.inputs, *inference.outputs])
     if not has_nms(inference.graph_def):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from converters.tensorflow.ssd.cut_points import Mismatch
+from converters.errors import Unsupported
 from converters.tensorflow.ssd.from_graph_def.batch_norm import fold_batch_norms
 from converters.tensorflow.ssd.resizer import Resizer
 from converters.tensorflow.wiring import GraphDef, NodeDef, node_name, operands, short_name
@@ -37,7 +37,7 @@ def cut_backbone(
     nodes = list(index.upstream(results, inward).values())
     for node in nodes:
         if node.op in ("Switch", "Merge", "Enter"):
-            raise Mismatch(f"its backbone branches or loops, at '{short_name(node.name)}'")
+            raise Unsupported(f"its backbone branches or loops, at '{short_name(node.name)}'")
     fixed = sorted(
         {tensor for node in nodes for tensor in operands(node) if node_name(tensor) not in active} - {entry}
     )

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Mismatch, Specimen
+from converters.errors import Unsupported
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Specimen
 from converters.tensorflow.ssd.from_graph_def.backbone import cut_backbone
 from converters.tensorflow.ssd.reading import Ssd
 from converters.tensorflow.ssd.structure import find_landmarks, origin, suppressors_in
@@ -19,14 +20,14 @@ from converters.tensorflow.worker.network import Runner, first_line
 
 
 class SsdGraph:
-    """Raises `Mismatch` for a graph that is not one, or of which `asked` names a part that is replaced."""
+    """Raises `Unsupported` for a graph that is not one, or of which `asked` names a part that is replaced."""
 
     def __init__(
         self, inference: Inference, shape: Sequence[int | str] | None, asked: Sequence[Port]
     ) -> None:
         self._inference, self._image = inference, inference.inputs[0]
         if len(inference.inputs) > 1 or len(self._image.shape or "NHWC") != 4:
-            raise Mismatch("its input is not one batch of pictures")
+            raise Unsupported("its input is not one batch of pictures")
         channels = (self._image.shape or [None])[-1] or 3
         as_it_is = self._is_open(inference)
         graph_def = inference.graph_def if as_it_is else self._opened_up(channels)
@@ -86,7 +87,7 @@ class SsdGraph:
                 {**self._inference.outside, self._image.tensor: picture[None], **replaced}, tensors
             )
         except (tf.errors.OpError, ValueError) as error:
-            raise Mismatch(f"TensorFlow cannot run it in parts: {first_line(error)}") from error
+            raise Unsupported(f"TensorFlow cannot run it in parts: {first_line(error)}") from error
 
     def _place_of(self, port: Port) -> str:
         index, ssd = self._index, self.ssd
@@ -100,5 +101,5 @@ class SsdGraph:
         decoder = index.downstream(node.name for node in index.readers[node_name(ssd.tensors[ENCODINGS])])
         kept = index.downstream([ssd.specimen.marks.entry]) - self._suppressed - decoder
         if node_name(tensor) not in kept:
-            raise Mismatch(f"`outputs` names '{port.name}', which is in the part that the repair replaces")
+            raise Unsupported(f"`outputs` names '{port.name}', which is in the part that the repair replaces")
         return tensor

@@ -6,13 +6,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
 from converters.frontends.inputs import infer_layout
 from converters.graph.editing import Builder
 from converters.graph.files import describe
 from converters.graph.interface import BATCH
 from converters.heads.nms.node import LOWEST_OPSET
-from converters.tensorflow.ssd.cut_points import Mismatch, Specimen
+from converters.tensorflow.ssd.cut_points import Specimen
 from converters.tensorflow.ssd.from_onnx.view import OnnxView
 from converters.tensorflow.ssd.reading import Ssd
 from converters.tensorflow.ssd.resizer import Resizer
@@ -21,15 +22,15 @@ from converters.tensorflow.wiring import node_name, short_name
 
 
 class OnnxSsd:
-    """Raises `Mismatch` for a graph that is not one. `model` is never changed."""
+    """Raises `Unsupported` for a graph that is not one. `model` is never changed."""
 
     def __init__(self, model: ir.Model, shape: Sequence[int | str] | None) -> None:
         image = describe(model.graph.inputs[0])
         layout = infer_layout(image.shape, image.dtype, "nhwc")
         if len(model.graph.inputs) > 1 or layout is None:
-            raise Mismatch("its input is not one batch of pictures")
+            raise Unsupported("its input is not one batch of pictures")
         if model.opset_imports[""] < LOWEST_OPSET:
-            raise Mismatch(f"its opset is below {LOWEST_OPSET}")
+            raise Unsupported(f"its opset is below {LOWEST_OPSET}")
         self._model, self._layout = model, layout
         self._sessions: dict[tuple[tuple[str, ...], tuple[str, ...]], Session] = {}
         self._view = view = OnnxView(model)
@@ -69,7 +70,7 @@ class OnnxSsd:
                 node.replace_input_with(1, build.at(node).constant([-1, *shape[1:]]))
         needed = _needed_for(results)
         if any(use.node in needed for use in graph.inputs[0].uses()):
-            raise Mismatch("its backbone reads the input in more than one way")
+            raise Unsupported("its backbone reads the input in more than one way")
         graph.remove([node for node in graph if node not in needed])
         graph.inputs[:] = [pixels]
         return model.clone()  # which forgets that the removed nodes read these
@@ -107,7 +108,7 @@ class OnnxSsd:
         try:
             results = list(self._session(tuple(replaced), tuple(tensors)).run(feeds).values())
         except CannotRun as error:
-            raise Mismatch("ONNX Runtime cannot run it in parts") from error
+            raise Unsupported("ONNX Runtime cannot run it in parts") from error
         # tf2onnx has made the backbone's input NCHW.
         return [results[0].transpose(0, 2, 3, 1)] if list(tensors) == [self._marks.entry] else results
 

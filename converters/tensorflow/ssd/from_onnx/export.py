@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.errors import Unsupported
 from converters.findings import Findings
 from converters.frontends.ends import adapt_inputs, refresh_shapes
 from converters.frontends.inputs import known_name
@@ -15,7 +16,6 @@ from converters.progress import report
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
 from converters.tensorflow.canonical import make_canonical
-from converters.tensorflow.ssd.cut_points import Mismatch
 from converters.tensorflow.ssd.from_onnx.cutting import OnnxSsd
 from converters.tensorflow.ssd.head import SsdFacts
 from converters.tensorflow.ssd.reference import on_crowds, on_pictures
@@ -31,7 +31,7 @@ def may_be_ssd(model: ir.Model) -> bool:
 
 
 def export_ssd(model: ir.Model, settings: ExportSettings, findings: Findings, out: Path) -> None:
-    """Raises `Mismatch`, having written and changed nothing, for a graph that is no such SSD."""
+    """Raises `Unsupported`, having written and changed nothing, for a graph that is no such SSD."""
     names = [value.name or "" for value in model.graph.inputs]
     given = {known_name(name, names, "inputs"): asked for name, asked in settings.inputs.items()}
     asked = given.get(names[0], InputSettings())
@@ -41,7 +41,7 @@ def export_ssd(model: ir.Model, settings: ExportSettings, findings: Findings, ou
     roles = {own: role for role, own in ssd.rules.roles.items()}
     for output in settings.outputs or ():
         if short_name(output) not in roles:
-            raise Mismatch(f"`outputs` names '{output}', which is not one of its four detection outputs")
+            raise Unsupported(f"`outputs` names '{output}', which is not one of its four detection outputs")
     settings = settings.model_copy(update={"inputs": {name: asked}})
     plan = plan_pixels(name, (*ssd.resizer.size, ssd.specimen.channels), settings)
     nchw = Input(name=name, dtype="float32", shape=(BATCH, *ssd.input_shape), layout="nchw")
