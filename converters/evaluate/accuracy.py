@@ -16,7 +16,7 @@ from converters.graph.interface import DETECTION_OUTPUTS, Interface
 from converters.graph.structure import DATA_DEPENDENT
 from converters.heads.matching import Agreement, match_loosely
 from converters.heads.nms.node import find_nms
-from converters.precision.formats.qdq import has_qdq
+from converters.precision.quantization.qdq import has_qdq
 from converters.precision.statistics.gather import refuse_nan
 from converters.precision.structure import FLOAT, RESHAPES, WEIGHTED, layers, name_of, op, upstream
 

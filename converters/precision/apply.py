@@ -14,11 +14,11 @@ from converters.findings import Check
 from converters.graph.editing import names_in, unique_name
 from converters.graph.interface import Interface
 from converters.heads.nms.suppression import is_nms_loop
-from converters.precision.formats.cache import write_cache
-from converters.precision.formats.half import computing_nodes, fp32_nodes, to_half
 from converters.precision.formats.nvdla import nvdla_table
-from converters.precision.formats.placement import Placement, place_plan
-from converters.precision.formats.qdq import fused_with_qdq, insert_qdq
+from converters.precision.fp16.casts import computing_nodes, fp32_nodes, to_half
+from converters.precision.quantization.cache import write_cache
+from converters.precision.quantization.placement import Placement, place_plan
+from converters.precision.quantization.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import PLAN_FILE, Plan
 from converters.precision.simulation import simulated
 from converters.precision.statistics.missing_ranges import top_up, weighted_nodes, without_new_layers

@@ -13,11 +13,11 @@ from converters.evaluate.splits import Evidence, open_evidence
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.formats.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
-from converters.precision.formats.qdq import has_qdq
+from converters.precision.fp16.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
+from converters.precision.quantization.qdq import has_qdq
 from converters.precision.record import Plan
-from converters.precision.search.int8_plan import plan_int8
-from converters.precision.search.trial import Trial
+from converters.precision.search.evaluator import Trial
+from converters.precision.search.quantized_plan import plan_int8
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.plausibility import holds_raw_pixels, refuse_wrong_scale
 from converters.precision.statistics.tables import Statistics

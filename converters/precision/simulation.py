@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from converters.precision.formats.half import computing_nodes, fp32_nodes, simulate_fp16
-from converters.precision.formats.placement import place_plan
-from converters.precision.formats.qdq import simulate_int8
+from converters.precision.fp16.casts import computing_nodes, fp32_nodes, simulate_fp16
+from converters.precision.quantization.placement import place_plan
+from converters.precision.quantization.qdq import simulate_int8
 from converters.precision.record import Plan
 from converters.precision.tuning.adjustments import apply_tuning
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from converters.errors import EngineryError
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.formats.qdq import scale_of
+from converters.precision.quantization.qdq import scale_of
 from converters.precision.record import Plan
 from converters.precision.statistics.missing_ranges import measure_ranges
 from converters.precision.structure import AVERAGES, RESHAPES, activations, infer_types, name_of, op

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import required
 from converters.precision.formats.nvdla import tied_ranges
-from converters.precision.formats.placement import place, shared_ranges
+from converters.precision.quantization.placement import place, shared_ranges
 from converters.precision.record import LayerTuning, Plan
 from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.methods import LEVELS, Distribution, Method, choose_range

@@ -11,10 +11,10 @@ from converters.errors import EngineryError, suggest
 from converters.evaluate.accuracy import Judge
 from converters.findings import Findings
 from converters.graph.interface import Interface
-from converters.precision.formats.cache import read_cache
-from converters.precision.formats.placement import place
+from converters.precision.quantization.cache import read_cache
+from converters.precision.quantization.placement import place
 from converters.precision.record import Plan
-from converters.precision.search.trial import Trial
+from converters.precision.search.evaluator import Trial
 from converters.precision.simulation import simulated
 from converters.precision.statistics.plausibility import holds_raw_pixels
 from converters.precision.structure import activations, key, name_of, sole_reader

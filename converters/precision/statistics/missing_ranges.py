@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.data.dataset import open_samples
 from converters.graph.editing import required
 from converters.graph.interface import Interface
-from converters.precision.formats.placement import place
+from converters.precision.quantization.placement import place
 from converters.precision.record import Plan
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.methods import METHODS, Distribution, Method, choose_range

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from converters.precision.formats.qdq import rounded_weights, weight_scales
+from converters.precision.quantization.qdq import rounded_weights, weight_scales
 from converters.precision.statistics.methods import LEVELS
 
 _NEIGHBOURS = 0.8

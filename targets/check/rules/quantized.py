@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from converters.graph.editing import input_of
-from converters.precision.formats.clips import quantized_clips
+from converters.precision.quantization.exclusions import quantized_clips
 from targets.check.blocker import Blocker
 from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
 from targets.check.rules.operators import WRONG

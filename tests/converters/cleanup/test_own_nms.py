@@ -21,7 +21,7 @@ from converters.graph.files import load_graph
 from converters.heads.nms import selection
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.apply import Plan, apply_plan
-from converters.precision.formats.overflow import unsafe_in_fp16
+from converters.precision.fp16.overflow import unsafe_in_fp16
 from targets.lowering.proof import prove_lowering
 from targets.prepare import prepare_target
 from targets.settings.graph import PrepareSettings

@@ -13,7 +13,7 @@ from converters.errors import EngineryError
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.precision.apply import cache_text, nvdla_table
-from converters.precision.formats.cache import header, read_cache, write_cache
+from converters.precision.quantization.cache import header, read_cache, write_cache
 from converters.settings.cleanup import CleanSettings
 from tests.converters.caffe.face_network import INPUT, write_face_network
 from tests.converters.exports import export

@@ -10,7 +10,7 @@ from converters.evaluate.accuracy import sqnr_db
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.precision.apply import apply_plan, check_applied
-from converters.precision.formats.overflow import GENERATED_HEADROOM
+from converters.precision.fp16.overflow import GENERATED_HEADROOM
 from converters.precision.simulation import simulated
 from converters.precision.statistics.gather import gather
 from converters.precision.structure import key

@@ -8,8 +8,8 @@ from converters.evaluate.accuracy import sqnr_db
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph, save_graph
 from converters.precision.apply import apply_plan, cache_text, check_applied, top_up
-from converters.precision.formats.placement import place
-from converters.precision.formats.qdq import insert_qdq, rounded_weights
+from converters.precision.quantization.placement import place
+from converters.precision.quantization.qdq import insert_qdq, rounded_weights
 from converters.precision.simulation import simulated
 from converters.precision.structure import activations, key, op
 from converters.precision.tuning.adjustments import apply_tuning

@@ -9,7 +9,7 @@ import pytest
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph
-from converters.precision.formats.half import computing_nodes, simulate_fp16
+from converters.precision.fp16.casts import computing_nodes, simulate_fp16
 from converters.precision.structure import downstream, infer_types
 from converters.settings.shapes import Span
 from tests.converters.cleanup.graphs import build_engine

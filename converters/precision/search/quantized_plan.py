@@ -7,11 +7,11 @@ from converters.data.dataset import FEWEST_HELD_OUT
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Judge
 from converters.evaluate.budget import shortfalls
-from converters.precision.formats.placement import AFTER_A_CLIP, float_by_rule, place_plan
+from converters.precision.quantization.placement import AFTER_A_CLIP, float_by_rule, place_plan
 from converters.precision.record import Plan
 from converters.precision.search.candidates import Recipes
-from converters.precision.search.inspection import layer_errors, range_table
-from converters.precision.search.trial import Trial
+from converters.precision.search.diagnostics import layer_errors, range_table
+from converters.precision.search.evaluator import Trial
 from converters.precision.search.user_cache import adopt_cache, refuse_collapse
 from converters.precision.simulation import simulated
 from converters.precision.statistics.methods import METHODS, Method

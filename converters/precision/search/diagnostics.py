@@ -10,9 +10,9 @@ from converters.evaluate.accuracy import sqnr_db
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
-from converters.precision.formats.placement import Placement, place_plan
+from converters.precision.quantization.placement import Placement, place_plan
 from converters.precision.record import LayerTuning, Plan
-from converters.precision.search.trial import Trial
+from converters.precision.search.evaluator import Trial
 from converters.precision.simulation import simulated
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import layers, name_of, source_names

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from converters.graph.editing import required
-from converters.precision.formats.clips import clipped_below_zero
 from converters.precision.formats.scalings import scaled_by_channel
+from converters.precision.quantization.exclusions import clipped_below_zero
 from converters.precision.record import Plan
 from converters.precision.structure import (
     AVERAGES,

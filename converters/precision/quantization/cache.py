@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.errors import EngineryError
-from converters.precision.formats.qdq import scale_of
+from converters.precision.quantization.qdq import scale_of
 from converters.precision.statistics.methods import LEVELS
 from converters.text import decode_text
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.graph.editing import Builder, required
-from converters.precision.formats.placement import KEEPS_VALUES, Placement
+from converters.precision.quantization.placement import KEEPS_VALUES, Placement
 from converters.precision.statistics.methods import LEVELS
 from converters.precision.structure import FLOAT, POINTWISE, downstream, name_of, op, readers, upstream
 from converters.precision.tuning.constants import initializer, set_constant

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, names_in, unique_name
 from converters.graph.structure import subgraphs_of
-from converters.precision.formats.overflow import LARGEST
+from converters.precision.fp16.overflow import LARGEST
 from converters.precision.record import Plan
 from converters.precision.structure import FLOAT, activations, name_of, op
 from converters.precision.tuning.constants import drop_if_unused, initializer, set_constant
