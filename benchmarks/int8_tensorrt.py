@@ -18,13 +18,13 @@ import numpy as np
 from benchmarks.imagenet import INTERFACE, NETWORKS, clean_graph
 from converters.data.dataset import Sample, open_samples
 from converters.data.parallel import over_batches
-from converters.evaluate.accuracy import sqnr_db
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph, save_graph
 from converters.precision.apply import apply_plan, cache_text, load_plan
 from converters.precision.calibrate import calibrate
 from converters.precision.plan import plan_precision
 from converters.precision.simulation import simulated
+from converters.predictor.metrics import sqnr_db
 from converters.settings.precision import CalibrateSettings, Calibration, PlanSettings, Scheme
 
 FORMS = ("cache", "qdq")

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.data.dataset import Batch, Sample
 from converters.data.parallel import over_batches
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.editing import required
 from converters.graph.interface import DETECTION_OUTPUTS, Interface
 from converters.graph.structure import DATA_DEPENDENT
@@ -19,9 +19,8 @@ from converters.heads.nms.node import find_nms
 from converters.precision.quantization.qdq import has_qdq
 from converters.precision.statistics.gather import refuse_nan
 from converters.precision.structure import FLOAT, RESHAPES, WEIGHTED, layers, name_of, op, upstream
-
-EXACT_DB = 150.0
-"""The figure for outputs that do not differ at all."""
+from converters.predictor.metrics import sqnr_db
+from converters.predictor.runner import Arrays, Runner
 
 # A larger output is judged on evenly spaced values, so that the references fit in memory.
 _MOST_VALUES = 100_000
@@ -53,27 +52,7 @@ class Figures:
         return {name: round(value, 4) for name, value in vars(self).items() if value is not None}
 
 
-def sqnr_db(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
-    """Over all (expected, actual) together. A NaN or infinity that was not expected makes it zero.
-
-    So do values that are all NaN or infinite on both sides, which is no agreement.
-    """
-    signal = noise = 0.0
-    values = numbers = 0
-    for expected, actual in pairs:
-        finite = np.isfinite(expected)
-        if expected.shape != actual.shape or not np.isfinite(actual[finite]).all():
-            return 0.0
-        values, numbers = values + finite.size, numbers + int(finite.sum())
-        wanted = expected[finite].astype(np.float64)
-        signal += float(np.square(wanted).sum())
-        noise += float(np.square(wanted - actual[finite]).sum())
-    if not noise:
-        return EXACT_DB if numbers or not values else 0.0
-    return float(np.clip(10 * math.log10(max(signal / noise, 1e-30)), -EXACT_DB, EXACT_DB))
-
-
-class Judge:
+class Baseline:
     """Runs the float model once, and then any number of variants of `self.model`, on the same samples."""
 
     def __init__(self, model: ir.Model, interface: Interface, samples: Sequence[Sample]) -> None:
@@ -124,12 +103,10 @@ class Judge:
         count = next(dim for dim in _ranked_scores(output) if dim != 1)
         return rows[:, 0], count if isinstance(count, int) else int(rows.max()) + 1
 
-    def figures(self, variant: ir.Model, activity: str, most: int | None = None) -> Figures:
+    def figures(self, variant: Runner, activity: str, most: int | None = None) -> Figures:
         """On the first `most` samples, or on all."""
         samples = self.samples[:most]
-        return self._figures(
-            self._run(Session(variant, optimize=False, threads=1), samples, activity), samples
-        )
+        return self._figures(self._run(variant, samples, activity), samples)
 
     def _figures(self, actual: Sequence[Arrays], samples: Sequence[Sample]) -> Figures:
         pairs = list(zip(self._reference, actual, strict=False))
@@ -157,7 +134,7 @@ class Judge:
         return wanted, got[(np.square(rows).sum(1) - 2 * wanted @ rows.T).argmin(1)]
 
     def _run(
-        self, session: Session, samples: Sequence[Sample], activity: str, source: ir.Model | None = None
+        self, session: Runner, samples: Sequence[Sample], activity: str, source: ir.Model | None = None
     ) -> list[Arrays]:
         """Each sample's outputs. `source` is the model in which to look for the cause of a NaN."""
 

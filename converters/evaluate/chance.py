@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from converters.data.dataset import Sample
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Judge
+from converters.evaluate.accuracy import Baseline
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import constant_of
 from converters.graph.interface import Input, Interface
@@ -141,7 +141,7 @@ def _other_preprocessing(
             )
             changed = [replace(s, read=partial(read, i, swap, scale)) for i, s in enumerate(samples)]
             try:
-                found = Judge(plain, interface, changed).predictions()
+                found = Baseline(plain, interface, changed).predictions()
             except EngineryError:  # NaN, at a scale that the model is not made for
                 continue
             words = [f"the colour order should be `color: {color}`"] * swap

@@ -8,6 +8,7 @@ from converters.findings import Check
 from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.matching import Agreement, Outputs, holds_detections, match_exactly
 from converters.heads.nms.rules import Nms
+from converters.predictor.metrics import relative_error
 
 TOLERANCE = 1e-4
 """The largest difference allowed between two float32 results, as a share of the output's largest value."""
@@ -53,13 +54,6 @@ def compare(
     if check.status == "passed" and (blank := [output for output, any_ in compared.items() if not any_]):
         return Check.not_run(name, f"output '{blank[0]}' held no finite value to compare")
     return check
-
-
-def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The largest difference between finite values, as a share of the largest expected one."""
-    finite = np.isfinite(expected)
-    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    return float(np.abs(wanted - got).max(initial=0) / max(np.abs(wanted).max(initial=0), 1e-12))
 
 
 def _judge_detections(name: str, found: Agreement, worst: float) -> Check:

@@ -1,4 +1,4 @@
-"""Runs graphs in ONNX Runtime."""
+"""A session runs a graph in ONNX Runtime."""
 
 import os
 import tempfile
@@ -11,8 +11,7 @@ import onnxruntime
 
 from converters.errors import EngineryError
 from converters.graph.files import EXTERNAL_DATA_FROM, save_graph, weight_bytes
-
-Arrays = dict[str, np.ndarray]
+from converters.predictor.runner import Arrays, Runner
 
 # Protobuf copies the weights several times over.
 _WEIGHTS_APART_FROM = 16 << 20
@@ -37,8 +36,8 @@ def _cuda_provider() -> tuple[str, dict[str, str]]:
     return _CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 
 
-class Session:
-    """A loaded graph. Turn `optimize` off for a Q/DQ graph, whose numbers the optimiser changes.
+class Session(Runner):
+    """This runner is ONNX Runtime. Turn `optimize` off for a Q/DQ graph, whose numbers the optimiser changes.
 
     `in_order` runs each node as early as it can, so that a tensor is read while it is in the CPU's cache.
     """

@@ -17,7 +17,7 @@ TUNING_SAMPLES = 32
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Splits:
     samples: Sequence[Sample] = ()
     """The held-out samples or, where there are none, calibration samples."""
     held_out: int = 0
@@ -40,16 +40,16 @@ class Evidence:
 
 
 @contextmanager
-def open_evidence(settings: PlanSettings, interface: Interface, calibrated: int | None) -> Iterator[Evidence]:
+def open_splits(settings: PlanSettings, interface: Interface, calibrated: int | None) -> Iterator[Splits]:
     """`calibrated` is how many samples Calibrate used, or None if this plan rests on no calibration."""
     with ExitStack() as stack:
         data, validation = settings.calibration.data, settings.validation
         if validation and (calibrated is None or data is None):
             samples = stack.enter_context(open_samples(validation.data, interface))
-            yield Evidence(samples, _distinct(samples))
+            yield Splits(samples, _distinct(samples))
             return
         if data is None:
-            yield Evidence()
+            yield Splits()
             return
         every = stack.enter_context(open_samples(data, interface))
         used, held_out = (every, []) if calibrated == len(every) else split(every)
@@ -58,7 +58,7 @@ def open_evidence(settings: PlanSettings, interface: Interface, calibrated: int 
             offered = stack.enter_context(open_samples(validation.data, interface))
             held_out = _unseen(offered, used)
         shared = len(offered) - len(held_out) if validation else 0
-        yield Evidence(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared)
+        yield Splits(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared)
 
 
 def _distinct(samples: Sequence[Sample]) -> int:

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from converters.data.generated import as_fed
 from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Judge
-from converters.evaluate.runtime import CannotRun
+from converters.evaluate.accuracy import Baseline
+from converters.evaluate.runtime import CannotRun, Session
+from converters.evaluate.simulation import Simulation
 from converters.findings import Check
 from converters.graph.editing import names_in, unique_name
 from converters.graph.interface import Interface
@@ -20,7 +21,6 @@ from converters.precision.quantization.cache import write_cache
 from converters.precision.quantization.placement import Placement, place_plan
 from converters.precision.quantization.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import PLAN_FILE, Plan
-from converters.precision.simulation import simulated
 from converters.precision.statistics.missing_ranges import top_up, weighted_nodes, without_new_layers
 from converters.precision.structure import FLOAT, activations, infer_types, key, layers, name_of
 from converters.precision.tuning.adjustments import apply_tuning
@@ -102,7 +102,7 @@ def check_applied(runnable: ir.Model, plan: Plan, interface: Interface, *, typed
         return Check.not_run(name, "the plan leaves this target's graph as it is")
     samples = generated_samples(as_fed(interface) if plan.raw_pixels else interface, 2)
     try:
-        judge = Judge(infer_types(runnable.clone()), interface, samples)
+        judge = Baseline(infer_types(runnable.clone()), interface, samples)
     except EngineryError as error:  # a plugin, or a NaN that real inputs may never give
         return Check.not_run(name, error.cause)
     try:
@@ -110,14 +110,18 @@ def check_applied(runnable: ir.Model, plan: Plan, interface: Interface, *, typed
             # The simulation would share a fault that came from tuning a graph which lowering has changed.
             rescaled = judge.model.clone()
             apply_tuning(rescaled, {layer: change.lossless() for layer, change in plan.tuning.items()})
-            same = judge.figures(rescaled, "checking the gains").logit_sqnr_db
+            same = judge.figures(
+                Session(rescaled, optimize=False, threads=1), "checking the gains"
+            ).logit_sqnr_db
             if same is not None and same < _AS_GOOD_AS_EXACT_DB:
                 detail = f"rescaling its channels should change nothing, but leaves an SQNR of {same:.1f} dB"
                 return Check(name=name, status="failed", detail=detail)
-        expected = judge.figures(simulated(judge.model, plan), "simulating").logit_sqnr_db
+        expected = judge.figures(Simulation(judge.model, plan), "simulating").logit_sqnr_db
         applied = judge.model.clone()
         apply_plan(applied, plan, typed=typed)
-        actual = judge.figures(applied, f"checking the {plan.precision} graph").logit_sqnr_db
+        actual = judge.figures(
+            Session(applied, optimize=False, threads=1), f"checking the {plan.precision} graph"
+        ).logit_sqnr_db
     except CannotRun as error:
         return Check.not_run(name, error.cause)
     if expected is None or actual is None:

@@ -9,7 +9,7 @@ from converters.data.generated import as_fed
 from converters.data.synthetic_pictures import photo_like_samples
 from converters.errors import EngineryError
 from converters.evaluate.runtime import CannotRun
-from converters.evaluate.splits import Evidence, open_evidence
+from converters.evaluate.splits import Splits, open_splits
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
@@ -46,7 +46,7 @@ def plan_precision(
     model, interface = infer_types(load_graph(clean)), Interface.beside(clean)
     findings = Findings()
     if scheme.precision == "fp32":
-        with open_evidence(settings, interface, None) as evidence:
+        with open_splits(settings, interface, None) as evidence:
             Trial(model, interface, evidence, settings.accuracy, findings).hold_as_it_is("fp32")
         return findings
     seen = Statistics.read(statistics) if statistics else None
@@ -56,7 +56,7 @@ def plan_precision(
             "INT8 needs to know the range of each activation, but this model has no calibration data.",
             "Set calibration.data to a few hundred typical inputs, or calibration.cache to your own cache.",
         )
-    with open_evidence(settings, interface, seen.samples if seen else None) as evidence:
+    with open_splits(settings, interface, seen.samples if seen else None) as evidence:
         if evidence.shared and evidence.held_out:
             findings.warnings.append(
                 f"{evidence.shared} validation samples are also calibration samples, and were left out."
@@ -79,7 +79,7 @@ def plan_precision(
 
 
 def _fp16_plan(
-    model: ir.Model, interface: Interface, seen: Statistics | None, evidence: Evidence, findings: Findings
+    model: ir.Model, interface: Interface, seen: Statistics | None, evidence: Splits, findings: Findings
 ) -> Plan:
     peaks = seen.peaks if seen else _peaks_without_calibration(model, interface, evidence, findings)
     generated = not seen and not evidence.samples
@@ -90,7 +90,7 @@ def _fp16_plan(
 
 
 def _peaks_without_calibration(
-    model: ir.Model, interface: Interface, evidence: Evidence, findings: Findings
+    model: ir.Model, interface: Interface, evidence: Splits, findings: Findings
 ) -> dict[str, float]:
     # Where the config is silent, a bundle feeds 0..255 and the user's own code may feed small values.
     scales = [interface] if as_fed(interface) == interface else [as_fed(interface), interface]

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import Work
-from converters.evaluate.compare import relative_error
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import required
 from converters.graph.structure import DATA_DEPENDENT, downstream
+from converters.predictor.metrics import relative_error
 
 
 @dataclass(frozen=True)

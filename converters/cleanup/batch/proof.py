@@ -2,9 +2,10 @@
 
 from converters.cleanup.runs import together
 from converters.cleanup.state import Work
-from converters.evaluate.compare import compare, relative_error
+from converters.evaluate.compare import compare
 from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
+from converters.predictor.metrics import relative_error
 
 PROOF = "batch independence"
 

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.data.dataset import groups, read_batch
-from converters.evaluate.accuracy import sqnr_db
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
@@ -17,6 +16,7 @@ from converters.precision.simulation import simulated
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import layers, name_of, source_names
 from converters.precision.tuning.adjustments import apply_tuning
+from converters.predictor.metrics import sqnr_db
 
 _SAMPLES = 2
 

@@ -8,16 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.data.dataset import FEWEST_HELD_OUT, Sample
-from converters.evaluate.accuracy import Figures, Judge
+from converters.evaluate.accuracy import Baseline, Figures
 from converters.evaluate.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls
 from converters.evaluate.chance import likely_cause, near_chance
 from converters.evaluate.runtime import CannotRun
-from converters.evaluate.splits import Evidence
+from converters.evaluate.simulation import Simulation
+from converters.evaluate.splits import Splits
 from converters.findings import Check, Findings
 from converters.graph.interface import Interface
 from converters.precision.record import Plan
 from converters.precision.search.sensitivity import candidates_to_keep
-from converters.precision.simulation import simulated
 from converters.precision.structure import multiply_adds, source_names
 from converters.settings.precision import Accuracy
 
@@ -37,7 +37,7 @@ _SIMULATIONS = {
 class Trial:
     model: ir.Model
     interface: Interface
-    evidence: Evidence
+    evidence: Splits
     budget: Accuracy
     findings: Findings
     rounded_weights: Mapping[str, np.ndarray] | None = None
@@ -48,25 +48,25 @@ class Trial:
         return multiply_adds(self.model, self.interface)
 
     @cached_property
-    def judge(self) -> Judge | str:
+    def judge(self) -> Baseline | str:
         """On the samples that give the verdict. Or why there can be none."""
         return self._judge_on(self.evidence.samples)
 
     @cached_property
-    def tuning_judge(self) -> Judge | str:
+    def tuning_judge(self) -> Baseline | str:
         """On the samples by which choices are made."""
         return self._judge_on(self.evidence.tuning)
 
-    def _judge_on(self, samples: Sequence[Sample]) -> Judge | str:
+    def _judge_on(self, samples: Sequence[Sample]) -> Baseline | str:
         try:
-            return Judge(self.model, self.interface, samples) if samples else _NO_DATA
+            return Baseline(self.model, self.interface, samples) if samples else _NO_DATA
         except CannotRun as error:
             return error.cause
 
-    def measure(self, judge: Judge, plan: Plan, activity: str, most: int | None = None) -> Figures:
+    def measure(self, judge: Baseline, plan: Plan, activity: str, most: int | None = None) -> Figures:
         identity = (judge, plan.method, plan.tuned, frozenset(plan.in_float), frozenset(plan.fp32), most)
         if identity not in self._figures:
-            variant = simulated(judge.model, plan, self.rounded_weights)
+            variant = Simulation(judge.model, plan, self.rounded_weights)
             self._figures[identity] = judge.figures(variant, activity, most)
         return self._figures[identity]
 
@@ -119,7 +119,7 @@ class Trial:
         """Of the multiply-adds."""
         return sum(self.macs.get(name, 0) for name in names) / max(sum(self.macs.values()), 1)
 
-    def _sound_judge(self) -> Judge | None:
+    def _sound_judge(self) -> Baseline | None:
         """The judge, once the model itself has proved sound and every limit measurable."""
         if isinstance(self.judge, str):
             needs = "a `twin` for each of `plugin_ops`" if self.evidence.samples else "validation.data"
@@ -135,7 +135,7 @@ class Trial:
             )
         return self.judge
 
-    def _refuse_poor_classifier(self, judge: Judge, own: Figures) -> None:
+    def _refuse_poor_classifier(self, judge: Baseline, own: Figures) -> None:
         """No precision can mend a model that is at chance, or under `top1`, before any rounding."""
         if own.top1 is None or not (found := judge.predictions()):
             return
@@ -154,11 +154,11 @@ class Trial:
         figures = Figures(own.samples, None, None, top1=own.top1, labelled=own.labelled)
         self._conclude(figures, detail.strip(), fix)
 
-    def _judges_of_a_search(self, judge: Judge) -> tuple[Judge, Judge]:
+    def _judges_of_a_search(self, judge: Baseline) -> tuple[Baseline, Baseline]:
         """One to choose the layers, and one whose samples had no part in that."""
         samples = self.evidence.samples
         if self.evidence.tuning and (self.evidence.held_out or not self.budget.asked):
-            assert isinstance(self.tuning_judge, Judge)
+            assert isinstance(self.tuning_judge, Baseline)
             return self.tuning_judge, judge
         taken = samples[: min(_RANKING_SAMPLES, max(len(samples) - FEWEST_HELD_OUT, len(samples) // 4, 1))]
         digests = {sample.digest for sample in taken}
@@ -166,9 +166,13 @@ class Trial:
         self.evidence = replace(self.evidence, held_out=len({sample.digest for sample in rest}))
         if not rest:
             refuse_limits(self.budget.asked, "choosing layers took the only sample", "Give more samples.")
-        return Judge(self.model, self.interface, taken), Judge(self.model, self.interface, rest or taken)
+        return Baseline(self.model, self.interface, taken), Baseline(
+            self.model, self.interface, rest or taken
+        )
 
-    def _search(self, judge: Judge, candidates: Sequence[str], keeping: Keeping) -> Iterator[tuple[str, ...]]:
+    def _search(
+        self, judge: Baseline, candidates: Sequence[str], keeping: Keeping
+    ) -> Iterator[tuple[str, ...]]:
         alone = {}
         for number, name in enumerate(candidates, start=1):
             only = keeping([other for other in candidates if other != name])

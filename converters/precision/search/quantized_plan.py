@@ -5,15 +5,15 @@ from pathlib import Path
 
 from converters.data.dataset import FEWEST_HELD_OUT
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Judge
+from converters.evaluate.accuracy import Baseline
 from converters.evaluate.budget import shortfalls
+from converters.evaluate.simulation import Simulation
 from converters.precision.quantization.placement import AFTER_A_CLIP, float_by_rule, place_plan
 from converters.precision.record import Plan
 from converters.precision.search.candidates import Recipes
 from converters.precision.search.diagnostics import layer_errors, range_table
 from converters.precision.search.evaluator import Trial
 from converters.precision.search.user_cache import adopt_cache, refuse_collapse
-from converters.precision.simulation import simulated
 from converters.precision.statistics.methods import METHODS, Method
 from converters.precision.statistics.tables import PARTIAL, Statistics
 from converters.precision.structure import FLOAT, WEIGHTED, key, layers, name_of, op, source_names
@@ -87,7 +87,7 @@ def _choose(
     tuned = asked and base.form != "nvdla"
     if calibration.method != "auto":
         return calibration.method, tuned
-    if not isinstance(judge := trial.tuning_judge, Judge):
+    if not isinstance(judge := trial.tuning_judge, Baseline):
         return METHODS[0], tuned
     partial = Statistics.read(folder, PARTIAL)
     recipes = Recipes(trial.model, partial, base)
@@ -97,7 +97,7 @@ def _choose(
         choices.append((METHODS[0], False))
     tried = {
         choice: judge.figures(
-            simulated(judge.model, recipes.plan(*choice), rounded),
+            Simulation(judge.model, recipes.plan(*choice), rounded),
             f"trying {choice[0]}",
             samples - partial.samples or None,
         )
@@ -138,7 +138,7 @@ def _report(plan: Plan, statistics: Statistics | None, trial: Trial) -> None:
         )
     elif share < 0.5:
         findings.warnings.append(f"Only {share:.0%} of the multiply-adds can run in INT8.")
-    if trial.evidence.samples and isinstance(trial.judge, Judge):
+    if trial.evidence.samples and isinstance(trial.judge, Baseline):
         findings.measurements["layers"], gains = layer_errors(trial, plan)
         if gains:
             findings.require(gains, "Set calibration.tune_weights to false, and report this as a bug.")

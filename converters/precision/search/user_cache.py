@@ -8,14 +8,14 @@ import onnx_ir as ir
 from converters.data.generated import as_fed
 from converters.data.recorded import generated_samples
 from converters.errors import EngineryError, suggest
-from converters.evaluate.accuracy import Judge
+from converters.evaluate.accuracy import Baseline
+from converters.evaluate.simulation import Simulation
 from converters.findings import Findings
 from converters.graph.interface import Interface
 from converters.precision.quantization.cache import read_cache
 from converters.precision.quantization.placement import place
 from converters.precision.record import Plan
 from converters.precision.search.evaluator import Trial
-from converters.precision.simulation import simulated
 from converters.precision.statistics.plausibility import holds_raw_pixels
 from converters.precision.structure import activations, key, name_of, sole_reader
 
@@ -75,8 +75,8 @@ def refuse_collapse(trial: Trial, plan: Plan) -> None:
     if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range for s in interface.inputs):
         return
     try:
-        judge = Judge(trial.model, interface, generated_samples(interface, 2))
-        sqnr = judge.figures(simulated(judge.model, plan), "trying the cache").logit_sqnr_db
+        judge = Baseline(trial.model, interface, generated_samples(interface, 2))
+        sqnr = judge.figures(Simulation(judge.model, plan), "trying the cache").logit_sqnr_db
     except EngineryError:  # a plugin, or a NaN that real inputs may never give
         return
     if sqnr is not None and sqnr < _COLLAPSED_DB:

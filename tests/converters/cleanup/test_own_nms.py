@@ -14,7 +14,7 @@ from converters.cleanup.passes import preprocess
 from converters.data.generated import probe
 from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Judge
+from converters.evaluate.accuracy import Baseline
 from converters.evaluate.runtime import Session
 from converters.graph.editing import Builder
 from converters.graph.files import load_graph
@@ -269,11 +269,11 @@ def test_a_lowering_that_never_saw_a_row_is_not_called_proved(tmp_path):
 
 def test_the_accuracy_budget_judges_the_layers_and_not_the_padding(exports, tmp_path):
     cleaned = clean(Path(shutil.copy(exports / "torchvision.onnx", tmp_path)))
-    judge = Judge(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
+    judge = Baseline(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
     variant = judge.model.clone()
     relu = next(node for node in variant.graph if node.op_type == "Relu")
     halved(Builder(variant.graph, "wrong", before=relu.outputs[0].consumers()[0]), relu.outputs[0])
-    figures = judge.figures(variant, "judging")
+    figures = judge.figures(Session(variant, optimize=False), "judging")
     assert figures.sqnr_db == figures.logit_sqnr_db < 40
     assert figures.agreement is None
 
@@ -283,13 +283,13 @@ def test_the_accuracy_budget_forgives_a_second_stage_the_order_of_its_rows(tmp_p
         rows = Gather(flat, i) y = MatMul(rows, w)"""
     text = f"(float[1,50,5] x) => (float[] y) {{ {SPLIT} {nodes} }}"
     cleaned = clean(write_graph(tmp_path / "m.onnx", text, **NUMBERS, most=[9], last=2, w=(5, 8)))
-    judge = Judge(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
+    judge = Baseline(cleaned.model, cleaned.interface, generated_samples(cleaned.interface, 2))
 
     def decibels(change):
         variant = judge.model.clone()
         layer = next(node for node in variant.graph if node.op_type == "MatMul")
         layer.replace_input_with(0, change(Builder(variant.graph, "changed", before=layer), layer.inputs[0]))
-        return judge.figures(variant, "judging").logit_sqnr_db
+        return judge.figures(Session(variant, optimize=False), "judging").logit_sqnr_db
 
     assert decibels(lambda build, rows: build.op("Gather", rows, np.arange(9)[::-1], axis=-2)) > 100
     assert decibels(lambda build, rows: build.op("Mul", rows, 0.5)) < 10

@@ -6,7 +6,6 @@ import pytest
 from converters.cleanup.stage import clean_model
 from converters.data.dataset import open_samples
 from converters.data.synthetic_pictures import photo_like_samples
-from converters.evaluate.accuracy import sqnr_db
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.precision.apply import apply_plan, check_applied
@@ -14,6 +13,7 @@ from converters.precision.fp16.overflow import GENERATED_HEADROOM
 from converters.precision.simulation import simulated
 from converters.precision.statistics.gather import gather
 from converters.precision.structure import key
+from converters.predictor.metrics import sqnr_db
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.exports import export

@@ -4,7 +4,6 @@ import onnx_ir as ir
 import pytest
 
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import sqnr_db
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph, save_graph
 from converters.precision.apply import apply_plan, cache_text, check_applied, top_up
@@ -14,6 +13,7 @@ from converters.precision.simulation import simulated
 from converters.precision.structure import activations, key, op
 from converters.precision.tuning.adjustments import apply_tuning
 from converters.precision.tuning.rounding import round_with_care
+from converters.predictor.metrics import sqnr_db
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
 

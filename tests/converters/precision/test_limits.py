@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Judge, sqnr_db
+from converters.evaluate.accuracy import Baseline
+from converters.predictor.metrics import sqnr_db
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
 
 FORMS = ["fp32", "fp16", "qdq", "cache", "nvdla"]
@@ -148,13 +149,13 @@ def test_samples_that_chose_the_method_or_the_layers_do_not_judge_them(tmp_path,
     faint = net.conv("faint", net.conv("stem", net.x, 3, 32), 32, 4, kernel=1, relu=False, scale=1e-3)
     lifted = net.op("lifted", "Sub", net.op("raised", "Add", faint, 100.0), 100.0)
     clean = net.save(tmp_path, net.conv("last", net.op("restored", "Mul", lifted, 1e3), 4, 4, kernel=1))
-    seen, figures = {}, Judge.figures
+    seen, figures = {}, Baseline.figures
 
     def spy(judge, variant, activity, most=None):
         seen.setdefault(activity.split()[0], set()).update(sample.digest for sample in judge.samples[:most])
         return figures(judge, variant, activity, most)
 
-    monkeypatch.setattr(Judge, "figures", spy)
+    monkeypatch.setattr(Baseline, "figures", spy)
     data, validation = saved(tmp_path, inputs(20)), saved(tmp_path, inputs(24, seed=2))
     planned = Planned(clean, data if calibrated else None, "fp16", validation=validation)
     assert planned.check.status == "passed" and "faint" in planned.plan.fp32
