@@ -40,13 +40,14 @@ from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
 from targets.catalogue.lookup import resolve_platform
 from targets.check.blocker import errors_among
-from targets.check.report import check_graph, check_subject
-from targets.check.traced_graph import Sizes, Subject, is_dynamic
+from targets.check.report import check_graph, check_traced
+from targets.check.traced_graph import TracedGraph
 from targets.lowering.lower import lower
 from targets.lowering.proof import crowded_scene
 from targets.platform import Platform
 from targets.prepare import prepare_target
 from targets.settings.graph import GraphOptions, PlatformChoice, PrepareSettings
+from targets.tracing.sizes import Sizes, is_dynamic
 from tests.targets.check import cases
 from tests.targets.graphs import saved
 from tests.targets.lowering import cases as lowering
@@ -131,7 +132,7 @@ def lowered_node_test(proto: onnx.ModelProto, platform: Platform) -> onnx.ModelP
         lower(model, platform, sizes)
     except EngineryError:
         return None
-    if errors_among(check_subject(Subject(model, sizes, platform, GraphOptions()), "fp32")):
+    if errors_among(check_traced(TracedGraph(model, sizes, platform, GraphOptions()), "fp32")):
         return None
     lowered = ir.to_proto(model)
     before, after = (

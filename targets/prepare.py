@@ -13,10 +13,10 @@ from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from targets.bundles.servers import deepstream_release
 from targets.check.blocker import refuse_errors
-from targets.check.report import check_subject
+from targets.check.report import check_traced
 from targets.check.rules.hardware import hardware_blockers
 from targets.check.rules.quantized import QDQ, is_fp8
-from targets.check.traced_graph import Sizes, Subject
+from targets.check.traced_graph import TracedGraph
 from targets.lowering.bindings import lower_shapes_for_nvinfer, lower_types_for_nvinfer
 from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
@@ -26,6 +26,7 @@ from targets.lowering.operators.nms_plugins import plugin_nodes, twin_of
 from targets.lowering.rewrite import kept_in_fp32
 from targets.prepared import Prepared
 from targets.settings.graph import PrepareSettings
+from targets.tracing.sizes import Sizes
 
 MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.cache", "prepared.json"
 
@@ -138,20 +139,20 @@ class _Stage:
 
             self._part_ways()
             drop_twins(self.model, declared)
-        subject = Subject(self.model, self.sizes, self.platform, options, declared)
-        blockers = check_subject(subject, self.settings.precision)
+        traced = TracedGraph(self.model, self.sizes, self.platform, options, declared)
+        blockers = check_traced(traced, self.settings.precision)
         self.findings.warnings += [
             f"{each.headline} {each.fix}" for each in blockers if each.severity == "warning"
         ]
         if self._risks_own_nms():
             self.findings.warnings.append(_OWN_NMS_IN_FP16)
         refuse_errors(blockers, self.findings)
-        figures = {"nodes": len(subject.nodes)}
+        figures = {"nodes": len(traced.nodes)}
         self.findings.checks.append(
             Check(name=f"fits {self.platform.title}", status="passed", figures=figures)
         )
-        used = dict.fromkeys(node.op_type for node in subject.nodes)
-        plugins = tuple(op_type for op_type in used if op_type not in subject.operators.native)
+        used = dict.fromkeys(node.op_type for node in traced.nodes)
+        plugins = tuple(op_type for op_type in used if op_type not in traced.operators.native)
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
         if not self.has_fp8 and any(op_type in QDQ for op_type in used):
             self._record(int8="qdq")

@@ -20,7 +20,7 @@ _SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @dataclass(frozen=True)
-class Subject:
+class Deployment:
     folder: Path
     """What `prepare_target` wrote."""
     prepared: Prepared
@@ -29,7 +29,7 @@ class Subject:
     labels: tuple[str, ...]
 
     @classmethod
-    def read(cls, folder: Path, settings: BundleSettings) -> "Subject":
+    def read(cls, folder: Path, settings: BundleSettings) -> "Deployment":
         prepared = Prepared.read(folder / "prepared.json")
         interface = engine_interface(folder)
         labels = read_labels(settings.model.labels) if settings.model.labels else ()

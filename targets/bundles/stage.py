@@ -6,7 +6,7 @@ from typing import Protocol
 
 from converters.findings import Findings
 from targets.bundles.deepstream.bundle import plan_deepstream
-from targets.bundles.deployment import Subject
+from targets.bundles.deployment import Deployment
 from targets.bundles.servers import require_loadable
 from targets.bundles.triton import plan_triton
 from targets.settings.bundles import BundleSettings
@@ -21,7 +21,7 @@ class Bundle(Protocol):
     def write(self, engine: Path | None, out: Path) -> None: ...
 
 
-_PLANNERS: dict[str, Callable[[Subject], Bundle]] = {"deepstream": plan_deepstream, "triton": plan_triton}
+_PLANNERS: dict[str, Callable[[Deployment], Bundle]] = {"deepstream": plan_deepstream, "triton": plan_triton}
 
 
 def check_bundles(prepared: Path, settings: BundleSettings) -> None:
@@ -42,5 +42,5 @@ def _plan(prepared: Path, settings: BundleSettings) -> dict[str, Bundle]:
     if not settings.target.bundles:
         return {}
     require_loadable(settings.target.bundles, settings.platform, settings.builder)
-    subject = Subject.read(prepared, settings)
-    return {name: _PLANNERS[name](subject) for name in sorted(settings.target.bundles)}
+    deployment = Deployment.read(prepared, settings)
+    return {name: _PLANNERS[name](deployment) for name in sorted(settings.target.bundles)}

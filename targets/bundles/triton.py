@@ -9,7 +9,7 @@ from google.protobuf.text_encoding import CEscape
 
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Tensor
-from targets.bundles.deployment import Subject
+from targets.bundles.deployment import Deployment
 from targets.kit.specs import plugin_names
 
 LABELS = "labels.txt"
@@ -29,59 +29,59 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class TritonBundle:
-    subject: Subject
+    deployment: Deployment
     config: str
     warnings: list[str]
 
     def write(self, engine: Path | None, out: Path) -> None:
-        settings = self.subject.settings
+        settings = self.deployment.settings
         model = out / settings.name
         version = model / str(settings.model.triton.version)
         version.mkdir(parents=True)
         (model / "config.pbtxt").write_bytes(self.config.encode())
-        if self.subject.labels:
-            (model / LABELS).write_bytes("".join(f"{label}\n" for label in self.subject.labels).encode())
+        if self.deployment.labels:
+            (model / LABELS).write_bytes("".join(f"{label}\n" for label in self.deployment.labels).encode())
         for library in settings.builder.plugin_files:
             shutil.copyfile(library, model / library.name)
         if engine:
             shutil.copyfile(engine, version / "model.plan")
 
 
-def plan_triton(subject: Subject) -> TritonBundle:
-    settings, interface = subject.settings, subject.interface
-    batched = _batches(subject)
-    _require_bindings(subject)
-    lines = [f"# Start the server with {option}" for option in _server_options(subject)]
+def plan_triton(deployment: Deployment) -> TritonBundle:
+    settings, interface = deployment.settings, deployment.interface
+    batched = _batches(deployment)
+    _require_bindings(deployment)
+    lines = [f"# Start the server with {option}" for option in _server_options(deployment)]
     lines += [
         f"name: {_quoted(settings.name)}",
         'platform: "tensorrt_plan"',
         f"max_batch_size: {interface.batch.max if batched else 0}",
     ]
     for tensor in interface.inputs:
-        lines += _block("input", _fields(subject, tensor, batched))
+        lines += _block("input", _fields(deployment, tensor, batched))
     for output in interface.outputs:
-        labelled = [f"label_filename: {_quoted(LABELS)}"] * subject.is_class_vector(output)
-        lines += _block("output", _fields(subject, output, batched) + labelled)
+        labelled = [f"label_filename: {_quoted(LABELS)}"] * deployment.is_class_vector(output)
+        lines += _block("output", _fields(deployment, output, batched) + labelled)
     instances = ["kind: KIND_GPU", f"count: {settings.model.triton.instances}"]
-    if subject.prepared.dla is not None:
-        instances.append(f"secondary_devices {{ kind: KIND_NVDLA device_id: {subject.prepared.dla} }}")
+    if deployment.prepared.dla is not None:
+        instances.append(f"secondary_devices {{ kind: KIND_NVDLA device_id: {deployment.prepared.dla} }}")
     lines += _block("instance_group", instances)
     if batched:
         lines += _block(
             "dynamic_batching", [f"max_queue_delay_microseconds: {settings.model.triton.queue_delay_us}"]
         )
-    return TritonBundle(subject, "\n".join(lines) + "\n", subject.unused_labels())
+    return TritonBundle(deployment, "\n".join(lines) + "\n", deployment.unused_labels())
 
 
-def _require_bindings(subject: Subject) -> None:
+def _require_bindings(deployment: Deployment) -> None:
     """The backend has bfloat16 from 24.06, on TensorRT 10.1, and sizes that depend on data from 23.09."""
-    interface, platform = subject.interface, subject.settings.platform
+    interface, platform = deployment.interface, deployment.settings.platform
     for tensor in (*interface.inputs, *interface.outputs):
         if not tensor.shape:
             problem = "it has no axis"
         elif tensor.dtype not in _TYPES or (tensor.dtype == "bfloat16" and not platform.at_least("10.1")):
             problem = f"that release has no {tensor.dtype}"
-        elif not platform.at_least("8.6") and subject.is_sized_by_data(tensor):
+        elif not platform.at_least("8.6") and deployment.is_sized_by_data(tensor):
             problem = f"its shape {list(tensor.shape)} has a size that depends on the data"
         else:
             continue
@@ -91,15 +91,15 @@ def _require_bindings(subject: Subject) -> None:
         )
 
 
-def _batches(subject: Subject) -> bool:
+def _batches(deployment: Deployment) -> bool:
     """Triton forms batches of any size from 1 up, along the first axis of every tensor."""
-    interface = subject.interface
+    interface = deployment.interface
     first_axes = {tensor.shape[:1] for tensor in (*interface.inputs, *interface.outputs)}
     return first_axes == {(BATCH,)} and 1 == interface.batch.min < interface.batch.max
 
 
-def _server_options(subject: Subject) -> list[str]:
-    settings = subject.settings
+def _server_options(deployment: Deployment) -> list[str]:
+    settings = deployment.settings
     carried = [f"<repository>/{settings.name}/{Path(name).name}" for name in plugin_names(settings.builder)]
     libraries = [*settings.builder.plugins, *carried]
     if libraries and not settings.platform.at_least("8.5"):  # the option came with Triton 22.09
@@ -109,10 +109,10 @@ def _server_options(subject: Subject) -> list[str]:
     return [f"--backend-config=tensorrt,{option}" for option in options]
 
 
-def _fields(subject: Subject, tensor: Tensor, batched: bool) -> list[str]:
-    narrowed = tensor.dtype == "int64" and not subject.settings.platform.at_least("9")
+def _fields(deployment: Deployment, tensor: Tensor, batched: bool) -> list[str]:
+    narrowed = tensor.dtype == "int64" and not deployment.settings.platform.at_least("9")
     kind = _TYPES["int32" if narrowed else tensor.dtype]
-    spans = [subject.span(dim) for dim in tensor.shape[batched:]]
+    spans = [deployment.span(dim) for dim in tensor.shape[batched:]]
     dims = [span.max if span and span.min == span.max else -1 for span in spans]
     fields = [f"name: {_quoted(tensor.name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]
     return fields if dims else [*fields, "reshape { shape: [] }"]  # Triton has no empty dims

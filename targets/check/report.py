@@ -25,9 +25,10 @@ from targets.check.rules.shapes import (
     shapes_from_floats,
 )
 from targets.check.rules.special_cases import special_cases, uneven_resizes
-from targets.check.traced_graph import Sizes, Subject
+from targets.check.traced_graph import TracedGraph
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
+from targets.tracing.sizes import Sizes
 
 _RULES = (
     input_shapes,
@@ -65,16 +66,16 @@ def check_graph(
         from onnx_ir.passes.common import InlinePass
 
         InlinePass(lambda function: function.name not in plugin_ops)(model)
-    subject = Subject(model, Sizes.of_bare_graph(model, batch), platform, options, plugin_ops)
-    return _gathered([*check_subject(subject, precision), *blockers])
+    traced = TracedGraph(model, Sizes.of_bare_graph(model, batch), platform, options, plugin_ops)
+    return _gathered([*check_traced(traced, precision), *blockers])
 
 
-def check_subject(subject: Subject, precision: str) -> list[Blocker]:
-    blockers = hardware_blockers(subject.platform, subject.options, precision)
-    if subject.platform.opset is not None:
-        blockers += [blocker for rule in _RULES for blocker in rule(subject)]
-        blockers += types_without_their_precision(subject, precision)
-        blockers += calibrated_topk(subject, precision)
+def check_traced(traced: TracedGraph, precision: str) -> list[Blocker]:
+    blockers = hardware_blockers(traced.platform, traced.options, precision)
+    if traced.platform.opset is not None:
+        blockers += [blocker for rule in _RULES for blocker in rule(traced)]
+        blockers += types_without_their_precision(traced, precision)
+        blockers += calibrated_topk(traced, precision)
     return _gathered(blockers)
 
 

@@ -7,8 +7,6 @@ import onnx_ir as ir
 
 from converters.findings import Repair
 from converters.heads.nms.node import DOMAIN, LOWEST_OPSET, define_nms
-from targets.check.traced_graph import Sizes
-from targets.lowering.annotation import annotate
 from targets.lowering.bindings import lower_bindings
 from targets.lowering.operators import (
     activations,
@@ -29,8 +27,10 @@ from targets.lowering.operators import (
     scatters,
 )
 from targets.lowering.opset import lower_opset
-from targets.lowering.rewrite import Goal, apply_rewrites, drop_unused
+from targets.lowering.rewrite import Target, apply_rewrites, drop_unused
 from targets.platform import Platform
+from targets.tracing.annotation import annotate
+from targets.tracing.sizes import Sizes
 
 # The first that fits a node is used, so ONNX's general definitions come last.
 _REWRITES = (
@@ -63,14 +63,14 @@ def lower(
     """Changes the model in place. With no repairs, it is untouched. An NMS node stays as it is."""
     assert platform.opset is not None
     before = model.opset_imports[""]
-    goal = Goal(platform, min(max(before, lowest_opset), platform.opset), sizes, plugin_ops)
+    target = Target(platform, min(max(before, lowest_opset), platform.opset), sizes, plugin_ops)
     repairs = _inline_functions(model, plugin_ops)
-    if before != goal.opset:
-        _convert_twins(model, goal)
-    repairs += _convert(model, goal)
-    if before != goal.opset:
+    if before != target.opset:
+        _convert_twins(model, target)
+    repairs += _convert(model, target)
+    if before != target.opset:
         define_nms(model)
-        repairs.append(Repair(name="lower_opset", detail=f"opset {before} to {goal.opset}"))
+        repairs.append(Repair(name="lower_opset", detail=f"opset {before} to {target.opset}"))
     repairs += lower_bindings(model, platform)
     if repairs:
         drop_unused(model)
@@ -90,23 +90,23 @@ def _inline_functions(model: ir.Model, plugin_ops: Collection[str]) -> list[Repa
     return [Repair(name="inline_functions", detail="the model's own functions spelled out", nodes=names)]
 
 
-def _convert(model: ir.Model, goal: Goal) -> list[Repair]:
-    if model.opset_imports[""] < goal.opset:
+def _convert(model: ir.Model, target: Target) -> list[Repair]:
+    if model.opset_imports[""] < target.opset:
         from converters.cleanup.passes.old_opset import convert_opset
 
-        convert_opset(model, goal.opset)
-    repairs = apply_rewrites(model, goal, _REWRITES)
-    if model.opset_imports[""] > goal.opset:
-        lower_opset(model, goal.opset, goal.sizes)
+        convert_opset(model, target.opset)
+    repairs = apply_rewrites(model, target, _REWRITES)
+    if model.opset_imports[""] > target.opset:
+        lower_opset(model, target.opset, target.sizes)
     return repairs
 
 
-def _convert_twins(model: ir.Model, goal: Goal) -> None:
+def _convert_twins(model: ir.Model, target: Target) -> None:
     """The twin of a user's plugin is a function, which ONNX Runtime reads in the model's opset."""
     for key, function in list(model.functions.items()):
-        if function.name not in goal.plugin_ops:
+        if function.name not in target.plugin_ops:
             continue
-        annotate(model, goal.sizes)
+        annotate(model, target.sizes)
         call = next(node for node in model.graph.all_nodes() if node.op_identifier() == key)
         twin, shapes = ir.Model(function.graph.clone(), ir_version=model.ir_version), {}
         for value, given in zip(twin.graph.inputs, call.inputs, strict=False):
@@ -114,7 +114,7 @@ def _convert_twins(model: ir.Model, goal: Goal) -> None:
                 # Other calls may have other sizes.
                 value.type, value.shape = given.type, ir.Shape([None] * len(given.shape))
                 shapes[value.name or ""] = (None,) * len(given.shape)
-        _convert(twin, replace(goal, sizes=Sizes(shapes, shapes)))
+        _convert(twin, replace(target, sizes=Sizes(shapes, shapes)))
         drop_unused(twin)
         for value in (*twin.graph.inputs, *(result for node in twin.graph for result in node.outputs)):
             value.type = value.shape = None

@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, replace_value, set_input
-from targets.check.traced_graph import Sizes, label
-from targets.lowering.annotation import annotate
+from targets.check.traced_graph import label
 from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.rewrite import fixed_sizes, operands
+from targets.tracing.annotation import annotate
+from targets.tracing.sizes import Sizes
 
 
 def lower_opset(model: ir.Model, opset: int, sizes: Sizes) -> None:

@@ -12,9 +12,10 @@ from converters.graph.editing import Builder, replace_value
 from targets.catalogue.operators import operators_of
 from targets.check.rules.operators import refused_attribute
 from targets.check.rules.parser_bugs import Misreading
-from targets.check.traced_graph import Sizes, label
-from targets.lowering.annotation import annotate
+from targets.check.traced_graph import label
 from targets.platform import Platform
+from targets.tracing.annotation import annotate
+from targets.tracing.sizes import Sizes
 
 Results = Sequence[ir.Value | None] | None
 """Fresh tensors for a node's outputs, in order. None declines, and leaves the node for the check to name."""
@@ -24,7 +25,7 @@ _IN_FP32 = "in_fp32"
 
 
 @dataclass(frozen=True)
-class Goal:
+class Target:
     """What a graph is lowered to."""
 
     platform: Platform
@@ -47,12 +48,12 @@ class Rewrite:
     op_types: Collection[str] | None
     """None for any."""
     replace: Callable[[Builder, ir.Node], Results]
-    wanted: Callable[[Goal, ir.Node], bool] = Goal.lacks
+    wanted: Callable[[Target, ir.Node], bool] = Target.lacks
     detail: str = "{op} as plain operators"
     name: str = "lower_operator"
 
-    def fits(self, goal: Goal, node: ir.Node) -> bool:
-        return (self.op_types is None or node.op_type in self.op_types) and self.wanted(goal, node)
+    def fits(self, target: Target, node: ir.Node) -> bool:
+        return (self.op_types is None or node.op_type in self.op_types) and self.wanted(target, node)
 
 
 def mending(
@@ -63,8 +64,8 @@ def mending(
 ) -> Rewrite:
     """`by_shape`: the fault shows in the inputs' shapes, which only tracing may find."""
 
-    def wanted(goal: Goal, node: ir.Node) -> bool:
-        if not misreading.concerns(goal.platform, node):
+    def wanted(target: Target, node: ir.Node) -> bool:
+        if not misreading.concerns(target.platform, node):
             return False
         return misreading.shows(node) or (
             by_shape and any(each and each.shape is None for each in node.inputs)
@@ -76,18 +77,18 @@ def mending(
     return Rewrite(misreading.op_types, if_shown, wanted, detail)
 
 
-def apply_rewrites(model: ir.Model, goal: Goal, rewrites: Sequence[Rewrite]) -> list[Repair]:
+def apply_rewrites(model: ir.Model, target: Target, rewrites: Sequence[Rewrite]) -> list[Repair]:
     """Goes round until nothing changes, since a replacement may itself hold an operator that is lacking."""
     changed: dict[tuple[str, str], list[str]] = {}
     for _ in range(_MOST_ROUNDS):
         work = {
-            node: [each for each in rewrites if each.fits(goal, node)]
+            node: [each for each in rewrites if each.fits(target, node)]
             for node in model.graph.all_nodes()
-            if node.op_type not in goal.plugin_ops
+            if node.op_type not in target.plugin_ops
         }
         if not any(work.values()):
             break
-        annotate(model, goal.sizes)
+        annotate(model, target.sizes)
         build = Builder(model.graph, "lowered")
         done = [
             (node, next((each for each in options if _replaced(build, node, each)), None))

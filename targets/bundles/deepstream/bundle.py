@@ -14,7 +14,7 @@ from targets.bundles.deepstream.bindings import require_bindings
 from targets.bundles.deepstream.inputs import input_properties
 from targets.bundles.deepstream.keyfile import Group, key_file
 from targets.bundles.deepstream.outputs import parsing_for
-from targets.bundles.deployment import Subject
+from targets.bundles.deployment import Deployment
 from targets.kit.script import files
 from targets.kit.specs import copy_inputs, plugin_names
 
@@ -25,26 +25,28 @@ _MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 
 @dataclass(frozen=True)
 class DeepStreamBundle:
-    subject: Subject
+    deployment: Deployment
     texts: dict[str, bytes]
     warnings: list[str]
 
     def write(self, engine: Path | None, out: Path) -> None:
         out.mkdir()
-        copy_inputs(self.subject.folder, self.subject.settings.builder, out)
+        copy_inputs(self.deployment.folder, self.deployment.settings.builder, out)
         for name, text in self.texts.items():
             (out / name).write_bytes(text)
         if engine:
-            shutil.copyfile(engine, out / engine_name(self.subject))
+            shutil.copyfile(engine, out / engine_name(self.deployment))
 
 
-def plan_deepstream(subject: Subject) -> DeepStreamBundle:
+def plan_deepstream(deployment: Deployment) -> DeepStreamBundle:
     warnings: list[str] = []
-    settings = subject.settings
-    feeding = input_properties(subject, warnings)
-    require_bindings(subject)
-    parsing = parsing_for(subject, warnings)
-    properties = {"gpu-id": 0, "gie-unique-id": 1} | _engine(subject, warnings) | feeding | parsing.properties
+    settings = deployment.settings
+    feeding = input_properties(deployment, warnings)
+    require_bindings(deployment)
+    parsing = parsing_for(deployment, warnings)
+    properties = (
+        {"gpu-id": 0, "gie-unique-id": 1} | _engine(deployment, warnings) | feeding | parsing.properties
+    )
     texts = {}
     if parsing.labels:
         properties["labelfile-path"] = LABELS
@@ -53,23 +55,25 @@ def plan_deepstream(subject: Subject) -> DeepStreamBundle:
     if parsing.class_attributes:
         groups["class-attrs-all"] = parsing.class_attributes
     texts[NVINFER] = key_file([f"nvinfer config of {settings.name}, for {settings.platform.title}."], groups)
-    texts[APP] = key_file([f"In this folder, run: {_preload(subject)}deepstream-app -c {APP}"], _app(subject))
-    return DeepStreamBundle(subject, texts, warnings)
+    texts[APP] = key_file(
+        [f"In this folder, run: {_preload(deployment)}deepstream-app -c {APP}"], _app(deployment)
+    )
+    return DeepStreamBundle(deployment, texts, warnings)
 
 
-def engine_name(subject: Subject) -> str:
+def engine_name(deployment: Deployment) -> str:
     """The name under which nvinfer would save an engine of its own, and so the one that it finds again."""
-    prepared = subject.prepared
+    prepared = deployment.prepared
     device = "gpu0" if prepared.dla is None else f"dla{prepared.dla}"
-    return f"{files.MODEL}_b{subject.interface.batch.max}_{device}_{prepared.precision}.engine"
+    return f"{files.MODEL}_b{deployment.interface.batch.max}_{device}_{prepared.precision}.engine"
 
 
-def _engine(subject: Subject, warnings: list[str]) -> Group:
-    prepared, settings = subject.prepared, subject.settings
+def _engine(deployment: Deployment, warnings: list[str]) -> Group:
+    prepared, settings = deployment.prepared, deployment.settings
     properties: Group = {
         "onnx-file": files.MODEL,
-        "model-engine-file": engine_name(subject),
-        "batch-size": subject.interface.batch.max,
+        "model-engine-file": engine_name(deployment),
+        "batch-size": deployment.interface.batch.max,
         "network-mode": _MODES[prepared.precision],
     }
     if prepared.int8 == "cache":
@@ -83,7 +87,7 @@ def _engine(subject: Subject, warnings: list[str]) -> Group:
         )
     if prepared.dla is not None:
         properties |= {"enable-dla": 1, "use-dla-core": prepared.dla}
-    if subject.deepstream < (8, 0) and any(":" in node for node in prepared.layer_precisions):
+    if deployment.deepstream < (8, 0) and any(":" in node for node in prepared.layer_precisions):
         # These releases end a layer's name at its first colon. A rebuild keeps it in FP32 with all the rest.
         properties["network-mode"] = _MODES["fp32"]
     elif prepared.layer_precisions:
@@ -96,16 +100,16 @@ def _engine(subject: Subject, warnings: list[str]) -> Group:
     return properties
 
 
-def _preload(subject: Subject) -> str:
+def _preload(deployment: Deployment) -> str:
     """nvinfer loads one library, which is the parser's."""
-    builder = subject.settings.builder
+    builder = deployment.settings.builder
     libraries = [*builder.plugins, *plugin_names(builder)]
     return f"LD_PRELOAD={shlex.quote(':'.join(libraries))} " if libraries else ""
 
 
-def _app(subject: Subject) -> dict[str, Group]:
+def _app(deployment: Deployment) -> dict[str, Group]:
     """As many copies of one video as the engine's batch, tiled, into a sink that needs no display."""
-    batch = subject.interface.batch.max
+    batch = deployment.interface.batch.max
     columns = math.ceil(math.sqrt(batch))
     frame: Group = {"width": 1280, "height": 720}
     return {
@@ -113,7 +117,7 @@ def _app(subject: Subject) -> dict[str, Group]:
         "source0": {
             "enable": 1,
             "type": 3,
-            "uri": subject.settings.model.deepstream.source.replace("%", "%%"),  # a printf format
+            "uri": deployment.settings.model.deepstream.source.replace("%", "%%"),  # a printf format
             "num-sources": batch,
         },
         "streammux": {"batch-size": batch, "batched-push-timeout": 40000} | frame,

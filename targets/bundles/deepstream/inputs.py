@@ -4,7 +4,7 @@ from converters.errors import EngineryError
 from converters.graph.interface import Input
 from converters.settings.preprocess import Preprocess
 from targets.bundles.deepstream.keyfile import Group
-from targets.bundles.deployment import Subject
+from targets.bundles.deployment import Deployment
 
 _COLORS = {"rgb": 0, "bgr": 1, "gray": 2}
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "area": 3, "lanczos": 4}
@@ -13,10 +13,10 @@ _VIC_RATIO, _LARGEST_FRAME = 16, (2160, 3840)
 _ON_OBJECTS = "2"
 
 
-def input_properties(subject: Subject, warnings: list[str]) -> Group:
+def input_properties(deployment: Deployment, warnings: list[str]) -> Group:
     """nvinfer computes `net-scale-factor` × (pixel - offset)."""
-    picture = _picture(subject)
-    channels, height, width = picture_size(subject)
+    picture = _picture(deployment)
+    channels, height, width = picture_size(deployment)
     if channels not in (1, 3):
         raise EngineryError(
             f"nvinfer feeds 1 or 3 channels, but the input '{picture.name}' has {channels}.",
@@ -43,32 +43,32 @@ def input_properties(subject: Subject, warnings: list[str]) -> Group:
         "offsets": (preprocess.mean * channels)[:channels],
         "scaling-filter": _FILTERS[preprocess.filter],
     }
-    if not _suits_the_vic(subject, preprocess):
+    if not _suits_the_vic(deployment, preprocess):
         properties["scaling-compute-hw"] = _ON_THE_GPU
-    if subject.deepstream >= (6, 0):
+    if deployment.deepstream >= (6, 0):
         properties["network-input-order"] = int(picture.layout == "nhwc")
-    return properties | _resizing(subject, preprocess, warnings)
+    return properties | _resizing(deployment, preprocess, warnings)
 
 
-def picture_size(subject: Subject) -> tuple[int, ...]:
+def picture_size(deployment: Deployment) -> tuple[int, ...]:
     """The channels, height and width that nvinfer feeds."""
-    picture = _picture(subject)
-    shape = subject.interface.shape_at(picture, "opt")[1:]
+    picture = _picture(deployment)
+    shape = deployment.interface.shape_at(picture, "opt")[1:]
     return shape if picture.layout == "nchw" else (shape[2], *shape[:2])
 
 
-def _suits_the_vic(subject: Subject, preprocess: Preprocess) -> bool:
+def _suits_the_vic(deployment: Deployment, preprocess: Preprocess) -> bool:
     """A Jetson's default scaler has two of the filters, and fails beyond 16 times either way."""
-    sides = zip(_LARGEST_FRAME, picture_size(subject)[1:], strict=True)
+    sides = zip(_LARGEST_FRAME, picture_size(deployment)[1:], strict=True)
     return (
         preprocess.filter in ("nearest", "bilinear")
         and all(frame <= _VIC_RATIO * side for frame, side in sides)
-        and str(subject.settings.model.deepstream.properties.get("process-mode")) != _ON_OBJECTS
+        and str(deployment.settings.model.deepstream.properties.get("process-mode")) != _ON_OBJECTS
     )
 
 
-def _picture(subject: Subject) -> Input:
-    picture, *others = subject.interface.inputs
+def _picture(deployment: Deployment) -> Input:
+    picture, *others = deployment.interface.inputs
     if not picture.layout:
         raise EngineryError(
             f"nvinfer feeds pictures to a model's first input, but '{picture.name}' is not one: "
@@ -80,12 +80,12 @@ def _picture(subject: Subject) -> Input:
             f"nvinfer feeds float32, but the input '{picture.name}' is {picture.dtype}.",
             f"Set inputs.{picture.name}.dtype: float32.",
         )
-    if picture.layout == "nhwc" and subject.deepstream < (6, 0):
+    if picture.layout == "nhwc" and deployment.deepstream < (6, 0):
         raise EngineryError(
             f"DeepStream before 6 feeds only NCHW, but '{picture.name}' is NHWC.",
             f"Set inputs.{picture.name}.layout: nchw.",
         )
-    if others and not subject.settings.model.deepstream.parser_library:
+    if others and not deployment.settings.model.deepstream.parser_library:
         raise EngineryError(
             f"nvinfer feeds only the first input, but the model also has '{others[0].name}'.",
             "Fill the others in NvDsInferInitializeInputLayers of your deepstream.parser_library.",
@@ -93,7 +93,7 @@ def _picture(subject: Subject) -> Input:
     return picture
 
 
-def _resizing(subject: Subject, preprocess: Preprocess, warnings: list[str]) -> Group:
+def _resizing(deployment: Deployment, preprocess: Preprocess, warnings: list[str]) -> Group:
     if preprocess.resize == "crop":
         raise EngineryError(
             "nvinfer cannot crop the centre, so the engine would see other pictures than were measured.",
@@ -107,7 +107,7 @@ def _resizing(subject: Subject, preprocess: Preprocess, warnings: list[str]) -> 
             "pictures than were measured.",
             "Remove preprocess.pad, or set it to 0.",
         )
-    if subject.deepstream < (6, 0):
+    if deployment.deepstream < (6, 0):
         warnings.append("Before DeepStream 6, nvinfer pads on the right and below, not on both sides.")
         return {"maintain-aspect-ratio": 1}
     return {"maintain-aspect-ratio": 1, "symmetric-padding": 1}

@@ -6,7 +6,7 @@ from converters.errors import EngineryError
 from converters.graph.interface import DETECTION_OUTPUTS, Tensor
 from targets.bundles.deepstream.keyfile import Group
 from targets.bundles.deepstream.scores import require_scores, segmentation_properties
-from targets.bundles.deployment import Subject
+from targets.bundles.deployment import Deployment
 
 _STOCK_PARSER = "NvDsInferParseCustomTfSSD"
 _STOCK_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so"
@@ -28,9 +28,9 @@ class Parsing:
     class_attributes: Group = field(default_factory=dict)
 
 
-def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
-    options = subject.settings.model.deepstream
-    network = options.network or _network(subject)
+def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
+    options = deployment.settings.model.deepstream
+    network = options.network or _network(deployment)
     properties: Group = {"network-type": _NETWORK_TYPES[network]}
     if options.parser:
         if not options.parser_library or network == "other":
@@ -38,7 +38,7 @@ def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
                 "deepstream.parser needs deepstream.parser_library, and a network other than 'other'.",
                 "Name the library that holds the function, or remove 'parser'.",
             )
-        if network == "segmentation" and subject.deepstream < (8, 0):
+        if network == "segmentation" and deployment.deepstream < (8, 0):
             raise EngineryError(
                 "DeepStream before 8 has no custom segmentation parsers: it would ignore deepstream.parser.",
                 "Remove 'parser', or set deepstream.network: other and read the raw tensors in a probe.",
@@ -47,18 +47,18 @@ def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
     if options.parser_library:
         properties["custom-lib-path"] = options.parser_library
     # A semicolon separates the labels of one line.
-    labels = [label.replace(";", ",") for label in subject.labels]
+    labels = [label.replace(";", ",") for label in deployment.labels]
     if network == "detector":
-        return _detector(subject, properties, labels)
+        return _detector(deployment, properties, labels)
     if network == "classifier" and not options.parser:
-        _require_class_vectors(subject)
+        _require_class_vectors(deployment)
     elif not options.network:
-        warnings += subject.unused_labels()
+        warnings += deployment.unused_labels()
     properties["output-tensor-meta"] = 1
     if network != "other":
         properties[f"{network}-threshold"] = _THRESHOLD
     if network == "segmentation" and not options.parser:
-        properties |= segmentation_properties(subject)
+        properties |= segmentation_properties(deployment)
     elif network == "segmentation" and labels:
         properties["num-detected-classes"] = len(labels)
     if network != "other" and options.threshold is not None:
@@ -66,12 +66,14 @@ def parsing_for(subject: Subject, warnings: list[str]) -> Parsing:
     return Parsing(properties, [";".join(labels)] if labels and network == "classifier" else labels)
 
 
-def _network(subject: Subject) -> str:
-    first, *others = subject.interface.outputs
-    readable = _has_classes_first(first) or subject.settings.model.deepstream.parser
-    if not others and subject.is_class_vector(first) and readable:
+def _network(deployment: Deployment) -> str:
+    first, *others = deployment.interface.outputs
+    readable = _has_classes_first(first) or deployment.settings.model.deepstream.parser
+    if not others and deployment.is_class_vector(first) and readable:
         return "classifier"
-    return "detector" if subject.interface.detects or subject.settings.model.deepstream.parser else "other"
+    return (
+        "detector" if deployment.interface.detects or deployment.settings.model.deepstream.parser else "other"
+    )
 
 
 def _has_classes_first(output: Tensor) -> bool:
@@ -79,40 +81,44 @@ def _has_classes_first(output: Tensor) -> bool:
     return output.dtype == "float32" and all(dim == 1 for dim in output.shape[2:])
 
 
-def _require_class_vectors(subject: Subject) -> None:
-    outputs = subject.interface.outputs
+def _require_class_vectors(deployment: Deployment) -> None:
+    outputs = deployment.interface.outputs
     for output in outputs:
-        require_scores(subject, output)
+        require_scores(deployment, output)
         if not _has_classes_first(output):
             raise EngineryError(
                 f"nvinfer's classifier reads float32 of shape [batch, classes], but '{output.name}' is "
                 f"{output.dtype} of shape {list(output.shape)}.",
                 "Name your own deepstream.parser, or set deepstream.network: other.",
             )
-    if subject.labels and not subject.is_class_vector(outputs[0]):
+    if deployment.labels and not deployment.is_class_vector(outputs[0]):
         raise EngineryError(
-            f"'labels' has {len(subject.labels)} names, but '{outputs[0].name}' has the shape "
+            f"'labels' has {len(deployment.labels)} names, but '{outputs[0].name}' has the shape "
             f"{list(outputs[0].shape)}.",
             "Give one name a line for every class.",
         )
 
 
-def _detector(subject: Subject, properties: Group, labels: list[str]) -> Parsing:
-    options, detects, nms = subject.settings.model.deepstream, subject.interface.detects, subject.prepared.nms
+def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> Parsing:
+    options, detects, nms = (
+        deployment.settings.model.deepstream,
+        deployment.interface.detects,
+        deployment.prepared.nms,
+    )
     if not options.parser:
         if not detects:
             raise EngineryError(
                 "DeepStream has no parser for this detector's raw outputs.",
                 "Add 'detection' to the model, which appends NMS, or name your own deepstream.parser.",
             )
-        for output in subject.interface.outputs:
+        for output in deployment.interface.outputs:
             if output.name in DETECTION_OUTPUTS and output.dtype != "float32":
                 raise EngineryError(
                     f"DeepStream's parser reads only float32, but '{output.name}' is {output.dtype}.",
                     "Name your own deepstream.parser, or set deepstream.network: other.",
                 )
         properties = {"parse-bbox-func-name": _STOCK_PARSER, "custom-lib-path": _STOCK_LIBRARY} | properties
-    labels = _one_for_each_class(subject, labels)
+    labels = _one_for_each_class(deployment, labels)
     properties |= {
         "num-detected-classes": len(labels),
         "cluster-mode": _NO_CLUSTERING if detects else _CLUSTER_BY_NMS,
@@ -122,9 +128,9 @@ def _detector(subject: Subject, properties: Group, labels: list[str]) -> Parsing
     return Parsing(properties, labels, {"pre-cluster-threshold": round(threshold, 6)})
 
 
-def _one_for_each_class(subject: Subject, labels: list[str]) -> list[str]:
+def _one_for_each_class(deployment: Deployment, labels: list[str]) -> list[str]:
     """nvinfer looks a label up by class id, and drops the ids that have none."""
-    count, nms = subject.prepared.class_count, subject.prepared.nms
+    count, nms = deployment.prepared.class_count, deployment.prepared.nms
     if not labels and not count:
         raise EngineryError("The graph doesn't tell how many classes it detects.", "Give the model 'labels'.")
     if not count or not nms:

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of, required
 from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
-from targets.check.trace import SCAN_LENGTH, Shape, subgraph_of
-from targets.check.traced_graph import Subject, fault, label
+from targets.check.traced_graph import TracedGraph, fault, label
+from targets.tracing.trace import SCAN_LENGTH, Shape, subgraph_of
 
 LOOP_FIX = (
     "Give the loop a trip count, or compute on the whole batch at once. A smaller image does not help. "
@@ -16,15 +16,15 @@ LOOP_FIX = (
 )
 
 
-def control_flow(subject: Subject) -> Iterator[Blocker]:
-    for node in subject.nodes:
+def control_flow(traced: TracedGraph) -> Iterator[Blocker]:
+    for node in traced.nodes:
         if node.op_type == "Loop":
-            yield from _loop(subject, node)
-            yield from _ignored_condition(subject, node)
+            yield from _loop(traced, node)
+            yield from _ignored_condition(traced, node)
         elif (
-            node.op_type == "If" and node.op_type in subject.operators and constant_of(node.inputs[0]) is None
+            node.op_type == "If" and node.op_type in traced.operators and constant_of(node.inputs[0]) is None
         ):
-            yield from _branches(subject, node)
+            yield from _branches(traced, node)
 
 
 def _differ(one: Shape | None, other: Shape | None) -> bool:
@@ -35,8 +35,8 @@ def _differ(one: Shape | None, other: Shape | None) -> bool:
     )
 
 
-def _loop(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
-    found, body = subject.largest, subgraph_of(node, "body")
+def _loop(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
+    found, body = traced.largest, subgraph_of(node, "body")
     carried = len(node.inputs) - 2
     stacks = any(value.uses() or value.is_graph_output() for value in node.outputs[carried:])
     count = found.trip_count(node)
@@ -55,9 +55,9 @@ def _loop(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
             yield fault(node, "loop", cause, "Carry a tensor of the final size, and write into it.")
 
 
-def _ignored_condition(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
+def _ignored_condition(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
     """Before 8.0 the parser reads the condition that a Loop starts with, and never the body's."""
-    found, platform, body = subject.largest, subject.platform, subgraph_of(node, "body")
+    found, platform, body = traced.largest, traced.platform, subgraph_of(node, "body")
     again = body.outputs[0]
     while (copy := again.producer()) and copy.op_type == "Identity":
         again = required(copy)
@@ -74,13 +74,13 @@ def _ignored_condition(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
         yield fault(node, "loop", f"{cause}, so it would run on.", fix)
 
 
-def _branches(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
-    platform, fix = subject.platform, "Export the model with the branch that it will take."
+def _branches(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
+    platform, fix = traced.platform, "Export the model with the branch that it will take."
     if not platform.at_least("8.0"):
         yield fault(node, "branch", f"{platform.title}'s If needs a constant condition.", fix)
         return
     pairs = zip(*(subgraph_of(node, name).outputs for name in ("then_branch", "else_branch")), strict=False)
-    for one, other in ((subject.largest[a].shape, subject.largest[b].shape) for a, b in pairs):
+    for one, other in ((traced.largest[a].shape, traced.largest[b].shape) for a, b in pairs):
         if one is None or other is None:
             continue
         if len(one) != len(other) or (_differ(one, other) and not platform.at_least("9.0")):

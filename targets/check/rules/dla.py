@@ -8,25 +8,25 @@ import onnx_ir as ir
 
 from targets.catalogue.tables import read_table
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import Subject, label
+from targets.check.traced_graph import TracedGraph, label
 
 _XAVIER = "7.2"
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
-def dla_layers(subject: Subject) -> Iterator[Blocker]:
-    if subject.options.dla is None:
+def dla_layers(traced: TracedGraph) -> Iterator[Blocker]:
+    if traced.options.dla is None:
         return
-    if subject.sizes.smallest != subject.sizes.largest:
+    if traced.sizes.smallest != traced.sizes.largest:
         cause = "The DLA takes only one input size, so the engine will take only the largest of the range."
         yield Blocker("", cause, "Set `batch` and each of `axes` to one number.", "warning", "dla")
     table = read_table("dla")
-    for node in subject.model.graph:
-        computes = any(subject.largest[value].from_data for value in node.outputs)
-        if not computes or node.op_type in table["free"] or not (reason := _refusal(subject, node, table)):
+    for node in traced.model.graph:
+        computes = any(traced.largest[value].from_data for value in node.outputs)
+        if not computes or node.op_type in table["free"] or not (reason := _refusal(traced, node, table)):
             continue
         cause = f"The DLA {reason}"
-        if subject.options.gpu_fallback:
+        if traced.options.gpu_fallback:
             fix = "Each move costs time. End the model earlier with `outputs`, or change the layer."
             yield Blocker(label(node), f"{cause}, so it will run on the GPU.", fix, "warning", "dla")
         else:
@@ -34,8 +34,8 @@ def dla_layers(subject: Subject) -> Iterator[Blocker]:
             yield Blocker(label(node), f"{cause}.", fix, rule="dla")
 
 
-def _refusal(subject: Subject, node: ir.Node, table: Mapping[str, Any]) -> str | None:
-    platform, found, op_type = subject.platform, subject.largest, node.op_type
+def _refusal(traced: TracedGraph, node: ir.Node, table: Mapping[str, Any]) -> str | None:
+    platform, found, op_type = traced.platform, traced.largest, node.op_type
     operators = list(table["operators"])
     if platform.at_least("8.4"):
         operators += table["later"] + (table["orin_only"] if platform.compute_capability != _XAVIER else [])
@@ -51,21 +51,21 @@ def _refusal(subject: Subject, node: ir.Node, table: Mapping[str, Any]) -> str |
             return f"takes a batch up to {table['most_batch']}, and other axes up to {table['most_size']}"
     if op_type in _WEIGHTED and found.input(node, 1).from_data:
         return f"needs constant weights for {op_type}"
-    return _out_of_range(subject, node, table["limits"].get(op_type, {})) or _wrong_axes(subject, node)
+    return _out_of_range(traced, node, table["limits"].get(op_type, {})) or _wrong_axes(traced, node)
 
 
-def _out_of_range(subject: Subject, node: ir.Node, limits: Mapping[str, list[int]]) -> str | None:
+def _out_of_range(traced: TracedGraph, node: ir.Node, limits: Mapping[str, list[int]]) -> str | None:
     for name, (low, high) in limits.items():
         given = node.attributes[name].value if name in node.attributes else ()
         if name == "kernel_shape" and not given:
-            given = (subject.largest.input(node, 1).shape or ())[2:]
+            given = (traced.largest.input(node, 1).shape or ())[2:]
         if any(not low <= item <= high for item in np.atleast_1d(given)):
             return f"takes {node.op_type} with {name} of {low if low == high else f'{low} to {high}'}"
     return None
 
 
-def _wrong_axes(subject: Subject, node: ir.Node) -> str | None:
-    before, after = subject.largest.input(node, 0).shape, subject.largest[node.outputs[0]].shape
+def _wrong_axes(traced: TracedGraph, node: ir.Node) -> str | None:
+    before, after = traced.largest.input(node, 0).shape, traced.largest[node.outputs[0]].shape
     if not before or not after:
         return None
     if node.op_type == "Concat" and (node.attributes.get_int("axis") or 0) % len(after) != len(after) - 3:

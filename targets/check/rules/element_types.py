@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from targets.check.blocker import Blocker
 from targets.check.rules.quantized import QDQ
-from targets.check.traced_graph import LOWERED, Subject, fault
+from targets.check.traced_graph import LOWERED, TracedGraph, fault
 
 T = ir.DataType
 _SINCE = {
@@ -22,60 +22,60 @@ _SINCE = {
 _CAST = "Use float32, float16, int32 or bool there."
 
 
-def element_types(subject: Subject) -> Iterator[Blocker]:
-    graph = subject.model.graph
+def element_types(traced: TracedGraph) -> Iterator[Blocker]:
+    graph = traced.model.graph
     for value in graph.inputs:
         if value.is_initializer():
             continue
         if not isinstance(value.type, ir.TensorType):
             yield Blocker(value.name or "", "This input is not a tensor.", "Export it as one.", rule="type")
-        elif cause := _lacks(subject, value):
+        elif cause := _lacks(traced, value):
             yield Blocker(value.name or "", cause, _CAST, rule="type")
-    for node in subject.nodes:
-        if node.op_type not in subject.operators.native:
+    for node in traced.nodes:
+        if node.op_type not in traced.operators.native:
             continue
         weights = [value for value in node.inputs if value is not None and value.is_initializer()]
-        if cause := next(filter(None, (_lacks(subject, value) for value in (*weights, *node.outputs))), None):
+        if cause := next(filter(None, (_lacks(traced, value) for value in (*weights, *node.outputs))), None):
             yield fault(node, "type", cause, _CAST)
-        elif node.op_type not in QDQ and any(subject.largest[value].dtype == T.INT8 for value in weights):
+        elif node.op_type not in QDQ and any(traced.largest[value].dtype == T.INT8 for value in weights):
             yield fault(node, "type", "TensorRT takes an int8 constant only into DequantizeLinear.", _CAST)
-        elif subject.platform.at_least("8.5") and _computes_on_uint8(subject, node):
+        elif traced.platform.at_least("8.5") and _computes_on_uint8(traced, node):
             cause = "TensorRT has uint8 only as an input or output, next to a cast from or to float."
             yield fault(node, "type", cause, "Cast the input to float before anything else reads it.")
 
 
-def types_without_their_precision(subject: Subject, precision: str) -> Iterator[Blocker]:
+def types_without_their_precision(traced: TracedGraph, precision: str) -> Iterator[Blocker]:
     """A builder that picks precisions itself takes these types only where it may compute in them."""
-    title = subject.platform.title
-    if subject.platform.strongly_typed:
+    title = traced.platform.title
+    if traced.platform.strongly_typed:
         return
-    for node in subject.nodes:
+    for node in traced.nodes:
         if precision == "fp32" and node.op_type == "Cast" and node.attributes.get_int("to") == T.FLOAT16:
             yield fault(node, "type", f"{title} takes no cast to float16 in an FP32 build.", LOWERED)
-    for value in subject.model.graph.inputs:
+    for value in traced.model.graph.inputs:
         is_plain = not any(node.op_type in QDQ for node in value.consumers())
         if value.dtype == T.INT8 and is_plain and not value.is_initializer():
             cause = f"{title} takes an int8 input only into DequantizeLinear."
             yield Blocker(value.name or "", cause, _CAST, rule="type")
 
 
-def _lacks(subject: Subject, value: ir.Value) -> str | None:
-    dtype = subject.largest[value].dtype
-    if dtype is None or (dtype in _SINCE and subject.platform.at_least(_SINCE[dtype])):
+def _lacks(traced: TracedGraph, value: ir.Value) -> str | None:
+    dtype = traced.largest[value].dtype
+    if dtype is None or (dtype in _SINCE and traced.platform.at_least(_SINCE[dtype])):
         return None
     since = f"; it came with {_SINCE[dtype]}" if dtype in _SINCE else ""
-    return f"{subject.platform.title} has no {dtype.name.lower()}{since}."
+    return f"{traced.platform.title} has no {dtype.name.lower()}{since}."
 
 
-def _computes_on_uint8(subject: Subject, node: ir.Node) -> bool:
-    reads = [value for value in node.inputs if value and subject.largest[value].dtype == T.UINT8]
-    writes = [value for value in node.outputs if subject.largest[value].dtype == T.UINT8]
+def _computes_on_uint8(traced: TracedGraph, node: ir.Node) -> bool:
+    reads = [value for value in node.inputs if value and traced.largest[value].dtype == T.UINT8]
+    writes = [value for value in node.outputs if traced.largest[value].dtype == T.UINT8]
     if not reads and not writes:
         return False
-    if node.op_type == "Shape" or (node.op_type in QDQ and subject.platform.at_least("10.10")):
+    if node.op_type == "Shape" or (node.op_type in QDQ and traced.platform.at_least("10.10")):
         return False
     if node.op_type != "Cast":
         return True
-    other = subject.largest[node.outputs[0] if reads else node.inputs[0]].dtype
+    other = traced.largest[node.outputs[0] if reads else node.inputs[0]].dtype
     inside = any(not value.is_graph_output() for value in writes)
-    return inside or (other not in (T.FLOAT, T.FLOAT16, None) and not subject.platform.at_least("8.6"))
+    return inside or (other not in (T.FLOAT, T.FLOAT16, None) and not traced.platform.at_least("8.6"))

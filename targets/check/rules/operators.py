@@ -7,45 +7,45 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from targets.catalogue.operators import Restriction, advice_for, first_version_with
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import Subject, fault
+from targets.check.traced_graph import TracedGraph, fault
 
 _OWN_PLUGIN = "replace it in the model, or implement it as a plugin and declare it under `plugin_ops`."
 WRONG = "so the engine would be wrong"
 
 
-def missing_operators(subject: Subject) -> Iterator[Blocker]:
-    platform = subject.platform
-    for node in subject.nodes:
-        if node.op_type in subject.plugin_ops and not platform.at_least("7.1"):
+def missing_operators(traced: TracedGraph) -> Iterator[Blocker]:
+    platform = traced.platform
+    for node in traced.nodes:
+        if node.op_type in traced.plugin_ops and not platform.at_least("7.1"):
             cause = (
                 f"{node.op_type} is a plugin's operator, and {platform.title}'s parser looks up no plugins."
             )
             yield fault(node, "operator", cause, "Use TensorRT 7.1 or later.")
-        elif node.op_type not in subject.operators and node.op_type not in subject.plugin_ops:
+        elif node.op_type not in traced.operators and node.op_type not in traced.plugin_ops:
             name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-            yield fault(node, "operator", f"{platform.title} has no {name}.", _replacement(subject, node))
+            yield fault(node, "operator", f"{platform.title} has no {name}.", _replacement(traced, node))
 
 
-def _replacement(subject: Subject, node: ir.Node) -> str:
+def _replacement(traced: TracedGraph, node: ir.Node) -> str:
     since = first_version_with(node.op_type)
     if advice := advice_for(node.op_type):
         return advice
-    if since and subject.platform.builder == "rtx":
+    if since and traced.platform.builder == "rtx":
         return f"Build with TensorRT {since} or later in place of RTX, {_OWN_PLUGIN}"
-    if since and not subject.platform.at_least(since):
+    if since and not traced.platform.at_least(since):
         return f"Use TensorRT {since} or later, {_OWN_PLUGIN}"
     return _OWN_PLUGIN[0].upper() + _OWN_PLUGIN[1:]
 
 
-def broken_restrictions(subject: Subject) -> Iterator[Blocker]:
-    for node in subject.nodes:
-        if node.op_type not in subject.operators:
+def broken_restrictions(traced: TracedGraph) -> Iterator[Blocker]:
+    for node in traced.nodes:
+        if node.op_type not in traced.operators:
             continue
-        for restriction in subject.operators.restrictions.get(node.op_type, ()):
-            for rule, demand, fix in _unmet(subject, node, restriction):
+        for restriction in traced.operators.restrictions.get(node.op_type, ()):
+            for rule, demand, fix in _unmet(traced, node, restriction):
                 if restriction.before:
                     fix = f"{fix.removesuffix('.')}, or use TensorRT {restriction.before} or later."
-                cause = f"{subject.platform.title}'s {node.op_type} {demand}."
+                cause = f"{traced.platform.title}'s {node.op_type} {demand}."
                 yield fault(node, rule, cause, restriction.fix or fix)
 
 
@@ -57,11 +57,11 @@ def refused_attribute(node: ir.Node, restriction: Restriction) -> bool:
     return any(item not in restriction.allowed for item in items)
 
 
-def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterator[tuple[str, str, str]]:
+def _unmet(traced: TracedGraph, node: ir.Node, restriction: Restriction) -> Iterator[tuple[str, str, str]]:
     """The rule, what the operator demands, and the fix."""
     for index in restriction.constant:
         value = input_of(node, index)
-        is_folded = subject.platform.builder == "rtx" and subject.largest[value].value is not None
+        is_folded = traced.platform.builder == "rtx" and traced.largest[value].value is not None
         if value is not None and constant_of(value) is None and not is_folded:
             yield "constant", f"needs a constant as input {index}", "Give it a fixed value in the model."
     for index in restriction.absent:
@@ -77,7 +77,7 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
         else:
             demand = f"takes {restriction.attribute} = {allowed}, not {given}"
         yield "attribute", demand, "Change that in the model."
-    known = subject.largest.input(node, restriction.input)
+    known = traced.largest.input(node, restriction.input)
     if known.dtype and known.dtype.name in restriction.refuses:
         fix = "Cast it to float32 first, in the model."
         yield "type", f"takes no {known.dtype.name.lower()} as input {restriction.input}", fix
@@ -88,5 +88,5 @@ def _unmet(subject: Subject, node: ir.Node, restriction: Restriction) -> Iterato
             f"takes {ranks} axes, not {len(known.shape)}",
             "Reshape the tensor around it in the model.",
         )
-    if restriction.static and subject.varies(input_of(node, restriction.input)):
+    if restriction.static and traced.varies(input_of(node, restriction.input)):
         yield "dynamic", "needs an input of fixed shape", "Fix the batch and every other axis."

@@ -16,7 +16,7 @@ from targets.check.blocker import Blocker
 from targets.check.deconvolution import is_padded_otherwise
 from targets.check.rules.operators import WRONG
 from targets.check.rules.quantized import QDQ
-from targets.check.traced_graph import LOWERED, Subject, fault
+from targets.check.traced_graph import LOWERED, TracedGraph, fault
 from targets.platform import Platform
 
 _FIRST_UNREAD = "10.2"
@@ -272,45 +272,45 @@ _ALL = (
 )
 
 
-def misread_nodes(subject: Subject) -> Iterator[Blocker]:
-    for node in subject.nodes:
+def misread_nodes(traced: TracedGraph) -> Iterator[Blocker]:
+    for node in traced.nodes:
         for each in _ALL:
-            if node.op_type in subject.operators and each.is_certain(subject.platform, node):
-                cause = f"{subject.platform.title}'s {node.op_type} {each.cause}."
+            if node.op_type in traced.operators and each.is_certain(traced.platform, node):
+                cause = f"{traced.platform.title}'s {node.op_type} {each.cause}."
                 yield fault(node, "misread", cause, each.fix)
 
 
-def misread_values(subject: Subject) -> Iterator[Blocker]:
+def misread_values(traced: TracedGraph) -> Iterator[Blocker]:
     """Misreadings that show only in traced values and shapes, or in the graph's opset."""
-    platform, traces = subject.platform, (subject.smallest, subject.largest)
+    platform, traces = traced.platform, (traced.smallest, traced.largest)
 
     def is_computed_negative(node: ir.Node, index: int) -> bool:
         values = (each.input(node, index).value for each in traces)
         is_negative = any(value is not None and (value < 0).any() for value in values)
         return is_negative and constant_of(input_of(node, index)) is None
 
-    for node in subject.nodes:
+    for node in traced.nodes:
         if INDEX_FROM_THE_END.concerns(platform, node) and is_computed_negative(node, 1):
             yield fault(node, "misread", f"{platform.title}'s Gather {INDEX_FROM_THE_END.cause}.", LOWERED)
         elif BACKWARDS.concerns(platform, node) and (
-            is_computed_negative(node, 4) or subject.largest.input(node, 4).from_data
+            is_computed_negative(node, 4) or traced.largest.input(node, 4).from_data
         ):
             cause = f"{platform.title}'s Slice {BACKWARDS.cause}, and this step is computed."
             yield fault(node, "misread", cause, "Give it a fixed step, or use TensorRT 7.2 or later.")
         elif node.op_type in ("Softmax", "LogSoftmax") and not platform.at_least("8.0"):
-            rank, axis = len(subject.largest.input(node, 0).shape or ()), node.attributes.get_int("axis")
+            rank, axis = len(traced.largest.input(node, 0).shape or ()), node.attributes.get_int("axis")
             is_last = axis in (-1, rank - 1) or (axis is None and rank == 2)
-            if subject.model.opset_imports[""] >= 13 and not is_last:
+            if traced.model.opset_imports[""] >= 13 and not is_last:
                 cause = f"{platform.title}'s {node.op_type} spans every axis from `axis` on, {WRONG}."
                 yield fault(node, "misread", cause, LOWERED)
 
 
-def attributes_from_the_future(subject: Subject) -> Iterator[Blocker]:
+def attributes_from_the_future(traced: TracedGraph) -> Iterator[Blocker]:
     """No parser refuses an attribute that it has never heard of. Lowering removes all that it can."""
-    if (subject.platform.opset or 0) > _NEWEST_OPSET:
+    if (traced.platform.opset or 0) > _NEWEST_OPSET:
         return
-    for node in subject.nodes:
-        is_native = not node.domain and node.op_type in subject.operators.native
+    for node in traced.nodes:
+        is_native = not node.domain and node.op_type in traced.operators.native
         if not is_native or not onnx.defs.has(node.op_type, _NEWEST_OPSET):
             continue
         known = onnx.defs.get_schema(node.op_type, _NEWEST_OPSET).attributes
@@ -319,5 +319,5 @@ def attributes_from_the_future(subject: Subject) -> Iterator[Blocker]:
             if given is None or name in known:
                 continue
             if not now.default_value.type or given.value != deserialize_attribute(now.default_value).value:
-                cause = f"{subject.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
+                cause = f"{traced.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
                 yield fault(node, "misread", cause, "Export the model at an earlier opset.")

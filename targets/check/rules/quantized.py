@@ -9,7 +9,7 @@ from converters.precision.quantization.exclusions import quantized_clips
 from targets.check.blocker import Blocker
 from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
 from targets.check.rules.operators import WRONG
-from targets.check.traced_graph import LOWERED, Subject, fault, label
+from targets.check.traced_graph import LOWERED, TracedGraph, fault, label
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT16, ir.DataType.UINT16)
@@ -27,47 +27,47 @@ def is_fp8(node: ir.Node) -> bool:
     return _FP8 in (node.attributes.get_int("output_dtype"), *(tensor.dtype for tensor in tensors))
 
 
-def own_quantization(subject: Subject) -> Iterator[Blocker]:
-    platform = subject.platform
+def own_quantization(traced: TracedGraph) -> Iterator[Blocker]:
+    platform = traced.platform
     if platform.builder == "tensorrt" and platform.version[:2] == (8, 5):  # measured on 8.5.3
-        for clip in quantized_clips(subject.model.graph):
+        for clip in quantized_clips(traced.model.graph):
             cause = f"{platform.title} mishandles a Clip with a negative minimum before Q/DQ nodes, {WRONG}."
             yield fault(clip, "quantization", cause, _FROM_FLOAT)
-    for node in subject.nodes:
+    for node in traced.nodes:
         if is_fp8(node):
-            yield from _fp8(subject, node)
+            yield from _fp8(traced, node)
         elif node.op_type in QDQ and "int8" not in platform.precisions:
             cause = f"The graph has Q/DQ nodes, and {platform.board} has no INT8."
             yield fault(node, "quantization", cause, "Start from the float model, in `precision: fp16`.")
-        if node.op_type == "DequantizeLinear" and subject.largest.input(node, 0).dtype == ir.DataType.INT32:
+        if node.op_type == "DequantizeLinear" and traced.largest.input(node, 0).dtype == ir.DataType.INT32:
             cause = f"{platform.title} dequantizes no int32: a bias must be in float."
-            is_fixed = not subject.largest[input_of(node, 0)].from_data
+            is_fixed = not traced.largest[input_of(node, 0)].from_data
             yield fault(node, "quantization", cause, LOWERED if is_fixed else "Use Cast and Mul there.")
 
 
-def _fp8(subject: Subject, node: ir.Node) -> Iterator[Blocker]:
-    platform = subject.platform
+def _fp8(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
+    platform = traced.platform
     if platform.has_fp8 is False:
         gpu = platform.board or platform.release or "The GPU"
         cause = f"{gpu} has no FP8, which takes compute capability 8.9: Ada, Hopper, Blackwell or Thor."
         yield fault(node, "precision", cause, _FROM_FLOAT)
-    elif platform.at_least("9.0") and node.op_type in QDQ and subject.model.opset_imports[""] < _FP8_OPSET:
+    elif platform.at_least("9.0") and node.op_type in QDQ and traced.model.opset_imports[""] < _FP8_OPSET:
         cause = f"FP8 needs opset {_FP8_OPSET}, and graphs for {platform.title} have {platform.opset}."
         yield fault(node, "precision", cause, "Use TensorRT 10.0 or later.")
 
 
-def calibrated_topk(subject: Subject, precision: str) -> Iterator[Blocker]:
+def calibrated_topk(traced: TracedGraph, precision: str) -> Iterator[Blocker]:
     """Only where the target insists on a cache. Otherwise such a graph gets Q/DQ."""
-    platform, options = subject.platform, subject.options
+    platform, options = traced.platform, traced.options
     is_cached = precision == "int8" and (options.int8 == "cache" or options.dla is not None)
     if not is_cached or not fails_on_calibrated_topk(platform):
         return
-    if any(node.op_type in QDQ for node in subject.nodes):
+    if any(node.op_type in QDQ for node in traced.nodes):
         return
     fix = "Remove `int8: cache` from the target, so that it gets Q/DQ."
     if options.dla is not None:
         fix = "The DLA takes no Q/DQ. Use FP16, remove `dla`, or end the model earlier with `outputs`."
-    for node in subject.nodes:
+    for node in traced.nodes:
         if node.op_type in TOPK_OPERATORS:
             is_known = node.op_type == "TopK" and platform.version[:2] == (10, 3)
             cause = (

@@ -8,8 +8,9 @@ from converters.graph.editing import constant_of, input_of
 from converters.graph.files import weight_bytes
 from targets.check.blocker import Blocker
 from targets.check.rules.control_flow import LOOP_FIX
-from targets.check.trace import SCAN_LENGTH, Trace
-from targets.check.traced_graph import GUESSED_SIZE, Subject, fault, is_dynamic, label
+from targets.check.traced_graph import TracedGraph, fault, label
+from targets.tracing.sizes import GUESSED_SIZE, is_dynamic
+from targets.tracing.trace import SCAN_LENGTH, Trace
 
 VOLUME_LIMIT = 2**31
 MOST_AXES = 8
@@ -35,14 +36,14 @@ _SHAPE_INPUTS = {
 _FREE_THE_BATCH = "`enginery build` with `batch:` in the config frees a batch that was fixed at export."
 
 
-def input_shapes(subject: Subject) -> Iterator[Blocker]:
-    inputs = [value for value in subject.model.graph.inputs if not value.is_initializer()]
-    batch = subject.sizes.batch
+def input_shapes(traced: TracedGraph) -> Iterator[Blocker]:
+    inputs = [value for value in traced.model.graph.inputs if not value.is_initializer()]
+    batch = traced.sizes.batch
     for value in inputs:
         name = value.name or ""
         if value.shape is None and isinstance(value.type, ir.TensorType):
             yield Blocker(name, "This input has no shape.", "Give it one under `inputs`.", rule="shape")
-        elif name in subject.sizes.guessed:
+        elif name in traced.sizes.guessed:
             cause = f"It has dynamic axes besides the batch, which were checked at {GUESSED_SIZE} only."
             yield Blocker(name, cause, "Give their sizes under `inputs` in a config.", "warning", "shape")
     if batch and inputs and not any(map(is_dynamic, inputs)):
@@ -53,15 +54,15 @@ def input_shapes(subject: Subject) -> Iterator[Blocker]:
             yield Blocker(first.name or "", cause, _FREE_THE_BATCH, rule="batch")
 
 
-def misfits(subject: Subject) -> Iterator[Blocker]:
+def misfits(traced: TracedGraph) -> Iterator[Blocker]:
     """With a guessed size, a misfit may be the guess's fault, so none is reported."""
-    if subject.sizes.guessed:
+    if traced.sizes.guessed:
         return
-    for node in dict.fromkeys([*subject.smallest.faults, *subject.largest.faults]):
-        if node.op_type not in subject.operators.native:
+    for node in dict.fromkeys([*traced.smallest.faults, *traced.largest.faults]):
+        if node.op_type not in traced.operators.native:
             continue
-        found = subject.largest if node in subject.largest.faults else subject.smallest
-        if node in subject.smallest.faults and node in subject.largest.faults and not subject.sizes.batch:
+        found = traced.largest if node in traced.largest.faults else traced.smallest
+        if node in traced.smallest.faults and node in traced.largest.faults and not traced.sizes.batch:
             yield fault(
                 node, "shape", _misfit(found, node), "Check the sizes of the inputs against the model."
             )
@@ -77,20 +78,20 @@ def _misfit(found: Trace, node: ir.Node) -> str:
     return f"{node.op_type} cannot take {' and '.join(map(str, shapes))}: {found.faults[node].rstrip('.')}."
 
 
-def shapes_from_data(subject: Subject) -> Iterator[Blocker]:
-    found = subject.largest
-    for node in subject.nodes:
+def shapes_from_data(traced: TracedGraph) -> Iterator[Blocker]:
+    found = traced.largest
+    for node in traced.nodes:
         sizes = [input_of(node, index) for index in _SHAPE_INPUTS.get(node.op_type, ())]
         if not (sizes := [value for value in sizes if found[value].from_data]):
             continue
         cause = f"The shape of this {node.op_type}'s result depends on the data."
         fix = "Keep a fixed size in the model, with a mask or padding."
-        if source := _shape_input(subject, sizes):
+        if source := _shape_input(traced, sizes):
             cause = f"This {node.op_type} takes a shape from the values of the input '{source.name}'."
             yield fault(
                 node, "data-shape", cause, "Make that input a constant, or use another input's shape."
             )
-        elif not subject.platform.at_least("8.5"):
+        elif not traced.platform.at_least("8.5"):
             yield fault(node, "data-shape", cause, fix)
         else:
             yield Blocker(
@@ -98,13 +99,13 @@ def shapes_from_data(subject: Subject) -> Iterator[Blocker]:
             )
 
 
-def shapes_from_floats(subject: Subject) -> Iterator[Blocker]:
+def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
     """Before 8.4 a tensor that decides a shape, and each that it is computed from, is int32 or bool."""
-    if subject.platform.at_least("8.4"):
+    if traced.platform.at_least("8.4"):
         return
-    found = subject.largest
+    found = traced.largest
     through_floats: set[ir.Value | None] = set()
-    for node in subject.nodes:
+    for node in traced.nodes:
         if through_floats.intersection(
             input_of(node, index) for index in _SHAPE_INPUTS.get(node.op_type, ())
         ):
@@ -121,11 +122,11 @@ def shapes_from_floats(subject: Subject) -> Iterator[Blocker]:
                 through_floats.add(value)
 
 
-def _shape_input(subject: Subject, values: list[ir.Value | None]) -> ir.Value | None:
+def _shape_input(traced: TracedGraph, values: list[ir.Value | None]) -> ir.Value | None:
     """The input that these come from by way of small tensors alone, which makes it a shape tensor."""
     pending, seen = list(values), set(values)
     while pending:
-        known = subject.largest[value := pending.pop()]
+        known = traced.largest[value := pending.pop()]
         if (
             value is None
             or not known.from_data
@@ -133,7 +134,7 @@ def _shape_input(subject: Subject, values: list[ir.Value | None]) -> ir.Value | 
             or known.volume > _LARGEST_SHAPE_TENSOR
         ):
             continue
-        if value in subject.model.graph.inputs:
+        if value in traced.model.graph.inputs:
             return value
         sources = producer.inputs if (producer := value.producer()) else ()
         pending += [source for source in sources if source not in seen]
@@ -141,12 +142,12 @@ def _shape_input(subject: Subject, values: list[ir.Value | None]) -> ir.Value | 
     return None
 
 
-def oversized(subject: Subject) -> Iterator[Blocker]:
+def oversized(traced: TracedGraph) -> Iterator[Blocker]:
     """Of each run of tensors over the limit, only the first is named."""
-    found = subject.largest
+    found = traced.largest
     over: set[ir.Value | None] = set()
-    tensors: list[tuple[ir.Node | None, ir.Value]] = [(None, value) for value in subject.model.graph.inputs]
-    tensors += [(node, value) for node in subject.nodes for value in node.outputs]
+    tensors: list[tuple[ir.Node | None, ir.Value]] = [(None, value) for value in traced.model.graph.inputs]
+    tensors += [(node, value) for node in traced.nodes for value in node.outputs]
     for node, value in tensors:
         known, name = found[value], label(node) if node else value.name or ""
         if len(known.shape or ()) > MOST_AXES:
@@ -157,8 +158,8 @@ def oversized(subject: Subject) -> Iterator[Blocker]:
         if not (node and over.intersection(node.inputs)):
             dims = ",".join(map(str, known.shape or ()))
             # Later releases take larger tensors, but not in every layer.
-            refused = not subject.platform.at_least("10.4")
-            limit = f"the limit of {subject.platform.title}" if refused else "what some layers take"
+            refused = not traced.platform.at_least("10.4")
+            limit = f"the limit of {traced.platform.title}" if refused else "what some layers take"
             cause = f"The tensor volume of [{dims}] exceeds {limit}, {VOLUME_LIMIT} elements."
             fix = "Lower `batch.max` or the input's size."
             if loop := known.stretched_by:
@@ -168,8 +169,8 @@ def oversized(subject: Subject) -> Iterator[Blocker]:
         over.add(value)
 
 
-def memory(subject: Subject) -> Iterator[Blocker]:
-    weights, available = weight_bytes(subject.model), subject.platform.memory
+def memory(traced: TracedGraph) -> Iterator[Blocker]:
+    weights, available = weight_bytes(traced.model), traced.platform.memory
     if available and weights > available / 2:
         # The builder holds the parsed weights and the engine's copy at once.
         cause = f"The weights take {weights / 2**30:.1f} GiB of the board's {available / 2**30:.0f} GiB."

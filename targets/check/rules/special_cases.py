@@ -8,22 +8,22 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from converters.heads.nms.rules import TOPK_LIMIT
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import LOWERED, Subject, fault
+from targets.check.traced_graph import LOWERED, TracedGraph, fault
 from targets.platform import Platform
 
 Found = Iterator[tuple[str, str, str]]
 """The rule, the cause and the fix."""
 
 
-def special_cases(subject: Subject) -> Iterator[Blocker]:
-    for node in subject.nodes:
-        if node.op_type in _RULES and node.op_type in subject.operators:
-            for found in _RULES[node.op_type](subject, node):
+def special_cases(traced: TracedGraph) -> Iterator[Blocker]:
+    for node in traced.nodes:
+        if node.op_type in _RULES and node.op_type in traced.operators:
+            for found in _RULES[node.op_type](traced, node):
                 yield fault(node, *found)
 
 
-def _top_k(subject: Subject, node: ir.Node) -> Found:
-    given = subject.largest.input(node, 1).value
+def _top_k(traced: TracedGraph, node: ir.Node) -> Found:
+    given = traced.largest.input(node, 1).value
     k = node.attributes.get_int("k") if given is None else int(given.flat[0])
     if k is not None and k > TOPK_LIMIT:
         yield (
@@ -72,53 +72,53 @@ def is_whole(size: int, scale: float) -> bool:
     return abs(size * scale - round(size * scale)) < 1e-3
 
 
-def uneven_resizes(subject: Subject) -> Iterator[Blocker]:
+def uneven_resizes(traced: TracedGraph) -> Iterator[Blocker]:
     cause = "Resize's scale can give a size that is not whole, and TensorRT then shifts the pixels."
     fix = (
         "Resize to sizes: in PyTorch, with `recompute_scale_factor=True`. "
         "`enginery build` rewrites it at a fixed height and width, or for a scale such as 0.5 or 1.25."
     )
-    for node in subject.nodes:
+    for node in traced.nodes:
         if node.op_type != "Resize" or not (scales := fractional_scales(node)):
             continue
-        low, high = (each.input(node, 0).shape for each in (subject.smallest, subject.largest))
+        low, high = (each.input(node, 0).shape for each in (traced.smallest, traced.largest))
         if not low or not high:
             continue
         if any(low[axis] != high[axis] or not is_whole(low[axis] or 0, by) for axis, by in scales.items()):
             yield fault(node, "attribute", cause, fix)
 
 
-def _resize(subject: Subject, node: ir.Node) -> Found:
-    title = subject.platform.title
-    if subject.model.opset_imports[""] >= 11 and (modes := resize_mode_refused(subject.platform, node)):
+def _resize(traced: TracedGraph, node: ir.Node) -> Found:
+    title = traced.platform.title
+    if traced.model.opset_imports[""] >= 11 and (modes := resize_mode_refused(traced.platform, node)):
         yield (
             "attribute",
             f"{title}'s Resize does not take {modes}.",
             "Give its input a fixed height and width.",
         )
-    if "axes" in node.attributes and input_of(node, 3) is not None and subject.varies(node.inputs[0]):
+    if "axes" in node.attributes and input_of(node, 3) is not None and traced.varies(node.inputs[0]):
         yield (
             "attribute",
             f"{title}'s Resize takes `axes` with sizes only on an input of fixed shape.",
             LOWERED,
         )
-    before, after = subject.largest.input(node, 0).shape, subject.largest[node.outputs[0]].shape
+    before, after = traced.largest.input(node, 0).shape, traced.largest[node.outputs[0]].shape
     inner = {"linear": 3, "cubic": 2}.get(node.attributes.get_string("mode") or "")
     if inner and before and after and None not in before + after and before[:-inner] != after[:-inner]:
         cause = f"{title}'s Resize interpolates only along the last {inner} axes."
         yield "attribute", cause, "Transpose the tensor around it in the model."
 
 
-def _pad(subject: Subject, node: ir.Node) -> Found:
-    if subject.platform.at_least("8.2"):
+def _pad(traced: TracedGraph, node: ir.Node) -> Found:
+    if traced.platform.at_least("8.2"):
         return
-    given = subject.largest.input(node, 1).value
+    given = traced.largest.input(node, 1).value
     pads = np.reshape(node.attributes.get_ints("pads") or () if given is None else given, (2, -1)).any(axis=0)
-    fill = subject.largest.input(node, 2).value
-    fits = pads.sum() <= 2 if subject.platform.at_least("8.0") else not np.ravel(pads)[:-2].any()
+    fill = traced.largest.input(node, 2).value
+    fits = pads.sum() <= 2 if traced.platform.at_least("8.0") else not np.ravel(pads)[:-2].any()
     if not fits or node.attributes.get_float("value") or (fill is not None and fill.any()):
         cause = (
-            f"{subject.platform.title}'s Pad adds only zeros, to two axes at most (before 8.0, the last two)."
+            f"{traced.platform.title}'s Pad adds only zeros, to two axes at most (before 8.0, the last two)."
         )
         yield "attribute", cause, "Write it as a Concat, or use TensorRT 8.2 or later."
 
@@ -129,23 +129,23 @@ def misses_allow_zero(platform: Platform, opset: int, node: ir.Node) -> bool:
     return affected and opset >= 14 and "allowzero" not in node.attributes
 
 
-def _reshape(subject: Subject, node: ir.Node) -> Found:
-    if misses_allow_zero(subject.platform, subject.model.opset_imports[""], node):
-        yield "opset", f"{subject.platform.title}'s Reshape needs `allowzero` written out.", LOWERED
+def _reshape(traced: TracedGraph, node: ir.Node) -> Found:
+    if misses_allow_zero(traced.platform, traced.model.opset_imports[""], node):
+        yield "opset", f"{traced.platform.title}'s Reshape needs `allowzero` written out.", LOWERED
 
 
-def _axes_as_input(subject: Subject, node: ir.Node) -> Found:
-    if input_of(node, 1) is not None and not subject.platform.at_least("8.0"):
+def _axes_as_input(traced: TracedGraph, node: ir.Node) -> Found:
+    if input_of(node, 1) is not None and not traced.platform.at_least("8.0"):
         yield (
             "opset",
-            f"{subject.platform.title}'s {node.op_type} is that of opset 11, with one input.",
+            f"{traced.platform.title}'s {node.op_type} is that of opset 11, with one input.",
             LOWERED,
         )
 
 
-def _convolution(subject: Subject, node: ir.Node) -> Found:
-    given, weights = (subject.largest.input(node, index).shape or () for index in (0, 1))
-    if len(given) > 1 and len(weights) > 1 and given[1] and weights[1] and not subject.sizes.guessed:
+def _convolution(traced: TracedGraph, node: ir.Node) -> Found:
+    given, weights = (traced.largest.input(node, index).shape or () for index in (0, 1))
+    if len(given) > 1 and len(weights) > 1 and given[1] and weights[1] and not traced.sizes.guessed:
         wanted = weights[1] * node.attributes.get_int("group", 1)
         if given[1] != wanted:
             cause = f"Conv gets {given[1]} channels, but its weights are for {wanted}."
@@ -156,29 +156,29 @@ def is_strided_and_dilated(node: ir.Node) -> bool:
     return all(max(node.attributes.get_ints(name) or [1]) > 1 for name in ("strides", "dilations"))
 
 
-def _deconvolution(subject: Subject, node: ir.Node) -> Found:
-    if subject.platform.builder == "rtx" and is_strided_and_dilated(node):
+def _deconvolution(traced: TracedGraph, node: ir.Node) -> Found:
+    if traced.platform.builder == "rtx" and is_strided_and_dilated(node):
         yield "attribute", "TensorRT-RTX has no ConvTranspose that is both strided and dilated.", LOWERED
 
 
-def _matrix_product(subject: Subject, node: ir.Node) -> Found:
-    left, right = (subject.largest.input(node, index).shape or () for index in (0, 1))
-    if subject.platform.at_least("8.0") and len(left) == 1 and len(right) > 2 and right[0] != 1:
-        cause = f"{subject.platform.title}'s MatMul takes no vector times a stack of matrices."
+def _matrix_product(traced: TracedGraph, node: ir.Node) -> Found:
+    left, right = (traced.largest.input(node, index).shape or () for index in (0, 1))
+    if traced.platform.at_least("8.0") and len(left) == 1 and len(right) > 2 and right[0] != 1:
+        cause = f"{traced.platform.title}'s MatMul takes no vector times a stack of matrices."
         yield "rank", cause, "Make the vector a matrix of one row, in the model."
 
 
-def _attention(subject: Subject, node: ir.Node) -> Found:
-    query = subject.largest.input(node, 0)
+def _attention(traced: TracedGraph, node: ir.Node) -> Found:
+    query = traced.largest.input(node, 0)
     if query.dtype == ir.DataType.FLOAT and (query.shape or ())[-2:-1] != (1,):
         cause = (
-            f"{subject.platform.title}'s Attention needs a fused kernel, and has none for float32 sequences."
+            f"{traced.platform.title}'s Attention needs a fused kernel, and has none for float32 sequences."
         )
         yield "type", cause, LOWERED
 
 
-def _remainder(subject: Subject, node: ir.Node) -> Found:
-    dtype = subject.largest.input(node, 0).dtype
+def _remainder(traced: TracedGraph, node: ir.Node) -> Found:
+    dtype = traced.largest.input(node, 0).dtype
     if dtype and dtype.is_floating_point() and not node.attributes.get_int("fmod"):
         yield "attribute", "TensorRT's Mod of floats needs fmod = 1.", "Write it as x - Floor(x / y) * y."
 
@@ -191,14 +191,14 @@ def einsum_refused(platform: Platform, node: ir.Node) -> bool:
     )
 
 
-def _einsum(subject: Subject, node: ir.Node) -> Found:
-    if einsum_refused(subject.platform, node):
+def _einsum(traced: TracedGraph, node: ir.Node) -> Found:
+    if einsum_refused(traced.platform, node):
         equation = node.attributes.get_string("equation")
-        cause = f"{subject.platform.title}'s Einsum takes no ellipsis, diagonal or third input: '{equation}'."
+        cause = f"{traced.platform.title}'s Einsum takes no ellipsis, diagonal or third input: '{equation}'."
         yield "attribute", cause, "Write it with MatMul, or spell out its axes."
 
 
-def _recurrent(subject: Subject, node: ir.Node) -> Found:
+def _recurrent(traced: TracedGraph, node: ir.Node) -> Found:
     activations = list(node.attributes.get_strings("activations") or ())
     half = len(activations) // 2
     if (
@@ -209,28 +209,28 @@ def _recurrent(subject: Subject, node: ir.Node) -> Found:
         yield "attribute", cause, "Use one node for each direction."
 
 
-def _dropout(subject: Subject, node: ir.Node) -> Found:
+def _dropout(traced: TracedGraph, node: ir.Node) -> Found:
     training = constant_of(input_of(node, 2))
     if training is not None and training.any():
         yield "attribute", "Dropout is in training mode.", "Export the model in evaluation mode."
 
 
-def _quantization(subject: Subject, node: ir.Node) -> Found:
+def _quantization(traced: TracedGraph, node: ir.Node) -> Found:
     fix = "Quantize symmetrically to int8, or start from the float model and set `precision: int8`."
-    if not subject.platform.at_least("8.0"):
-        cause = f"{subject.platform.title} cannot build a Q/DQ graph, which needs TensorRT 8.0."
+    if not traced.platform.at_least("8.0"):
+        cause = f"{traced.platform.title} cannot build a Q/DQ graph, which needs TensorRT 8.0."
         yield "quantization", cause, "Start from the float model and set `precision: int8`."
     zero_point, scale = constant_of(input_of(node, 2)), constant_of(input_of(node, 1))
     if zero_point is not None and zero_point.astype(np.float32).any():
         yield "quantization", f"{node.op_type} has a zero point other than 0.", fix
     if scale is not None and not (scale.astype(np.float32) > 0).all():
         yield "quantization", f"{node.op_type} has a scale that is not positive.", fix
-    if subject.options.dla is not None and not subject.platform.strongly_typed:
-        cause = f"On {subject.platform.title} the DLA takes no Q/DQ nodes."
+    if traced.options.dla is not None and not traced.platform.strongly_typed:
+        cause = f"On {traced.platform.title} the DLA takes no Q/DQ nodes."
         yield "quantization", cause, "Start from the float model, or remove `dla`."
 
 
-_RULES: dict[str, Callable[[Subject, ir.Node], Found]] = {
+_RULES: dict[str, Callable[[TracedGraph, ir.Node], Found]] = {
     "Attention": _attention,
     "Conv": _convolution,
     "ConvTranspose": _deconvolution,

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.catalogue.operators import operators_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
 
 T = ir.DataType
 
@@ -189,9 +189,9 @@ def _settled_size(build: Builder, node: ir.Node) -> Results:
     return [build.constant(fixed)]
 
 
-def _may_size_by_floats(goal: Goal, node: ir.Node) -> bool:
+def _may_size_by_floats(target: Target, node: ir.Node) -> bool:
     is_size = node.op_type == "Range" or node.attributes.get_int("to") in (T.INT32, T.INT64)
-    return is_size and not goal.platform.at_least("8.4") and _may_be(node, 0, T.FLOAT, T.FLOAT16)
+    return is_size and not target.platform.at_least("8.4") and _may_be(node, 0, T.FLOAT, T.FLOAT16)
 
 
 def _may_be(node: ir.Node, index: int, *dtypes: ir.DataType) -> bool:
@@ -202,26 +202,26 @@ def _may_be(node: ir.Node, index: int, *dtypes: ir.DataType) -> bool:
     return value.dtype in (None, *dtypes)
 
 
-def _moves_booleans(goal: Goal, node: ir.Node) -> bool:
+def _moves_booleans(target: Target, node: ir.Node) -> bool:
     index = int(node.op_type == "Where")
-    restrictions = operators_of(goal.platform).restrictions.get(node.op_type, ())
+    restrictions = operators_of(target.platform).restrictions.get(node.op_type, ())
     return any("BOOL" in each.refuses for each in restrictions) and _may_be(node, index, T.BOOL)
 
 
-def _shuffles_booleans(goal: Goal, node: ir.Node) -> bool:
-    return not goal.platform.at_least("10.0") and _may_be(node, 0, T.BOOL)
+def _shuffles_booleans(target: Target, node: ir.Node) -> bool:
+    return not target.platform.at_least("10.0") and _may_be(node, 0, T.BOOL)
 
 
-def _bounds_integers(goal: Goal, node: ir.Node) -> bool:
-    return (node.op_type == "Relu" or goal.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
+def _bounds_integers(target: Target, node: ir.Node) -> bool:
+    return (node.op_type == "Relu" or target.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
 
 
-def _signs_integers(goal: Goal, node: ir.Node) -> bool:
-    return not goal.platform.at_least("8.0") and _may_be(node, 0, T.INT32, T.INT64)
+def _signs_integers(target: Target, node: ir.Node) -> bool:
+    return not target.platform.at_least("8.0") and _may_be(node, 0, T.INT32, T.INT64)
 
 
-def _has_integer_exponent(goal: Goal, node: ir.Node) -> bool:
-    return not goal.platform.at_least("10.8") and _may_be(node, 1, T.INT32, T.INT64)
+def _has_integer_exponent(target: Target, node: ir.Node) -> bool:
+    return not target.platform.at_least("10.8") and _may_be(node, 1, T.INT32, T.INT64)
 
 
 _MOVERS = (
@@ -251,7 +251,7 @@ REWRITES = (
     Rewrite(("IsNaN",), _is_nan),
     Rewrite(("IsInf",), _is_inf),
     Rewrite(("Mod",), _mod),
-    Rewrite(("Trilu",), _trilu, lambda goal, node: not goal.platform.at_least("8.6")),
+    Rewrite(("Trilu",), _trilu, lambda target, node: not target.platform.at_least("8.6")),
     Rewrite(("OneHot",), _one_hot),
     Rewrite(("CastLike",), _cast_like),
     Rewrite(("Pow",), _float_power, _has_integer_exponent, "Pow's integer exponent as a float"),

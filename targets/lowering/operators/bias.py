@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required
 from targets.check.rules.quantized import WIDE_INTEGERS
-from targets.lowering.rewrite import Goal, Results, Rewrite
-from targets.lowering.shape_folding import foreseen
+from targets.lowering.rewrite import Results, Rewrite, Target
+from targets.tracing.folding import folded
 
 
 def _fixed(value: ir.Value | None, opset: int) -> np.ndarray | None:
     """PyTorch puts a Cast or a ConstantOfShape ahead of each."""
     if (given := constant_of(value)) is not None:
         return given
-    arrays = None if value is None else foreseen(value, opset)
+    arrays = None if value is None else folded(value, opset)
     return arrays[0] if arrays and all(np.array_equal(arrays[0], each) for each in arrays) else None
 
 
@@ -36,7 +36,7 @@ def _folded(build: Builder, node: ir.Node) -> Results:
     return [build.constant(np.asarray(values, dtype))]
 
 
-def _may_be_wide(goal: Goal, node: ir.Node) -> bool:
+def _may_be_wide(target: Target, node: ir.Node) -> bool:
     return required(node).dtype in (None, *WIDE_INTEGERS)
 
 

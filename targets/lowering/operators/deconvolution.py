@@ -8,7 +8,7 @@ from targets.check.deconvolution import implied_totals
 from targets.check.rules.parser_bugs import IMPLIED_PADDING, LOPSIDED_VOLUME
 from targets.check.rules.special_cases import is_strided_and_dilated
 from targets.lowering.operators.padding import cropped
-from targets.lowering.rewrite import Goal, Results, Rewrite, mending, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, mending, operands
 
 
 def _spread(build: Builder, node: ir.Node) -> Results:
@@ -45,8 +45,8 @@ def _cropped_after(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-def _refused(goal: Goal, node: ir.Node) -> bool:
-    return goal.refuses_attribute(node) or is_strided_and_dilated(node)
+def _refused(target: Target, node: ir.Node) -> bool:
+    return target.refuses_attribute(node) or is_strided_and_dilated(node)
 
 
 REWRITES = (

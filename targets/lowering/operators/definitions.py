@@ -9,7 +9,7 @@ from onnx_ir.serde import deserialize_attribute
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.catalogue.operators import operators_of
-from targets.lowering.rewrite import Goal, Results, Rewrite
+from targets.lowering.rewrite import Results, Rewrite, Target
 
 
 def _definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
@@ -65,13 +65,13 @@ def _expanded(build: Builder, node: ir.Node) -> Results:
     return [values.get(name) for name in function.output]
 
 
-def _is_defined(goal: Goal, node: ir.Node) -> bool:
+def _is_defined(target: Target, node: ir.Node) -> bool:
     """TensorRT builds its own Attention only where it has a fused kernel for the GPU, types and sizes."""
-    return not node.domain and (goal.lacks(node) or node.op_type == "Attention")
+    return not node.domain and (target.lacks(node) or node.op_type == "Attention")
 
 
-def _computed_constants(goal: Goal, node: ir.Node) -> list[int]:
-    restrictions = operators_of(goal.platform).restrictions.get(node.op_type, ())
+def _computed_constants(target: Target, node: ir.Node) -> list[int]:
+    restrictions = operators_of(target.platform).restrictions.get(node.op_type, ())
     indices = (index for restriction in restrictions for index in restriction.constant)
     return [index for index in indices if (value := input_of(node, index)) and constant_of(value) is None]
 
@@ -93,7 +93,7 @@ REWRITES = (
     Rewrite(
         None,
         _with_constants,
-        lambda goal, node: bool(_computed_constants(goal, node)),
+        lambda target, node: bool(_computed_constants(target, node)),
         "{op}'s computed inputs as constants",
     ),
 )

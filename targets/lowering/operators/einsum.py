@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder
 from targets.check.rules.special_cases import einsum_refused
-from targets.lowering.rewrite import Goal, Results, Rewrite, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, operands
 
 _ELLIPSIS_AXES = "01234567"
 _NO_ROW, _NO_COLUMN = "<", ">"
@@ -83,8 +83,8 @@ def _einsum(build: Builder, node: ir.Node) -> Results:
     return [build.op("Identity", value) if value is inputs[0] else value]
 
 
-def _wanted(goal: Goal, node: ir.Node) -> bool:
-    return goal.lacks(node) or einsum_refused(goal.platform, node)
+def _wanted(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) or einsum_refused(target.platform, node)
 
 
 REWRITES = (Rewrite(("Einsum",), _einsum, _wanted),)

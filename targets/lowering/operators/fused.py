@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of, settings_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
 
 
 def _activated(build: Builder, node: ir.Node, x: ir.Value, parameters: list[float]) -> ir.Value:
@@ -120,7 +120,7 @@ def _multi_head(build: Builder, node: ir.Node) -> Results:
     return _attended(build, node, parts, widths[0], input_of(node, 4), input_of(node, 5))
 
 
-def _is_microsoft(goal: Goal, node: ir.Node) -> bool:
+def _is_microsoft(target: Target, node: ir.Node) -> bool:
     return node.domain == "com.microsoft"
 
 

@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of
-from targets.lowering.annotation import traced_shapes
 from targets.lowering.indices import columns, counting, flat_index, from_start, product, reshaped, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
+from targets.tracing.annotation import traced_shapes
 
 
 def _gather_elements(build: Builder, node: ir.Node) -> Results:
@@ -67,9 +67,9 @@ def _cumulative_sum(build: Builder, node: ir.Node) -> Results:
     return [total]
 
 
-def _gathers_elements(goal: Goal, node: ir.Node) -> bool:
+def _gathers_elements(target: Target, node: ir.Node) -> bool:
     """8.0 has the operator, but not at a dynamic batch."""
-    return not goal.platform.at_least("8.2")
+    return not target.platform.at_least("8.2")
 
 
 REWRITES = (

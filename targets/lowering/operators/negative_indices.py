@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from converters.findings import Repair
 from converters.graph.editing import Builder, constant_of, required
-from targets.check.traced_graph import Sizes, label
-from targets.lowering.annotation import annotate, traced
+from targets.check.traced_graph import label
 from targets.lowering.indices import from_start
 from targets.lowering.rewrite import drop_unused, fixed_sizes
 from targets.platform import Platform
+from targets.tracing.annotation import annotate, traced
+from targets.tracing.sizes import Sizes
 
 _NEVER_NEGATIVE = {"Abs", "ArgMax", "ArgMin", "NonZero", "Relu", "Shape", "Size"}
 # These give nothing negative unless their first input, or one of their inputs, has something negative.

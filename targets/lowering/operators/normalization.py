@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, is_used, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, is_used, like, operands
 
 FLOAT = ir.DataType.FLOAT
 
@@ -87,9 +87,9 @@ def _group(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, build.op("Reshape", result, build.op("Shape", x)), *per_channel)]
 
 
-def _group_wanted(goal: Goal, node: ir.Node) -> bool:
+def _group_wanted(target: Target, node: ir.Node) -> bool:
     """Parsers before 10.9 read the scale as opset 18 defined it, whatever the opset."""
-    return goal.lacks(node) or not goal.platform.at_least("10.9")
+    return target.lacks(node) or not target.platform.at_least("10.9")
 
 
 def _mean_variance(build: Builder, node: ir.Node) -> Results:
@@ -105,8 +105,8 @@ def _lp(build: Builder, node: ir.Node) -> Results:
     return [build.op("Div", x, build.op("Max", norm, like(x, 1e-30)))]
 
 
-def _layer_wanted(goal: Goal, node: ir.Node) -> bool:
-    return goal.lacks(node) or any(map(is_used, node.outputs[1:]))
+def _layer_wanted(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) or any(map(is_used, node.outputs[1:]))
 
 
 REWRITES = (

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check.rules.parser_bugs import CROPPING, INT32_MAX, INTEGER_FILL
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, mending, operands
 
 
 def _gathered(build: Builder, node: ir.Node) -> Results:
@@ -64,14 +64,14 @@ def _joined(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-def _fill_refused(goal: Goal, node: ir.Node) -> bool:
+def _fill_refused(target: Target, node: ir.Node) -> bool:
     """Before 8.2, Pad adds only zeros, to two axes at most. Before 8.0 they must be the last two."""
-    if goal.platform.at_least("8.2") or goal.refuses_attribute(node) or not (amounts := _amounts(node)):
+    if target.platform.at_least("8.2") or target.refuses_attribute(node) or not (amounts := _amounts(node)):
         return False
     fill = constant_of(input_of(node, 2))
     if input_of(node, 2) and (fill is None or fill.any()):
         return True
-    return len(amounts) > 2 if goal.platform.at_least("8.0") else min(amounts) < -2
+    return len(amounts) > 2 if target.platform.at_least("8.0") else min(amounts) < -2
 
 
 def _cropped_apart(build: Builder, node: ir.Node) -> Results:
@@ -95,7 +95,7 @@ def cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int)
 
 REWRITES = (
     mending(CROPPING, _cropped_apart, "Pad's negative amounts as Slice"),
-    Rewrite(("Pad",), _gathered, Goal.refuses_attribute, "Pad's mode as Gather"),
+    Rewrite(("Pad",), _gathered, Target.refuses_attribute, "Pad's mode as Gather"),
     Rewrite(("Pad",), _joined, _fill_refused, "Pad as Concat"),
     mending(INTEGER_FILL, _joined, "Pad as Concat"),
 )

@@ -13,23 +13,23 @@ from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check.rules import parser_bugs as misread
 from targets.check.rules.parser_bugs import INT32_MAX, INT32_MIN
 from targets.check.rules.special_cases import misses_allow_zero
-from targets.lowering.annotation import traced_shapes
 from targets.lowering.indices import product, reshaped, sizes_of
 from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.rewrite import (
-    Goal,
     Results,
     Rewrite,
+    Target,
     fixed_sizes,
     keep_in_fp32,
     like,
     mending,
     operands,
 )
+from targets.tracing.annotation import traced_shapes
 
 
-def _lacks_shape_range(goal: Goal, node: ir.Node) -> bool:
-    return goal.refuses_attribute(node) or (goal.opset < 15 and bool(node.attributes))
+def _lacks_shape_range(target: Target, node: ir.Node) -> bool:
+    return target.refuses_attribute(node) or (target.opset < 15 and bool(node.attributes))
 
 
 def _shape_then_slice(build: Builder, node: ir.Node) -> Results:
@@ -186,31 +186,33 @@ def _shifted_log_softmax(build: Builder, node: ir.Node) -> Results:
     return [keep_in_fp32(build.op("Sub", shifted, build.op("Log", total)))]
 
 
-def _always(goal: Goal, node: ir.Node) -> bool:
+def _always(target: Target, node: ir.Node) -> bool:
     return not node.domain
 
 
-def _names_linear_anew(goal: Goal, node: ir.Node) -> bool:
+def _names_linear_anew(target: Target, node: ir.Node) -> bool:
     is_linear = node.attributes.get_string("mode") == "linear"
-    return is_linear and misread.GRID_MODE.is_possible(goal.platform, node)
+    return is_linear and misread.GRID_MODE.is_possible(target.platform, node)
 
 
-def _needs_axes(goal: Goal, node: ir.Node) -> bool:
+def _needs_axes(target: Target, node: ir.Node) -> bool:
     shape = operands(node, 1)[0].shape
-    is_read = goal.platform.at_least("7.2") and shape is not None and shape.is_static()
+    is_read = target.platform.at_least("7.2") and shape is not None and shape.is_static()
     return misread.SQUEEZE_ALL.shows(node) and not is_read
 
 
-def _needs_allow_zero(goal: Goal, node: ir.Node) -> bool:
-    return misses_allow_zero(goal.platform, goal.opset, node)
+def _needs_allow_zero(target: Target, node: ir.Node) -> bool:
+    return misses_allow_zero(target.platform, target.opset, node)
 
 
 _DEFAULTS = "{op}'s defaults written out"
 
 REWRITES = (
     Rewrite(("Shape",), _shape_then_slice, _lacks_shape_range, "Shape's start and end as a Slice"),
-    Rewrite(("TopK",), _largest_of_negatives, Goal.refuses_attribute, "TopK's smallest as the largest of -x"),
-    Rewrite(("Constant",), _tensor_constant, Goal.refuses_attribute, "Constant's integers as a tensor"),
+    Rewrite(
+        ("TopK",), _largest_of_negatives, Target.refuses_attribute, "TopK's smallest as the largest of -x"
+    ),
+    Rewrite(("Constant",), _tensor_constant, Target.refuses_attribute, "Constant's integers as a tensor"),
     mending(misread.INDEX_FROM_THE_END, _counted_from_the_start, "Gather counts from the start"),
     mending(
         replace(misread.NO_AXES, op_types=("ReduceSum",)),

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.graph.editing import Builder, settings_of
 from targets.check.rules.parser_bugs import LOPSIDED_AVERAGE
 from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, mending, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, mending, operands
 
 
 def _end_padding(size: int | None, window: int, stride: int, begin: int, end: int) -> int:
@@ -88,11 +88,11 @@ def _padded_apart(build: Builder, node: ir.Node) -> Results:
     return [build.op("Div", averaged(x), averaged(ones))]
 
 
-def _is_dilated(goal: Goal, node: ir.Node) -> bool:
+def _is_dilated(target: Target, node: ir.Node) -> bool:
     return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
 
 
-def _rounds_up(goal: Goal, node: ir.Node) -> bool:
+def _rounds_up(target: Target, node: ir.Node) -> bool:
     return bool(node.attributes.get_int("ceil_mode"))
 
 

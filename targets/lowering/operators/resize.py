@@ -15,7 +15,7 @@ import onnx_ir as ir
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from targets.check.rules.special_cases import fractional_scales, is_whole, resize_mode_refused
 from targets.lowering.indices import counting, shape_of, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
 
 _PLAIN = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _FINEST_SCALE = 64
@@ -109,11 +109,11 @@ def _as_maps(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-def _refused(goal: Goal, node: ir.Node) -> bool:
-    if goal.refuses_attribute(node) or resize_mode_refused(goal.platform, node):
+def _refused(target: Target, node: ir.Node) -> bool:
+    if target.refuses_attribute(node) or resize_mode_refused(target.platform, node):
         return True
     # TensorRT 7 parses the linear modes, but has only a switch for aligning corners to run them with.
-    return not goal.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
+    return not target.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
 
 
 def _uneven_as_maps(build: Builder, node: ir.Node) -> Results:
@@ -155,7 +155,7 @@ def _extended(build: Builder, node: ir.Node) -> Results:
     return [build.op("Slice", resized, [0] * len(uneven), shape_of(build, ends), uneven)]
 
 
-def _may_be_uneven(goal: Goal, node: ir.Node) -> bool:
+def _may_be_uneven(target: Target, node: ir.Node) -> bool:
     return bool(fractional_scales(node))
 
 
@@ -177,7 +177,7 @@ def _on_all_axes(build: Builder, node: ir.Node) -> Results:
     return [build.op("Resize", x, None, whole, **settings)]
 
 
-def _names_axes(goal: Goal, node: ir.Node) -> bool:
+def _names_axes(target: Target, node: ir.Node) -> bool:
     """Older opsets have no `axes`, and parsers that do read it fail beside a dynamic batch."""
     changes_meaning = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
     return "axes" in node.attributes and not changes_meaning and not _crops(node)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder
 from targets.lowering.indices import Size, counting, flat_index, product, reshaped, sizes_of
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, keep_in_fp32, like, operands
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, keep_in_fp32, like, operands
 
 T = ir.DataType
 
@@ -139,9 +139,9 @@ def _affine_grid(build: Builder, node: ir.Node) -> Results:
     return [keep_in_fp32(build.op("Reshape", moved, [-1, *sizes, len(sizes)]))]
 
 
-def _lacks_sampling(goal: Goal, node: ir.Node) -> bool:
+def _lacks_sampling(target: Target, node: ir.Node) -> bool:
     is_volume = len(fixed_sizes(operands(node, 1)[0])) == 5
-    return goal.lacks(node) or (is_volume and not goal.platform.at_least("11.2"))
+    return target.lacks(node) or (is_volume and not target.platform.at_least("11.2"))
 
 
 REWRITES = (

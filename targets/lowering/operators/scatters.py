@@ -15,7 +15,6 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from targets.lowering.annotation import traced_shapes
 from targets.lowering.indices import (
     Size,
     columns,
@@ -27,8 +26,9 @@ from targets.lowering.indices import (
     shape_of,
     sizes_of,
 )
-from targets.lowering.rewrite import Goal, Results, Rewrite, fixed_sizes, operands
-from targets.lowering.shape_folding import foreseen
+from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, operands
+from targets.tracing.annotation import traced_shapes
+from targets.tracing.folding import folded
 
 _MOST_COMPARISONS = 2**24
 """Of indices with places, at the largest size: 64 MiB of int32."""
@@ -70,7 +70,7 @@ def _block(points: np.ndarray, shape: Sequence[int], merged: int) -> _Block | No
 def _assignment(build: Builder, node: ir.Node) -> Results:
     x, indices, updates = operands(node, 3)
     shapes, fixed = traced_shapes(node.outputs[0]), fixed_sizes(x)
-    known = foreseen(indices, build.opset) if shapes and fixed else None
+    known = folded(indices, build.opset) if shapes and fixed else None
     if known is None or not all(each.size for each in known):
         return None
     points = [_points(node, each, shape) for each, shape in zip(known, shapes, strict=True)]
@@ -158,8 +158,8 @@ def _searched_elements(build: Builder, node: ir.Node) -> Results:
     return [build.op("GatherElements", build.op("Concat", x, updates, axis=axis), sources, axis=axis)]
 
 
-def _overwrites(goal: Goal, node: ir.Node) -> bool:
-    return goal.lacks(node) and node.attributes.get_string("reduction", "none") == "none"
+def _overwrites(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) and node.attributes.get_string("reduction", "none") == "none"
 
 
 REWRITES = (

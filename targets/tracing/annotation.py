@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from targets.check.trace import Known, Shape, Trace, trace
-from targets.check.traced_graph import Sizes, is_dynamic
+from targets.tracing.sizes import Sizes, is_dynamic
+from targets.tracing.trace import Known, Shape, Trace, trace
 
 # These move elements about, or change each in one direction as it grows.
 _ORDERLY = {"Add", "Cast", "Ceil", "Div", "Expand", "Floor", "Gather", "Identity", "Mul", "Reshape", "Slice"}

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
-from targets.lowering.annotation import traced
+from targets.tracing.annotation import traced
 
 # What these make of sizes follows one rule at every size, so a few sizes show it. A remainder would not.
 _REGULAR = {"Add", "Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Identity", "Mul", "Range"}
@@ -13,7 +13,7 @@ _REGULAR |= {"Reshape", "Slice", "Split", "Squeeze", "Sub", "Tile", "Transpose",
 _Arrays = list[np.ndarray]
 
 
-def foreseen(value: ir.Value, opset: int) -> _Arrays | None:
+def folded(value: ir.Value, opset: int) -> _Arrays | None:
     """The tensor at each size that `annotate` traced. None if it depends on data."""
     return _worked_out(value, len(traced(value)), opset, {}) or None
 

@@ -1,0 +1,1 @@
+"""This package works out the types, shapes and small values of a graph at given input sizes."""
