@@ -10,10 +10,12 @@ from converters.cleanup.runs import Run, sample_feeds, together
 from converters.evaluate.compare import TOLERANCE, compare
 from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check, Findings, Repair
+from converters.graph.cutting import prune
 from converters.graph.files import describe
 from converters.graph.interface import BATCH, Interface
 from converters.graph.lineage import Lineage
-from converters.graph.structure import Dims, infer_shapes, prune, ragged, static_shape
+from converters.graph.shapes import Dims, infer_shapes, static_shape
+from converters.graph.structure import ragged
 from converters.progress import report
 from converters.settings.cleanup import CleanSettings
 

@@ -1,4 +1,7 @@
-"""Adds nodes to a graph with stable, unique names, in the spelling of the graph's own opset."""
+"""This module reads and changes a node's inputs, and adds nodes.
+
+New nodes get stable, unique names, and the spelling of the graph's own opset.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -40,6 +43,14 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
+    """A setting that is an attribute in some opsets and a constant input in others."""
+    if attribute := node.attributes.get(name):
+        return list(attribute.as_ints()) if attribute.type == ir.AttributeType.INTS else [attribute.as_int()]
+    constant = constant_of(input_of(node, index))
+    return None if constant is None else [int(item) for item in constant.flat]
+
+
 def names_in(graph: ir.Graph) -> set[str]:
     """The name of every node and tensor, in subgraphs too."""
     names: set[str | None] = set()
@@ -60,6 +71,10 @@ def unique_name(wanted: str, taken: set[str]) -> str:
     return name
 
 
+def swap_names(one: ir.Value, other: ir.Value) -> None:
+    ir.convenience.rename_values([one, other], [other.name or "", one.name or ""])
+
+
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Makes the fresh tensor `new` take over the readers and the name of `old`.
 
@@ -67,7 +82,7 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
     """
     new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
-    ir.convenience.rename_values([old, new], [new.name or "", old.name or ""])
+    swap_names(old, new)
 
 
 def replace_output(old: ir.Value, new: ir.Value) -> None:
@@ -76,7 +91,7 @@ def replace_output(old: ir.Value, new: ir.Value) -> None:
     outputs = old.graph.outputs
     new.type = new.type or old.type
     outputs[outputs.index(old)] = new
-    ir.convenience.rename_values([old, new], [new.name or "", old.name or ""])
+    swap_names(old, new)
 
 
 class Builder:

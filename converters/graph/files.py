@@ -1,4 +1,4 @@
-"""Reads and writes ONNX files of any size."""
+"""This module reads and writes ONNX files of any size."""
 
 from pathlib import Path
 
@@ -25,10 +25,13 @@ def weight_bytes(model: ir.Model) -> int:
     )
 
 
-def save_graph(model: ir.Model, path: Path) -> None:
-    """Writes one file, or for a large model two: its weights go to `<name>.data`."""
+def save_graph(model: ir.Model, path: Path, *, weights_apart: bool = False) -> None:
+    """Writes one file, or for a large model or on request two: its weights go to `<name>.data`."""
     if weight_bytes(model) >= EXTERNAL_DATA_FROM:
         ir.save(model, path, format="protobuf", external_data=path.name + ".data")
+    elif weights_apart:
+        # The operators' own constants stay inside, where shape inference can read them.
+        ir.save(model, path, "protobuf", external_data=path.name + ".data", size_threshold_bytes=1 << 16)
     else:
         ir.external_data.load_to_model(model)
         ir.save(model, path, format="protobuf")

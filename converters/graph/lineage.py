@@ -1,15 +1,18 @@
-"""Carries the map from source layers to tensors through a rewrite."""
+"""This module carries the map from source layers to tensors through a rewrite."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
-_SAME_VALUES = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+from converters.graph.names import tensors_of
+from converters.graph.operators import RESHAPES
+
+_SAME_VALUES = RESHAPES - {"Transpose"} | {"Dropout"}
 
 
 class Lineage:
-    """How a graph's tensors hang together. Take one before a rewrite, and `carry` the layers after it."""
+    """A lineage records which tensors feed which. Take one before a rewrite, and `carry` layers after it."""
 
     def __init__(self, model: ir.Model) -> None:
         self._values = tensors_of(model)
@@ -51,17 +54,6 @@ class Lineage:
             return homes.get(found or name) or next(iter(present))
 
         return {layer: home(tensor) for layer, tensor in layers.items()}
-
-
-def tensors_of(model: ir.Model) -> dict[str, ir.Value]:
-    """The main graph's inputs, initializers and results, by name."""
-    graph = model.graph
-    values = (
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(value for node in graph for value in node.outputs),
-    )
-    return {value.name: value for value in values if value.name}
 
 
 def _nearest(

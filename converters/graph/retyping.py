@@ -1,4 +1,4 @@
-"""Makes a graph compute in float32 what it computes in another float type."""
+"""This module makes a graph compute in float32 what it computes in another float type."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,19 +1,12 @@
-"""Questions about a graph's shape and wiring that several passes ask."""
+"""This module follows a graph's wiring: what reads a tensor, what it comes from, and what sets its size."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import onnx.defs
 import onnx_ir as ir
-from onnx_ir.passes import common
 
-from converters.graph.editing import constant_of, input_of
+from converters.graph.editing import input_of
+from converters.graph.operators import DATA_DEPENDENT, SHAPE_ONLY, op
 
-Dims = tuple[int, ...]
-
-DATA_DEPENDENT = frozenset({"NonZero", "Compress", "NonMaxSuppression", "Unique"})
-"""Operators whose output's size depends on their input's values."""
-SHAPE_ONLY = frozenset({"Shape", "Size"})
 _SIZES_FROM = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Pad", "Split", "TopK", "OneHot"), slice(1, 2)),
     **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
@@ -21,10 +14,6 @@ _SIZES_FROM = {
     "Resize": slice(2, None),
 }
 """The inputs whose values set the size of an operator's result."""
-
-
-def is_standard(node: ir.Node) -> bool:
-    return onnx.defs.has(node.op_type, node.domain)
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
@@ -37,6 +26,47 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
     for body in subgraphs_of(node):
         for inner in body:
             yield from reads(inner)
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that use a tensor's values, not just its shape."""
+    return [node for node in value.consumers() if op(node) not in SHAPE_ONLY]
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that uses a tensor's values, if it is in the same graph and nothing else needs them."""
+    nodes = readers(value)
+    alone = len(nodes) == 1 and not value.is_graph_output() and nodes[0].graph is value.graph
+    return nodes[0] if alone else None
+
+
+def ancestors(start: Iterable[ir.Value], through: Callable[[ir.Node], bool] | None = None) -> set[ir.Value]:
+    """These tensors and all that they are computed from, by way of the nodes that `through` accepts."""
+
+    def sources(value: ir.Value) -> Iterable[ir.Value]:
+        node = value.producer()
+        return reads(node) if node and (through is None or through(node)) else ()
+
+    return _closure(start, sources)
+
+
+def descendants(start: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
+    """These tensors and what the nodes that `through` accepts compute from their values."""
+    return _closure(start, lambda at: [out for node in readers(at) if through(node) for out in node.outputs])
+
+
+def _closure(start: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        fresh = set(step(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def downstream(graph: ir.Graph, sources: Iterable[ir.Value], *, values_only: bool = False) -> set[ir.Value]:
@@ -93,46 +123,3 @@ def sized_by(node: ir.Node, tainted: set[ir.Value]) -> Sequence[ir.Value]:
         return node.outputs[states:]
     sizes = node.inputs[_SIZES_FROM[node.op_type]] if node.op_type in _SIZES_FROM else ()
     return node.outputs if node.op_type in DATA_DEPENDENT or not tainted.isdisjoint(sizes) else ()
-
-
-def static_shape(value: ir.Value | None) -> Dims | None:
-    if value is None or value.shape is None or not value.shape.is_static():
-        return None
-    return value.shape.numpy()
-
-
-def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
-    """A setting that is an attribute in some opsets and a constant input in others."""
-    if attribute := node.attributes.get(name):
-        return list(attribute.as_ints()) if attribute.type == ir.AttributeType.INTS else [attribute.as_int()]
-    constant = constant_of(input_of(node, index))
-    return None if constant is None else [int(item) for item in constant.flat]
-
-
-def remove_node(node: ir.Node) -> None:
-    """Also lets go of what the node's subgraphs read, which would otherwise look alive."""
-    assert node.graph is not None
-    for body in subgraphs_of(node):
-        for inner in list(ir.traversal.RecursiveGraphIterator(body)):
-            inner.resize_inputs(0)
-    node.graph.remove(node, safe=True)
-
-
-def forget_shapes(model: ir.Model) -> None:
-    """Drops every shape that can be inferred again: tools optimise on stale ones."""
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if is_standard(node) and node.op_type != "Constant":
-            for value in node.outputs:
-                value.shape = None
-
-
-def infer_shapes(model: ir.Model) -> None:
-    """Fills in what ONNX can tell. Its gaps are no error, and `Work.shapes` measures them."""
-    logging.getLogger("onnx_ir.passes.common.shape_inference").setLevel(logging.ERROR)
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-
-
-def prune(model: ir.Model) -> None:
-    """Removes dead nodes, and turns Constant nodes into initializers, the one form that later stages read."""
-    common.RemoveUnusedNodesPass()(model)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

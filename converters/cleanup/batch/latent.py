@@ -11,8 +11,9 @@ import onnx_ir as ir
 from converters.cleanup.runs import batched_feeds
 from converters.cleanup.state import Work
 from converters.evaluate.runtime import Arrays
-from converters.graph.editing import Builder, required
-from converters.graph.structure import downstream, infer_shapes, integers, stops_on
+from converters.graph.editing import Builder, integers, required
+from converters.graph.shapes import infer_shapes
+from converters.graph.structure import downstream, stops_on
 from converters.heads.nms.suppression import is_nms_loop
 
 DECIDES = "decides by the image's values, once for the whole batch"

@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter, target_of
 from converters.errors import Unsupported
-from converters.graph.editing import constant_of, input_of, replace_value, required, set_input
-from converters.graph.structure import integers
+from converters.graph.editing import constant_of, input_of, integers, replace_value, required, set_input
 
 
 def reshape(lift: Lifter, node: ir.Node) -> int:

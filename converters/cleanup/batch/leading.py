@@ -16,7 +16,9 @@ from converters.cleanup.state import Change, Work
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
-from converters.graph.structure import DATA_DEPENDENT, downstream, forget_shapes, is_standard
+from converters.graph.operators import DATA_DEPENDENT, is_standard
+from converters.graph.shapes import forget_shapes
+from converters.graph.structure import downstream
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _LAST = np.iinfo(np.int32).max

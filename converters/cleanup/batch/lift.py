@@ -17,7 +17,9 @@ from converters.cleanup.state import Change, Work
 from converters.errors import Unsupported
 from converters.graph.editing import replace_output
 from converters.graph.interface import BATCH
-from converters.graph.structure import DATA_DEPENDENT, Dims, forget_shapes, is_standard, reads, subgraphs_of
+from converters.graph.operators import DATA_DEPENDENT, is_standard
+from converters.graph.shapes import Dims, forget_shapes
+from converters.graph.structure import reads, subgraphs_of
 from converters.heads.nms.suppression import is_nms_loop
 
 Rule = Callable[[Lifter, ir.Node], int | tuple[int, ...] | None]

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, replace_value, required, set_input
-from converters.graph.structure import Dims
+from converters.graph.shapes import Dims
 
 STACKED = -1
 

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter
 from converters.errors import Unsupported
-from converters.graph.editing import constant_of, input_of, required
-from converters.graph.structure import integers
+from converters.graph.editing import constant_of, input_of, integers, required
 
 _SOFTMAX_HAS_ONE_AXIS = 13
 _DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0}

@@ -10,7 +10,8 @@ from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import Work
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import required
-from converters.graph.structure import DATA_DEPENDENT, downstream
+from converters.graph.operators import DATA_DEPENDENT
+from converters.graph.structure import downstream
 from converters.predictor.metrics import relative_error
 
 

@@ -7,7 +7,8 @@ from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import Change, Work
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, replace_output
-from converters.graph.structure import Dims, ragged
+from converters.graph.shapes import Dims
+from converters.graph.structure import ragged
 
 
 def batch_to_front(work: Work) -> Change | None:

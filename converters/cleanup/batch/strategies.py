@@ -16,7 +16,8 @@ from converters.cleanup.state import Work
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun
 from converters.graph.interface import BATCH
-from converters.graph.structure import forget_shapes, infer_shapes, ragged
+from converters.graph.shapes import forget_shapes, infer_shapes
+from converters.graph.structure import ragged
 from converters.heads.nms.suppression import is_nms_loop
 from converters.settings.shapes import Span
 

@@ -10,7 +10,7 @@ from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import Size
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, required
-from converters.graph.structure import Dims
+from converters.graph.shapes import Dims
 
 INT32 = ir.DataType.INT32
 _MOST_BRANCHES = 16

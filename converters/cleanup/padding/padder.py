@@ -13,8 +13,8 @@ import onnx_ir as ir
 from converters.cleanup.padding.sizes import Dim, Size, room
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
-from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
-from converters.graph.structure import integers, reads
+from converters.graph.editing import Builder, constant_of, input_of, integers, replace_value, required
+from converters.graph.structure import reads
 
 INT64 = ir.DataType.INT64
 Shape = Sequence[Dim]

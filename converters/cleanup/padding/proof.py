@@ -12,7 +12,7 @@ from converters.cleanup.state import Work
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
-from converters.graph.lineage import tensors_of
+from converters.graph.names import tensors_of
 from converters.graph.structure import ragged, reads
 
 BATCH_PROOF = "padded batch"

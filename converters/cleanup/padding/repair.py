@@ -21,10 +21,12 @@ from converters.cleanup.padding.walk import walk
 from converters.cleanup.state import Change, Work
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import Arrays
+from converters.graph.cutting import prune
 from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
 from converters.graph.lineage import Lineage
-from converters.graph.structure import downstream, forget_shapes, infer_shapes, prune, ragged, reads
+from converters.graph.shapes import forget_shapes, infer_shapes
+from converters.graph.structure import downstream, ragged, reads
 
 
 @dataclass(frozen=True)

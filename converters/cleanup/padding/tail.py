@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.evaluate.runtime import Arrays, Session
-from converters.graph.lineage import tensors_of
+from converters.graph.cutting import prune
+from converters.graph.names import tensors_of
 from converters.graph.retyping import to_float32
-from converters.graph.structure import prune
 
 Part = Callable[[Arrays], Arrays]
 

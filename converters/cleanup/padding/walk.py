@@ -11,8 +11,9 @@ from converters.cleanup.padding.arithmetic import fold, follow_count, follow_siz
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.sizes import Size, room
 from converters.errors import Unsupported
+from converters.graph.cutting import remove_node
 from converters.graph.editing import constant_of, required, splice
-from converters.graph.structure import reads, remove_node, sized_by
+from converters.graph.structure import reads, sized_by
 
 Rule = Callable[[Padder, ir.Node], Shape | None]
 

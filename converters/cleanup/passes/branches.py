@@ -8,8 +8,9 @@ The branches differ in rank, which TensorRT refuses. Any If that sizes alone dec
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, Work
+from converters.graph.cutting import remove_node
 from converters.graph.editing import Builder, constant_of, replace_value, required, splice
-from converters.graph.structure import downstream, remove_node, subgraphs_of
+from converters.graph.structure import downstream, subgraphs_of
 
 
 def resolve_branches(work: Work) -> Change | None:

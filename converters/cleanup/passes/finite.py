@@ -11,7 +11,8 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import constant_of
 from converters.graph.interface import Interface
-from converters.graph.structure import infer_shapes, reads
+from converters.graph.shapes import infer_shapes
+from converters.graph.structure import reads
 
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu"})
 _ARITHMETIC = _LAYERS | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather", "QuantizeLinear", "DequantizeLinear"}

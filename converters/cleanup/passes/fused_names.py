@@ -9,7 +9,7 @@ A scale that is matched by name, from a user's calibration cache or for a source
 
 import onnx_ir as ir
 
-from converters.graph.lineage import tensors_of
+from converters.graph.names import tensors_of
 from converters.graph.structure import downstream
 
 _ABSORBING = {"Conv", "ConvTranspose"}

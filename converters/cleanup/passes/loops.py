@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, Work
+from converters.graph.cutting import remove_node
 from converters.graph.editing import (
     Builder,
     constant_of,
@@ -17,7 +18,8 @@ from converters.graph.editing import (
     set_input,
     splice,
 )
-from converters.graph.structure import downstream, forget_shapes, remove_node, stops_on
+from converters.graph.shapes import forget_shapes
+from converters.graph.structure import downstream, stops_on
 
 _MOST_UNROLLED_NODES = 4000
 _FIRST_STATE = 2

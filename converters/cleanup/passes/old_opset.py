@@ -6,7 +6,7 @@ from converters.cleanup.passes.tidy import name_nodes
 from converters.cleanup.state import Change, Work
 from converters.errors import EngineryError
 from converters.graph.editing import Builder, constant_of
-from converters.graph.structure import forget_shapes, infer_shapes
+from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.heads.nms.node import LOWEST_OPSET
 
 

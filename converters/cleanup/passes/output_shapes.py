@@ -5,7 +5,8 @@ import onnx_ir as ir
 from converters.cleanup.state import Change, Work
 from converters.graph.editing import Builder, replace_output
 from converters.graph.interface import BATCH, DETECTION_OUTPUTS
-from converters.graph.structure import forget_shapes, infer_shapes, ragged
+from converters.graph.shapes import forget_shapes, infer_shapes
+from converters.graph.structure import ragged
 
 
 def count_as_column(work: Work) -> Change | None:

@@ -12,10 +12,11 @@ from onnx_ir.passes import common
 
 from converters.cleanup.passes.old_opset import convert_opset
 from converters.errors import EngineryError, suggest
+from converters.graph.cutting import prune
 from converters.graph.editing import Builder, splice
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH
-from converters.graph.structure import is_standard, prune
+from converters.graph.operators import is_standard
 from converters.settings.cleanup import PluginOp
 
 # ONNX Runtime looks for no function in the default domain, and TensorRT finds a plugin by op type alone.

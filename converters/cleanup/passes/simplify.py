@@ -13,8 +13,11 @@ from converters.cleanup.passes.fused_names import can_absorb, settle_names
 from converters.cleanup.passes.tidy import name_nodes
 from converters.cleanup.state import Change, Work
 from converters.errors import EngineryError
+from converters.graph.cutting import prune
 from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
-from converters.graph.structure import SHAPE_ONLY, downstream, infer_shapes, is_standard, prune
+from converters.graph.operators import SHAPE_ONLY, is_standard
+from converters.graph.shapes import infer_shapes
+from converters.graph.structure import downstream
 
 _SKIPPED = (
     # These bring in operators that older releases lack, or that have no INT8 scale of their own.

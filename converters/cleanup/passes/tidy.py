@@ -3,8 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.graph.cutting import prune
 from converters.graph.editing import names_in, unique_name
-from converters.graph.structure import forget_shapes, prune
+from converters.graph.shapes import forget_shapes
 
 _INITIALIZERS_APART_SINCE_IR = 4
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from converters.cleanup.state import Change, Work
 from converters.graph.editing import Builder, constant_of, replace_value, required
-from converters.graph.structure import infer_shapes
+from converters.graph.shapes import infer_shapes
 
 UINT8, INT32, FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
 

@@ -14,7 +14,7 @@ from converters.export import export_model
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.graph.lineage import tensors_of
+from converters.graph.names import tensors_of
 from converters.settings.cleanup import CleanSettings
 from converters.settings.source import ExportSettings
 
