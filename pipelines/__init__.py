@@ -1,5 +1,10 @@
 """Enginery's Luigi tasks and Python API. Importing this loads no ML library."""
 
+from enginery_command import hidden_package
+
+if _message := hidden_package():
+    raise ImportError(_message)
+
 from converters.errors import EngineryError
 from pipelines import launch
 from pipelines.api import build, run_nightly, run_release, select

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from converters.errors import EngineryError, suggest
 from pipelines import session
-from pipelines.plan.steps import TASKS
 from pipelines.report.report import Report
 from pipelines.request import Names, Paths, Request, as_configs, as_names
+from pipelines.stages import TASKS
 from pipelines.store.hashing import StrPath
 
 
@@ -54,9 +54,9 @@ def build(request: Request | None = None) -> Report:
 
 def run_nightly(request: Request | None = None, *, accept: bool = False) -> Report:
     """Like `build`, and compares the run with the ones before it."""
-    from pipelines.nightly.run import nightly
+    from pipelines.nightly.run import CompareWithHistory
 
-    return nightly(request or Request(), accept)
+    return session.run(request or Request(), CompareWithHistory(accept))
 
 
 def run_release(
@@ -67,6 +67,6 @@ def run_release(
     include_samples: bool = False,
 ) -> Report:
     """Like `build`, and then writes `<out>/release/`."""
-    from pipelines.release.create import release
+    from pipelines.release.create import WriteRelease
 
-    return release(request or Request(), version, allow_incomplete, include_samples)
+    return session.run(request or Request(), WriteRelease(version, allow_incomplete, include_samples))

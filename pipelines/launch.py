@@ -1,8 +1,9 @@
 """Gives our tasks sensible defaults under the `luigi` command and `luigi.build`.
 
 Left to itself, Luigi waits 90 s for a `luigid`, logs at DEBUG, exits 0 after a failure, and does not run a
-task that is complete, so no report would be written. It has no public hook for these, so its private
-`_schedule_and_run` is wrapped. Other people's tasks keep Luigi's defaults, and the user's own settings win.
+task that is complete or whose stages failed, so no report would be written. It has no public hook for these,
+so its private `_schedule_and_run` is wrapped. Other people's tasks keep Luigi's defaults, and the user's own
+settings win.
 """
 
 import os
@@ -22,7 +23,10 @@ from luigi.setup_logging import InterfaceLogging
 from pipelines.errors import INTERRUPTED
 from pipelines.execution.quiet import quiet_luigi
 from pipelines.report import parts
-from pipelines.tasks import Selection
+from pipelines.report.report import UNFINISHED
+from pipelines.report.terminal import show
+from pipelines.session import Session
+from pipelines.tasks import Selection, sessions
 
 _luigis_own = luigi.interface._schedule_and_run
 
@@ -33,50 +37,56 @@ def install() -> None:
 
 
 def _free_fork_lock() -> None:
-    """Luigi forks a task while holding this lock. A worker started in there would wait for ever."""
+    """Luigi forks a task while holding this lock. If that task called `build`, it would wait for ever."""
     luigi.worker.fork_lock = threading.Lock()
 
 
 def _schedule_and_run(tasks: Any, worker_scheduler_factory: Any = None, override_defaults: Any = None) -> Any:
+    tasks, earlier = list(tasks), set(sessions)
+    ours = all(isinstance(task, Selection) and type(task).requires is Selection.requires for task in tasks)
     with parts.collecting() as folder:
         try:
-            return _run(list(tasks), worker_scheduler_factory, override_defaults)
+            if tasks and ours and not worker_scheduler_factory:
+                return _run_ours(tasks, override_defaults or {})
+            result = _luigis_own(tasks, worker_scheduler_factory, override_defaults)
+            for task_id in sessions.keys() - earlier:
+                _report_failure(sessions[task_id])
+            return result
         except KeyboardInterrupt:
             if not (CmdlineParser.get_instance() and any(folder.iterdir())):
                 raise  # it is a Python caller's to handle, or the run was none of ours
             print(INTERRUPTED, file=sys.stderr)
             raise SystemExit(130) from None
+        finally:
+            for task_id in sessions.keys() - earlier:
+                sessions.pop(task_id).close()
 
 
-def _run(tasks: list[Any], worker_scheduler_factory: Any, override_defaults: Any) -> Any:
-    overrides = override_defaults or {}
-    ours = tasks and all(isinstance(task, Selection) and task.requires() == [] for task in tasks)
-    if not ours or worker_scheduler_factory:
-        return _luigis_own(tasks, worker_scheduler_factory, override_defaults)
-    core = luigi.interface.core(**overrides)
-    if _user_set(overrides, "log_level", "logging_conf_file") or luigi.configuration.get_config().has_option(
-        "logging", "version"
-    ):
+def _report_failure(session: Session) -> None:
+    """Luigi does not run a task after one that it requires has failed, so its reports are written here."""
+    part = parts.part_of(session.request.out, session.request.task)
+    if part and part.error == UNFINISHED and session.has_failed:
+        show(session.finish())
+
+
+def _run_ours(tasks: list[Selection], overrides: dict[str, Any]) -> LuigiRunResult:
+    """The stages go to the user's scheduler in slices. The named tasks lay out out/, so they stay here."""
+    core, config = luigi.interface.core(**overrides), luigi.configuration.get_config()
+    if _user_set(overrides, "log_level", "logging_conf_file") or config.has_option("logging", "version"):
         InterfaceLogging.setup(core)
     if not _user_set({}, "task_failed", section="retcode"):
         luigi.retcodes.retcode().task_failed = 1  # the instance that the `luigi` command holds
-    for task in tasks:
-        task.invocation = {"workers": max(1, core.workers), "scheduler": _scheduler_url(core, overrides)}
-    try:
-        with quiet_luigi():
-            return _run_here(tasks)
-    finally:
-        for task in tasks:
-            task.invocation = None
-
-
-def _run_here(tasks: list[Selection]) -> LuigiRunResult:
-    """The named task lays out out/, so it stays on this machine; its steps go to the user's scheduler."""
+    machines = {"workers": core.workers, "scheduler": _scheduler_url(core, overrides)}
+    for session in [task.session(**machines) for task in tasks]:
+        session.finish(schedule=True)
     scheduler = luigi.scheduler.Scheduler(record_task_history=False)
-    with luigi.worker.Worker(scheduler, keep_alive=False, check_complete_on_run=False) as worker:
-        scheduled = [worker.add(task) for task in tasks]
+    with (
+        quiet_luigi(),
+        luigi.worker.Worker(scheduler, keep_alive=False, check_complete_on_run=False) as worker,
+    ):
+        added = [worker.add(task) for task in tasks]
         succeeded = worker.run()
-    return LuigiRunResult(worker, all(scheduled) and succeeded)
+    return LuigiRunResult(worker, all(added) and succeeded)
 
 
 def _scheduler_url(core: Any, overrides: dict[str, Any]) -> str | None:

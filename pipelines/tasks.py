@@ -1,4 +1,4 @@
-"""The Luigi tasks that users name. Each stands for a selection of builds, and runs their steps."""
+"""The Luigi tasks that users name. Each selects builds, requires their stages, and lays them out in out/."""
 
 import contextlib
 from dataclasses import replace
@@ -8,18 +8,22 @@ from typing import Any, ClassVar
 import luigi
 
 from converters.errors import EngineryError
-from pipelines.api import build, run_nightly, run_release, select
-from pipelines.plan.ledger import Ledger
+from pipelines.api import select
 from pipelines.plan.planner import make_plan
-from pipelines.plan.steps import Plan
+from pipelines.plan.step_status import StepStatus
+from pipelines.plan.steps import Build, last_of
 from pipelines.report import parts
-from pipelines.report.layout import has_outdated_builds, is_laid_out
-from pipelines.report.outcome import outcome_of, warn_of_slow_int8
+from pipelines.report.layout import STATISTICS
 from pipelines.report.publish import publish
-from pipelines.report.report import UNFINISHED, Report
+from pipelines.report.report import UNFINISHED
 from pipelines.report.terminal import show
 from pipelines.request import Request, lock_path
+from pipelines.session import Epilogue, Session, finished_report
+from pipelines.stages.stage import Stage
 from pipelines.store.store import Store
+
+sessions: dict[str, Session] = {}
+"""The runs that Luigi has begun and not ended, by their task's id."""
 
 
 class _Text(luigi.OptionalParameter):
@@ -43,152 +47,141 @@ class Selection(luigi.Task):
     lock = _Text(None, description="The lock file. Default: <out>/release/enginery.lock")
 
     until: ClassVar[str] = "BuildEngine"
+    model_file: ClassVar[str | None] = None
+    """What the task leaves in each model's folder."""
 
-    invocation: dict[str, Any] | None = None
-    """Set while this task is what Luigi was asked for: Luigi's own `workers` and `scheduler`."""
+    @property
+    def _has_run(self) -> bool:
+        """Whether Luigi was asked for this task itself, and `launch` has seen to its stages."""
+        return self.task_id in sessions and sessions[self.task_id].is_finished
 
-    def request(self) -> Request:
+    def request(self, **machines: Any) -> Request:
         out = Path(self.out or "out")
-        names = {"model": self.model, "target": self.target, "precision": self.precision}
-        lock = lock_path(self.locked, self.lock, out)
         request = select(
             self.config,
-            **names,
+            model=self.model,
+            target=self.target,
+            precision=self.precision,
             out=out,
             store=self.store,
-            lock=lock,
+            lock=lock_path(self.locked, self.lock, out),
             until=self.until,
             recheck=self.recheck,
-            **self.invocation or {},
+            **machines,
         )
         return replace(request, task=self.task_id)
 
-    def work(self, request: Request) -> Report:
-        return build(request)
+    def epilogue(self) -> Epilogue:
+        return Epilogue()
+
+    def session(self, **machines: Any) -> Session:
+        if self.task_id not in sessions:
+            sessions[self.task_id] = Session(self.request(**machines), self.epilogue())
+        return sessions[self.task_id]
+
+    def requires(self) -> list[Stage]:
+        """The last stage of each selected build. A wrong config has none, and `run` says why."""
+        if session := sessions.get(self.task_id):
+            return [step.task(session.status) for step in last_of(session.steps)]
+        try:
+            request = self.request()
+            status = StepStatus(Store(request.store))
+            steps = make_plan(request, status.store.memo).steps(self.until)
+        except (EngineryError, OSError):
+            return []
+        return [step.task(status) for step in last_of(steps)]
 
     def deps(self) -> list[luigi.Task]:
-        """Luigi asks this once it has found the task incomplete, which may be long before it runs it."""
-        request = self.request()
-        if parts.is_collecting() and not parts.part_of(request.out, request.task):
-            with contextlib.suppress(EngineryError, OSError):  # `run` says why
-                publish(Report(request.out, error=UNFINISHED, task=request.task))
+        """Luigi asks this once it has found the task incomplete, so the run starts here."""
+        if self._has_run:
+            return []
+        if self.task_id not in sessions and (session := self.session()).steps:
+            from pipelines.execution.scheduling import preload
+
+            preload(session.status.pending(session.steps))
         return list(super().deps())
+
+    def output(self) -> dict[str, luigi.LocalTarget]:
+        """Each build's folder and each model's file, by their paths below out/."""
+        request = self.request()
+        builds = make_plan(request, Store(request.store).memo).builds
+        names = [f"{b.model}/{self.model_file}" for b in builds if self.model_file and self._makes_file(b)]
+        return {name: luigi.LocalTarget(request.out / name) for name in (*names, *(b.name for b in builds))}
+
+    def _makes_file(self, build: Build) -> bool:
+        return any(step.stage.reported_as() == self.until for step in build.steps.values())
 
     def run(self) -> None:
         from pipelines.execution.lifetime import die_with_parent
 
         die_with_parent()
-        report = self.work(self.request())
+        with contextlib.closing(self.session()) as session:
+            del sessions[self.task_id]
+            report = session.finish()
         show(report)
         if not report.ok:
-            errors = [
-                report.error,
-                *(build.error for build in report.builds),
-                *(f"{c.build}: {c.text}" for c in report.regressions),
-            ]
+            regressions = (f"{change.build}: {change.text}" for change in report.regressions)
+            errors = [report.error, *(build.error for build in report.builds), *regressions]
             raise EngineryError("\n".join(dict.fromkeys(filter(None, errors))))
 
     def complete(self) -> bool:
-        """As somebody's dependency: whether every build is done and in out/.
-
-        Asked for itself, it always reports.
-        """
-        if self.invocation is not None:
-            return False
-        request = self.request()
-        try:
-            store = Store(request.store)
-            plan, ledger = make_plan(request, store.memo), Ledger(store)
-            if request.lock:
-                from pipelines.release.lock import refuse_drift
-
-                refuse_drift(request.lock, plan, request)
-        except (EngineryError, OSError):
-            return False  # `run` says why
-        outcomes = [outcome_of(build, ledger, {}, self.until, request.out) for build in plan.builds]
-        warn_of_slow_int8(outcomes)
-        report = Report(request.out, outcomes, plan.project, task=request.task)
-        return (
-            not plan.error
-            and self.is_finished(report, plan, store)
-            and all(map(ledger.done, plan.steps(self.until)))
-            and all(is_laid_out(o, store.memo) for o in outcomes)
-            and not has_outdated_builds(plan, request.out)
-            and self._reported(report, store)
-        )
-
-    def _reported(self, report: Report, store: Store) -> bool:
-        """A task that need not run still has its part in the run's report."""
-        if not parts.is_collecting():
-            return True
-        if (part := parts.part_of(report.out, report.task)) and part.error != UNFINISHED:
-            return part.ok
-        try:
-            publish(report, store.memo)
-        except (EngineryError, OSError):
-            return False
-        return True
-
-    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
-        """Whether what the task does beyond building has been done for this plan. Adds that to the report."""
-        return True
-
-    def output(self) -> dict[str, luigi.LocalTarget]:
-        """Each build's folder, by `<model>/<target>-<precision>`."""
-        request = self.request()
-        builds = make_plan(request, Store(request.store).memo).builds
-        return {build.name: luigi.LocalTarget(request.out / build.name) for build in builds}
+        """Whether every build is done and in out/. Asked for itself, the task always runs, to report."""
+        report = None if self._has_run else finished_report(self.request(), self.epilogue())
+        if report and parts.is_collecting():  # a task that need not run still has its part in the report
+            if (part := parts.part_of(report.out, report.task)) and part.error != UNFINISHED:
+                return part.ok
+            try:
+                publish(report)
+            except (EngineryError, OSError):
+                return False
+        return report is not None
 
 
 class ExportOnnx(Selection):
-    """The model as ONNX, with proof that it computes what the source does."""
+    """Exports each model to ONNX, with proof that it computes what its source does."""
 
-    until = "ExportOnnx"
+    until, model_file = "ExportOnnx", "exported.onnx"
 
 
 class CleanOnnx(Selection):
-    """The same function: simplified, batchable, with tidy inputs and outputs."""
+    """Simplifies each model's graph, frees its batch, and tidies its inputs and outputs."""
 
-    until = "CleanOnnx"
+    until, model_file = "CleanOnnx", "clean.onnx"
 
 
 class Calibrate(Selection):
-    """Activation statistics, gathered once a model, for every target."""
+    """Gathers each model's activation statistics once, for all its targets."""
 
-    until = "Calibrate"
+    until, model_file = "Calibrate", STATISTICS
 
 
 class PlanPrecision(Selection):
-    """The ranges, and the layers kept in higher precision."""
+    """Chooses the ranges, and the layers that are kept in a higher precision."""
 
     until = "PlanPrecision"
 
 
 class PrepareTarget(Selection):
-    """The graph and INT8 cache for each target and precision, checked against that target's TensorRT."""
+    """Makes the graph and INT8 cache for each target and precision, checked against its TensorRT."""
 
     until = "PrepareTarget"
 
 
 class BuildEngine(Selection):
-    """The engines, their checks on the device, and the bundles that their targets ask for."""
+    """Builds the engines, checks them on their devices, and writes the bundles that their targets ask for."""
 
 
 class Nightly(Selection):
-    """The whole matrix, going on past failures, compared with the accepted figures."""
+    """Builds the whole matrix past any failure, and compares it with the accepted figures."""
 
     accept = luigi.BoolParameter(
         description="Take this run's figures as the ones to compare with from now on"
     )
 
-    def work(self, request: Request) -> Report:
-        return run_nightly(request, accept=self.accept)
+    def epilogue(self) -> Epilogue:
+        from pipelines.nightly.run import CompareWithHistory
 
-    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
-        from pipelines.nightly.run import is_compared
-
-        report.changes, report.nightly = [], True
-        return is_compared(report, store)
+        return CompareWithHistory(self.accept)
 
 
 class Release(Selection):
@@ -200,16 +193,7 @@ class Release(Selection):
     )
     include_samples = luigi.BoolParameter(description="Release the samples' names, and the samples in kits")
 
-    def work(self, request: Request) -> Report:
-        return run_release(
-            self.version,
-            request,
-            allow_incomplete=self.allow_incomplete,
-            include_samples=self.include_samples,
-        )
+    def epilogue(self) -> Epilogue:
+        from pipelines.release.create import WriteRelease
 
-    def is_finished(self, report: Report, plan: Plan, store: Store) -> bool:
-        from pipelines.release.create import released
-
-        report.release = released(self.version, plan, report.out, self.include_samples)
-        return report.release is not None
+        return WriteRelease(self.version, self.allow_incomplete, self.include_samples)

@@ -4,7 +4,7 @@ import argparse
 
 from pipelines.api import build
 from pipelines.commands.options import add_run, finish, request_of
-from pipelines.plan.steps import TASKS
+from pipelines.stages import TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

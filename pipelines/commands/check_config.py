@@ -41,7 +41,7 @@ def _settings(outcome: Outcome) -> PrepareSettings:
 def _verdict(outcome: Outcome) -> str:
     if outcome.failed:
         step = outcome.failed[0]
-        return "blocked" if step.kind == "prepare" else f"not checked: {step.task} failed"
+        return "blocked" if step.kind == "prepare" else f"not checked: {step.stage.reported_as()} failed"
     if _settings(outcome).platform.builder == "nvdla":
         return "tables only: its compiler has every layer"
     return "fits, with warnings" if outcome.findings("prepare", "warnings") else "fits"

@@ -7,14 +7,14 @@ from pathlib import Path
 from converters.errors import EngineryError
 from pipelines import session
 from pipelines.commands.options import add_selection, finish, request_of
-from pipelines.execution.execute import content_key, timing_cache_name
+from pipelines.execution.execute import timing_cache_name
 from pipelines.execution.runs import announced
-from pipelines.execution.stages import TIMING_CACHE
 from pipelines.kits import keep_imported, origin_of_kit
-from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
+from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Build, Plan
 from pipelines.request import Request
+from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.store import Store
 from targets.build import judge, read_finished_kit
 from targets.kit import identity
@@ -32,17 +32,17 @@ def run(args: argparse.Namespace) -> int:
     wanted = identity.source_identity(kit)
     if not args.config and (origin := origin_of_kit(identity.engine_identity(kit), store)):
         args.config, args.out = origin["config"], args.out or origin["out"]
-    request, ledger = request_of(args), Ledger(store)
+    request, status = request_of(args), StepStatus(store)
     builds = [build for build in make_plan(request, store.memo).builds if "kit" in build.steps]
-    if not _fitting(builds, wanted, ledger):
+    if not _fitting(builds, wanted, status):
         # The store may have been trimmed, or a tool upgraded, while the kit was away.
         _write_kits(
-            [build for build in builds if not build.steps["engine"].portable["local"]], request, ledger
+            [build for build in builds if not build.steps["engine"].portable["local"]], request, status
         )
-    if not (fitting := _fitting(builds, wanted, ledger)):
+    if not (fitting := _fitting(builds, wanted, status)):
         raise _misfit(kit)
     build = _choose(fitting, kit)
-    _publish(kit, build, ledger)
+    _publish(kit, build, status)
     return finish(
         session.run(
             replace(request, models=(build.model,), targets=(build.target,), precisions=(build.precision,))
@@ -50,17 +50,19 @@ def run(args: argparse.Namespace) -> int:
     )
 
 
-def _fitting(builds: list[Build], wanted: str, ledger: Ledger) -> list[Build]:
-    kits = ((build, ledger.done(build.steps["kit"])) for build in builds)
+def _fitting(builds: list[Build], wanted: str, status: StepStatus) -> list[Build]:
+    kits = ((build, status.done(build.steps["kit"])) for build in builds)
     return [
         build for build, done in kits if done and done.result.findings["facts"]["source_identity"] == wanted
     ]
 
 
-def _write_kits(builds: list[Build], request: Request, ledger: Ledger) -> None:
+def _write_kits(builds: list[Build], request: Request, status: StepStatus) -> None:
     steps = [step for step in Plan("", builds).steps() if step.kind not in ("engine", "check", "bundle")]
-    with announced(ledger.store, steps) as run_id:
-        session.run_steps(request, steps, ledger, run_id)
+    with announced(status.store, steps) as run_id:
+        for step in steps:
+            status.store.delete(f"failures/{step.key}")
+        session.run_steps(steps, status, request, run_id)
 
 
 def _misfit(kit: Path) -> EngineryError:
@@ -81,12 +83,12 @@ def _choose(builds: list[Build], kit: Path) -> Build:
     return (in_place or builds)[0]
 
 
-def _publish(kit: Path, build: Build, ledger: Ledger) -> None:
+def _publish(kit: Path, build: Build, status: StepStatus) -> None:
     """Fills the record that a build over ssh would have filled, and pins it: it cannot be made again here."""
-    store, step = ledger.store, build.steps["engine"]
-    ours = ledger.done(build.steps["kit"])
+    store, step = status.store, build.steps["engine"]
+    ours = status.done(build.steps["kit"])
     assert ours
-    key = content_key(step, {"kit": ours.result})
+    key = step.stage.content_key(step, {"kit": ours.result})
     with store.backend.lock(key), store.scratch() as scratch:
         findings = read_finished_kit(kit, scratch)
         findings.measurements["checked_with"] = identity.runs_identity(kit)

@@ -7,9 +7,9 @@ from converters.errors import EngineryError
 from pipelines.commands.options import add_selection, request_of
 from pipelines.plan.depfiles import with_last_reads
 from pipelines.plan.history import differences, last_made, slot
-from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
-from pipelines.plan.steps import KINDS, Build, Step
+from pipelines.plan.step_status import StepStatus
+from pipelines.plan.steps import Build, Step
 from pipelines.report.terminal import table
 from pipelines.store.store import Store
 
@@ -21,19 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.model = [*args.models, *(args.model or ())]
-    ledger = Ledger(Store(args.store))
+    status = StepStatus(Store(args.store))
     rows: dict[Step, list[tuple[str, str, str, str]]] = {}
-    plan = make_plan(request_of(args), ledger.store.memo)
+    plan = make_plan(request_of(args), status.store.memo)
     if plan.error:
         raise EngineryError(plan.error)
     for build in plan.builds:
         for step in build.steps.values():
             if step not in rows:
-                verdict, *reasons = _verdict(build, step, ledger)
-                rows[step] = [(step.label, KINDS[step.kind].family, verdict, reasons[0] if reasons else "")]
+                verdict, *reasons = _verdict(build, step, status)
+                rows[step] = [(step.label, step.stage.__name__, verdict, reasons[0] if reasons else "")]
                 rows[step] += [("", "", "", reason) for reason in reasons[1:]]
     print("\n".join(table([row for group in rows.values() for row in group])))
-    ledger.store.memo.save()
+    status.store.memo.save()
     return 0
 
 
@@ -41,11 +41,11 @@ def _blocked(step: Step) -> bool:
     return any(above.problem or _blocked(above) for above in step.upstream.values())
 
 
-def _verdict(build: Build, step: Step, ledger: Ledger) -> Iterator[str]:
+def _verdict(build: Build, step: Step, status: StepStatus) -> Iterator[str]:
     """Whether the step would run, then the reasons."""
-    store = ledger.store
-    if ledger.done(step):
-        engine = ledger.done(build.steps["engine"]) if KINDS[step.kind].on_device else None
+    store = status.store
+    if status.done(step):
+        engine = status.done(build.steps["engine"]) if step.stage.on_device else None
         yield from ("waiting", "for its kit to be imported") if engine and engine.awaited else ("up to date",)
         return
     if _blocked(step):
@@ -64,7 +64,7 @@ def _verdict(build: Build, step: Step, ledger: Ledger) -> Iterator[str]:
     reasons += (
         differences(before, step.ingredients()) if before else [] if reasons else ["it has not run before"]
     )
-    waiting = [KINDS[above.kind].family for above in step.upstream.values() if not ledger.done(above)]
+    waiting = [above.stage.__name__ for above in step.upstream.values() if not status.done(above)]
     if reasons:
         yield from ("would run", *reasons)
     elif waiting:

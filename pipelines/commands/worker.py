@@ -6,7 +6,7 @@ from functools import partial
 from converters.errors import EngineryError
 from pipelines.commands.options import add_machines, add_store
 from pipelines.execution.quiet import quiet_luigi
-from pipelines.execution.runner import Runner, takes
+from pipelines.execution.scheduling import Scheduling, takes
 from pipelines.execution.worker import serve
 from pipelines.request import as_names
 from pipelines.store.store import Store
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     with quiet_luigi():
         serve(
             Store(args.store),
-            Runner(max(1, args.workers), args.scheduler),
+            Scheduling(max(1, args.workers), args.scheduler),
             partial(takes, args.take, as_names(args.target)),
             args.idle,
         )

@@ -3,29 +3,22 @@
 The result is remembered, so a run with an unchanged config needs neither the YAML reader nor the schema.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError
-from converters.settings.base import Settings
-from converters.settings.cleanup import CleanSettings
-from converters.settings.precision import CalibrateSettings, Calibration, PlanSettings, Sampling, Scheme
-from converters.settings.source import ExportSettings
-from pipelines.config.document import Document, Location, read_document
+from pipelines.config.document import Document, read_document
 from pipelines.config.load import validate
 from pipelines.config.schema import Config, ModelSettings, TargetSettings
+from pipelines.config.slices import BuildConfig, Slice, paths_in
+from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
 from targets.bundles.servers import as_nvinfer_pads, require_loadable
 from targets.catalogue.lookup import resolve_platform
 from targets.platform import Platform
 from targets.scheme import scheme_for
-from targets.settings.build import BuilderOptions, KitSettings, Transport
-from targets.settings.bundles import BundleOptions, BundleSettings, ModelBundleOptions
-from targets.settings.graph import GraphOptions, PlatformChoice, PrepareSettings
-
-Slice = dict[str, Any]
-"""`settings` for the stage, the same as `portable` for its key, and the `paths` among them by setting."""
+from targets.settings.build import BuilderOptions, Transport
+from targets.settings.graph import GraphOptions, PlatformChoice
 
 
 def compile_config(path: Path, tensorrt: str | None, has_rtx: bool) -> dict[str, Any]:
@@ -83,17 +76,11 @@ class _Compiler:
         if any("deepstream" in target.bundles for target in targets):
             model = model.model_copy(update={"preprocess": as_nvinfer_pads(model.preprocess)})
         where = self.where[name] = {}
-        for location, path in _paths(model.model_dump()):
+        for location, path in paths_in(model.model_dump()):
             where.setdefault(str(path), self._document.where(("models", name, *location)))
-        export = _slice(ExportSettings.of(model))
-        export["portable"]["source"]["python"] = bool(model.source.python)  # its packages are in the key
-        slices = {"export": export, "clean": _slice(CleanSettings.of(model))}
-        if model.calibration.data:
-            sampling = Sampling.of(model.calibration)
-            hold_out = not model.validation or model.validation.data == model.calibration.data
-            slices["calibrate"] = _slice(CalibrateSettings(calibration=sampling, hold_out=hold_out))
+        shared: dict[str, int | None] = {}
         builds = [
-            self._build(name, model, target, precision)
+            self._build(name, model, target, precision, shared)
             for target in dict.fromkeys(model.targets or self._config.targets)
             for precision in self._precisions(model, target)
         ]
@@ -102,8 +89,7 @@ class _Compiler:
                 f"{self._document.where(('models', name, 'precision'))}: no target builds these precisions."
             )
             raise EngineryError(cause, "Widen the model's `precision`, or a target's.")
-        numbers = {kind: self._add(piece) for kind, piece in slices.items()}
-        return {"slices": numbers, "timeout": model.timeout, "builds": builds}
+        return {"timeout": model.timeout, "builds": builds}
 
     def _precisions(self, model: ModelSettings, target: str) -> list[str]:
         narrowed = self._config.targets[target].precision
@@ -116,59 +102,27 @@ class _Compiler:
             if precision in (narrowed or model.precision)
         ]
 
-    def _build(self, name: str, model: ModelSettings, target_name: str, precision: Any) -> dict[str, Any]:
+    def _build(
+        self, name: str, model: ModelSettings, target_name: str, precision: Any, shared: dict[str, int | None]
+    ) -> dict[str, Any]:
+        """`shared` keeps the slices that are the same for all of the model's builds."""
         target, platform = self._config.targets[target_name], self._platforms[target_name]
-        options, builder = GraphOptions.of(target), BuilderOptions.of(target)
-        slices: dict[str, Slice] = {}
         scheme = problem = None
         try:
-            require_loadable(target.bundles, platform, builder)
-            scheme = scheme_for(platform, options, precision)
+            require_loadable(target.bundles, platform, BuilderOptions.of(target))
+            scheme = scheme_for(platform, GraphOptions.of(target), precision)
         except EngineryError as error:
-            problem = [error.cause, error.fix]
-        if scheme:
-            slices["plan"] = _slice(PlanSettings.of(model), scheme=scheme.model_dump())
-        elif not problem and (checks := _fp32_checks(model)):
-            slices["plan"] = _slice(checks, scheme=Scheme(precision="fp32").model_dump())
-        data = model.calibration.data
-        slices["prepare"] = _slice(
-            PrepareSettings(
-                platform=platform,
-                options=options,
-                precision=precision,
-                plugin_ops=model.plugin_ops,
-                data=data if precision == "int8" else None,
-                deepstream="deepstream" in target.bundles,
-            )
+            problem = (error.cause, error.fix)
+        build = BuildConfig(
+            name, model, target, platform, precision, self._devices[target_name], scheme, problem
         )
-        if platform.builder != "nvdla":
-            # An FP32 build doesn't depend on calibration, so its device check doesn't borrow those images.
-            samples = model.validation.data if model.validation else data if scheme else None
-            slices["kit"] = _slice(
-                KitSettings(platform=platform, builder=builder, accuracy=model.accuracy, data=samples)
-            )
-            slices["engine"] = slices["check"] = self._devices[target_name]
-            if target.bundles:
-                sides: dict[str, Any] = {
-                    "target": BundleOptions.of(target),
-                    "model": ModelBundleOptions.of(model),
-                }
-                bundle = BundleSettings(name=name, platform=platform, builder=builder, **sides)
-                slices["preflight"] = slices["bundle"] = _slice(bundle)
-        numbers = {kind: self._add(piece) for kind, piece in slices.items()}
-        return {"target": target_name, "precision": precision, "slices": numbers, "problem": problem}
-
-
-def _fp32_checks(model: ModelSettings) -> PlanSettings | None:
-    """What FP32 is measured on, if there is anything to hold it to.
-
-    Calibration data stands in for validation data only for a limit, or in a form that can hold labels.
-    """
-    data = None if model.validation else model.calibration.data
-    if not (model.validation or model.accuracy.asked or (data and data.suffix.lower() not in ("", ".npy"))):
-        return None
-    calibration = Calibration.model_construct(data=data)
-    return PlanSettings(calibration=calibration, validation=model.validation, accuracy=model.accuracy)
+        numbers: dict[str, int | None] = {}
+        for kind, stage in STAGES.items():
+            if kind not in shared:
+                piece = stage.configure(build)
+                (shared if stage.per_model else numbers)[kind] = self._add(piece) if piece else None
+        slices = {kind: number for kind in STAGES if (number := (shared | numbers)[kind]) is not None}
+        return {"target": target_name, "precision": precision, "slices": slices}
 
 
 def _device(
@@ -197,26 +151,3 @@ def _device(
         "portable": {"declared": declared, "local": bool(transport["local"])},
         "paths": {},
     }
-
-
-def _slice(settings: Settings, **more: Any) -> Slice:
-    paths = dict(_paths(settings.model_dump()))
-    portable = settings.model_dump(mode="json") | more
-    for *parents, last in paths:
-        holder: Any = portable
-        for part in parents:
-            holder = holder[part]
-        holder[last] = "(see inputs)"
-    return {
-        "settings": settings.model_dump(mode="json") | more,
-        "portable": portable,
-        "paths": {".".join(map(str, location)): str(path) for location, path in paths.items()},
-    }
-
-
-def _paths(value: Any, location: Location = ()) -> Iterator[tuple[Location, Path]]:
-    if isinstance(value, Path):
-        yield location, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _paths(item, (*location, key))

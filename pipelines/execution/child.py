@@ -24,8 +24,7 @@ from converters.isolation.call import crash_fix, ending
 from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.lifetime import guarding
-from pipelines.execution.stages import run_stage
-from pipelines.plan.steps import KINDS
+from pipelines.stages import STAGES
 
 # A fork inherits the libraries that the scheduler has loaded, which saves seconds a step.
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -87,12 +86,12 @@ def _main(job: Job, sender: Connection) -> None:
     os.setsid()
     gc.freeze()  # or each collection would copy all the pages that we share with the scheduler
     _write_to_log(job)
-    if not KINDS[job.kind].on_device:  # ssh's control sockets need a short path
+    if not STAGES[job.kind].on_device:  # ssh's control sockets need a short path
         (job.scratch / "tmp").mkdir()
         os.environ["TMPDIR"] = tempfile.tempdir = str(job.scratch / "tmp")
     progress.listen(_throttled(sender))
     try:
-        message: tuple[str, Any] = ("findings", run_stage(job))
+        message: tuple[str, Any] = ("findings", STAGES[job.kind].work(job).model_dump(mode="json"))
     except BaseException as raised:  # a user's layer or factory may call sys.exit
         with contextlib.suppress(OSError):
             traceback.print_exc()

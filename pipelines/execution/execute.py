@@ -1,21 +1,21 @@
 """Runs one step against the store: find its result by content, or make it and publish it."""
 
 import contextlib
+import gc
+import multiprocessing
 import os
-import socket
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from converters.errors import TransientError
+from converters.errors import EngineryError, TransientError
 from pipelines.errors import explained
+from pipelines.execution.display import StageLine
 from pipelines.execution.job import Job
-from pipelines.execution.status import Status
-from pipelines.kits import engine_identity, imported_key
+from pipelines.kits import imported_key
 from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfile, resolved
-from pipelines.plan.ledger import Ledger
+from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import READS, Step
 from pipelines.store.hashing import digest_of
 from pipelines.store.records import Done, Failure, Result
@@ -26,25 +26,6 @@ _LOG_TAIL = 1 << 20
 _NOTHING = Result({}, {}, digest_of({}))
 
 
-def content_key(step: Step, upstream: dict[str, Result]) -> str:
-    """Made of what upstream gave, not of how: a stage that is redone with the same bytes ends the rebuild."""
-    if step.kind == "engine":
-        # Not the kit's samples, and not the way we got to the device: a kit run by hand fills the
-        # same record.
-        return digest_of(["engine", step.portable["declared"], step.tools, engine_identity(upstream["kit"])])
-    return digest_of([step.own_key, {kind: result.outputs for kind, result in upstream.items()}])
-
-
-def device_of(step: Step) -> str | None:
-    """The machine that a step occupies. TensorRT-RTX builds on the CPU, so here it occupies none."""
-    if not step.reachable:
-        return None
-    transport = step.settings["transport"]
-    if transport["ssh"]:
-        return str(transport["ssh"]).rpartition("@")[2]
-    return None if step.settings["builder"] == "rtx" else socket.gethostname()
-
-
 def timing_cache_name(step: Step) -> str:
     """One for each device and TensorRT version."""
     platform = step.upstream["kit"].portable["platform"]
@@ -53,8 +34,10 @@ def timing_cache_name(step: Step) -> str:
 
 
 def execute(step: Step, store: Store) -> None:
-    """Raises if the step fails, having recorded why."""
+    """Tries again after a passing fault, which nothing above does. Raises a failure, having recorded it."""
     started = time.monotonic()
+    if multiprocessing.parent_process():
+        gc.freeze()  # or each collection in this fork would copy all the scheduler's pages
     try:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
@@ -75,13 +58,15 @@ def execute(step: Step, store: Store) -> None:
 
 
 def _attempt(step: Step, store: Store) -> None:
-    ledger = Ledger(store)
-    upstream = {kind: done.result for kind, above in step.upstream.items() if (done := ledger.done(above))}
+    if step.problem:
+        raise EngineryError(step.problem.cause, step.problem.fix)
+    status = StepStatus(store)
+    upstream = {kind: done.result for kind, above in step.upstream.items() if (done := status.done(above))}
     if len(upstream) < len(step.upstream):
         return  # something upstream was damaged meanwhile: the next round redoes it, and then this step
     if step.reads is not None:
         return _export_with_depfile(step, store)
-    key = content_key(step, upstream)
+    key = step.stage.content_key(step, upstream)
     if step.kind == "engine" and not step.reachable and not store.result(key):
         key = imported_key(step, upstream["kit"], store) or key
     outputs = {kind: result.outputs for kind, result in upstream.items()}
@@ -91,7 +76,7 @@ def _attempt(step: Step, store: Store) -> None:
         store.write(f"recipes/{step.key}", done.record())
 
     with _turn(key, step, store):
-        if ledger.done(step):
+        if status.done(step):
             return  # another run got there first
         with store.pause_gc():
             if result := store.result(key):
@@ -108,11 +93,17 @@ def _attempt(step: Step, store: Store) -> None:
                 )
 
 
-def _turn(lock: str, step: Step, store: Store) -> contextlib.AbstractContextManager[None]:
-    if store.backend.locked(lock):
-        what = "its device" if lock.startswith("device") else "the same work"
-        print(f"  {step.label}: {step.task} waits for another process, which has {what}.", file=sys.stderr)
-    return store.backend.lock(lock)
+@contextlib.contextmanager
+def _turn(lock: str, step: Step, store: Store) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if store.backend.locked(lock):
+            what = "its device" if lock.startswith("device") else "the same work"
+            with StageLine(step, ends_quietly=True) as line:
+                line.update(f"waits for another process, which has {what}", at_once=True)
+                held.enter_context(store.backend.lock(lock))
+        else:
+            held.enter_context(store.backend.lock(lock))
+        yield
 
 
 def _export_with_depfile(step: Step, store: Store) -> None:
@@ -132,7 +123,7 @@ def _export_with_depfile(step: Step, store: Store) -> None:
             known = replace(step, reads=reads, provisional="")
             if not step.provisional and known.key != step.key:
                 raise changed_meanwhile("Something that the model's code reads")
-            key, seconds = content_key(known, {}), findings["measurements"]["seconds"]
+            key, seconds = step.stage.content_key(known, {}), findings["measurements"]["seconds"]
             with store.pause_gc():
                 result = store.publish(key, job.out, findings | {"reads": reads, "depfile": step.named_key})
                 keep_depfile(step, reads, store)
@@ -147,21 +138,21 @@ def _run(step: Step, job: Job, store: Store) -> dict[str, Any]:
 
     job.out.mkdir()
     try:
-        with _on_device(step, job, store), Status(step) as status:
-            findings = run_in_child(job, step.timeout, status.update)
+        with _on_device(step, job, store), StageLine(step) as line:
+            findings = run_in_child(job, step.timeout, line.update)
     finally:
         with contextlib.suppress(OSError), job.log.open("rb") as log:
             log.seek(max(0, job.log.stat().st_size - _LOG_TAIL))
             if text := log.read():
                 store.backend.write(f"logs/{step.key}.log", text)
-    findings["measurements"]["seconds"] = round(status.seconds, 3)
+    findings["measurements"]["seconds"] = round(line.seconds, 3)
     return findings
 
 
 @contextlib.contextmanager
 def _on_device(step: Step, job: Job, store: Store) -> Iterator[None]:
     """One build at a time on a device, with its timing cache, which is kept even if the build fails."""
-    device = device_of(step)
+    device = step.device
     with _turn(f"device-{digest_of(device)}", step, store) if device else contextlib.nullcontext():
         if step.kind != "engine":
             yield

@@ -6,22 +6,22 @@ from collections.abc import Callable
 
 from converters.errors import EngineryError, TransientError
 from pipelines.execution.execute import changed_inputs
-from pipelines.execution.runner import Runner
 from pipelines.execution.runs import alive, shared_steps
+from pipelines.execution.scheduling import Scheduling
 from pipelines.plan.code import code_digests
-from pipelines.plan.ledger import Ledger
-from pipelines.plan.planner import tools_of
-from pipelines.plan.steps import KINDS, Step
+from pipelines.plan.step_status import StepStatus
+from pipelines.plan.steps import Step
 from pipelines.plan.tools import Installed
+from pipelines.stages import STAGES
 from pipelines.store.store import Store
 
 _POLL_SECONDS = 1
 _OUTAGE_SECONDS = 10
 
 
-def serve(store: Store, runner: Runner, wanted: Callable[[Step], bool], idle: float | None) -> None:
+def serve(store: Store, scheduling: Scheduling, wanted: Callable[[Step], bool], idle: float | None) -> None:
     """Returns once there has been no run for `idle` seconds; never, if that is None."""
-    joined: dict[str, tuple[list[Step], set[Step], Ledger]] = {}
+    joined: dict[str, tuple[list[Step], set[Step], StepStatus]] = {}
     busy, loaded = time.monotonic(), _software(store)
     while idle is None or time.monotonic() - busy < idle:
         try:
@@ -30,8 +30,8 @@ def serve(store: Store, runner: Runner, wanted: Callable[[Step], bool], idle: fl
                 # It would store the old code's results under the new code's keys.
                 raise EngineryError("Enginery or a tool was upgraded under this worker.", "Start it again.")
             joined = {name: joined.get(name) or _join(store, name, wanted) for name in live}
-            for steps, mine, ledger in joined.values():
-                runner.round(ledger.pending(steps), ledger, mine.__contains__)
+            for steps, mine, status in joined.values():
+                scheduling.round(status.pending(steps), status, mine.__contains__)
                 busy = time.monotonic()
         except TransientError as error:
             print(f"{error.cause} Trying again.", file=sys.stderr)
@@ -41,25 +41,27 @@ def serve(store: Store, runner: Runner, wanted: Callable[[Step], bool], idle: fl
 
 
 def _software(store: Store) -> tuple[dict[str, str], dict[str, str]]:
-    tools = {tool for kind in KINDS.values() for tool in kind.tools}
+    tools = {tool for stage in STAGES.values() for tool in stage.libraries}
     return code_digests(store.memo), Installed().versions(tools)
 
 
-def _join(store: Store, name: str, wanted: Callable[[Step], bool]) -> tuple[list[Step], set[Step], Ledger]:
+def _join(
+    store: Store, name: str, wanted: Callable[[Step], bool]
+) -> tuple[list[Step], set[Step], StepStatus]:
     steps = shared_steps(store.read(name) or [])
-    installed, code = Installed(), code_digests(store.memo)
+    installed, code = Installed(memo=store.memo), code_digests(store.memo)
     mine: set[Step] = set()
     refusals: dict[str, None] = {}
     for step in steps:
         if wanted(step) and not step.problem:
             if reason := _refusal(step, store, installed, code[step.kind]):
-                refusals[f"Refusing {KINDS[step.kind].family}: {reason}."] = None
+                refusals[f"Refusing {step.stage.__name__}: {reason}."] = None
             else:
                 mine.add(step)
     print(f"Joined a run: this machine can take {len(mine)} of its {len(steps)} steps.", file=sys.stderr)
     for refusal in list(refusals)[:20]:
         print(refusal, file=sys.stderr)
-    return steps, mine, Ledger(store)
+    return steps, mine, StepStatus(store)
 
 
 def _refusal(step: Step, store: Store, installed: Installed, code: str) -> str | None:
@@ -68,7 +70,7 @@ def _refusal(step: Step, store: Store, installed: Installed, code: str) -> str |
         return "this machine has another version of Enginery than the plan"
     if path := next(changed_inputs(step, store), None):
         return f"{path} is missing or different here"
-    tools = tools_of(step.kind, step.settings, installed, store.memo)
+    tools = step.stage.tools(step.settings, installed)
     # The machine that planned a build need not have had TensorRT; the kit then checks its version.
     for tool in sorted(step.tools if step.kind == "engine" else tools | step.tools):
         if tools.get(tool) != step.tools.get(tool):

@@ -1,33 +1,50 @@
 """A nightly run: a build, and its comparison with the history in the store."""
 
 from collections import defaultdict
-from functools import partial
+from dataclasses import dataclass
 
-from pipelines import session
 from pipelines.nightly.changes import Past, changes_of, moved_on
 from pipelines.plan.steps import Plan
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
-from pipelines.request import Request
+from pipelines.session import Epilogue
 from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 
-def nightly(request: Request, accept: bool) -> Report:
-    return session.run(request, partial(_compare, accept), nightly=True)
+@dataclass
+class CompareWithHistory(Epilogue):
+    accept: bool
+    nightly = True
 
+    def run(self, report: Report, plan: Plan, store: Store) -> None:
+        report.changes = []
+        for name, outcomes in _by_record(report).items():
+            before = _history(name, store)
+            after = dict(before)
+            for outcome in outcomes:
+                past = before.get(outcome.build.name)
+                changes = list(changes_of(outcome, past))
+                if self.accept and not outcome.error:
+                    changes = [change._replace(regression=False) for change in changes]
+                regressed = any(change.regression for change in changes)
+                after[outcome.build.name] = moved_on(past, outcome, self.accept, regressed)
+                report.changes += changes
+            if after != before:
+                store.write(name, {build: past._asdict() for build, past in after.items()})
 
-def is_compared(report: Report, store: Store) -> bool:
-    """Whether the history knows every build, as it is now, from a good night."""
-    for name, outcomes in _by_record(report).items():
-        history = _history(name, store)
-        for outcome in outcomes:
-            past = history.get(outcome.build.name)
-            if past is None or past.failed or any(c.regression for c in changes_of(outcome, past)):
-                return False
-            if moved_on(past, outcome, accept=False, regressed=False).good != past.good:
-                return False
-    return True
+    def is_done(self, report: Report, plan: Plan, store: Store) -> bool:
+        """Whether the history knows every build, as it is now, from a good night."""
+        report.changes = []
+        for name, outcomes in _by_record(report).items():
+            history = _history(name, store)
+            for outcome in outcomes:
+                past = history.get(outcome.build.name)
+                if past is None or past.failed or any(c.regression for c in changes_of(outcome, past)):
+                    return False
+                if moved_on(past, outcome, self.accept, regressed=False).good != past.good:
+                    return False
+        return True
 
 
 def _by_record(report: Report) -> dict[str, list[Outcome]]:
@@ -39,20 +56,3 @@ def _by_record(report: Report) -> dict[str, list[Outcome]]:
 
 def _history(record: str, store: Store) -> dict[str, Past]:
     return {build: Past(**past) for build, past in (store.read(record) or {}).items()}
-
-
-def _compare(accept: bool, report: Report, plan: Plan, store: Store) -> None:
-    report.changes = []
-    for name, outcomes in _by_record(report).items():
-        before = _history(name, store)
-        after = dict(before)
-        for outcome in outcomes:
-            past = before.get(outcome.build.name)
-            changes = list(changes_of(outcome, past))
-            if accept and not outcome.error:
-                changes = [change._replace(regression=False) for change in changes]
-            regressed = any(change.regression for change in changes)
-            after[outcome.build.name] = moved_on(past, outcome, accept, regressed)
-            report.changes += changes
-        if after != before:
-            store.write(name, {build: past._asdict() for build, past in after.items()})

@@ -2,20 +2,24 @@
 
 import ast
 import functools
+import importlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pipelines.plan.steps import KINDS
+from pipelines.stages import STAGES
+from pipelines.stages.stage import Stage
 from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.memo import Memo, stamp
 
 ROOT = Path(__file__).parent.parent.parent
 _PACKAGES = ("converters", "targets", "pipelines")
-_WIRING = "pipelines/execution/stages.py"
 # Every result passes through these. What they import serves the scheduler, or one kind of step.
-_AROUND_EVERY_STAGE = (_WIRING, *(f"pipelines/execution/{name}.py" for name in ("job", "child", "execute")))
+_AROUND_EVERY_STAGE = {
+    f"pipelines/{name}.py"
+    for name in ("stages/stage", "execution/job", "execution/child", "execution/execute")
+}
 _NAMED_MODULE = re.compile(r'"((?:converters|targets)(?:\.\w+)+)[:"]')
 _NAMED_FILE = re.compile(r'"(\w+\.py)"')
 
@@ -37,22 +41,25 @@ def _compute(files: list[str]) -> dict[str, str]:
     digests = {Path(file).relative_to(ROOT).as_posix(): digest_of_file(file) for file in files}
     sources = _Sources(digests)
     code = {"config": digest_of(digests)}
-    for name, kind in KINDS.items():
-        reached = sources.reached_from([*kind.code, *_wired(name)]) | set(_AROUND_EVERY_STAGE)
-        code[name] = digest_of({file: digests[file] for file in reached})
+    for kind, stage in STAGES.items():
+        own = stage.__module__.replace(".", "/") + ".py"
+        reached = sources.reached_from(_modules_of(stage)) | _AROUND_EVERY_STAGE | {own}
+        code[kind] = digest_of({file: digests[file] for file in reached})
     return code
 
 
-def _wired(kind: str) -> Iterator[str]:
-    """What the wiring imports for this kind of step, in its function and in those that it calls."""
-    body = ast.parse((ROOT / _WIRING).read_bytes()).body
-    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
-    called = [functions[f"_{kind}"]]
-    for function in called:
-        names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
-        called += [functions[name] for name in names & functions.keys() if functions[name] not in called]
-    statements = [*called, *(node for node in body if not isinstance(node, ast.FunctionDef))]
-    return (name for name in _imports(statements, "pipelines/execution") if not name.startswith("pipelines"))
+def _modules_of(stage: type[Stage]) -> list[str]:
+    """What a stage's file imports from the packages that do the work."""
+    source = (ROOT / f"{stage.__module__.replace('.', '/')}.py").read_text(encoding="utf-8")
+    return [
+        name for name in _imported(source, "pipelines/stages") if name.startswith(("converters", "targets"))
+    ]
+
+
+def import_modules_of(stage: type[Stage]) -> None:
+    for name in _modules_of(stage):
+        if (ROOT / f"{name.replace('.', '/')}.py").exists():
+            importlib.import_module(name)
 
 
 class _Sources:

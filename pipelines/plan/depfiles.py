@@ -14,7 +14,7 @@ from typing import Any
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.errors import EngineryError
 from converters.frontends.sources import framework_of, home_folder
-from pipelines.plan.ledger import Ledger
+from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import READS, Plan, Reads, Step
 from pipelines.plan.tools import Installed
 from pipelines.store.hashing import digest_of
@@ -87,18 +87,17 @@ def _depfiles(step: Step, store: Store) -> list[list[str]]:
     return store.read(f"depfiles/{step.named_key}") or []
 
 
-def settle(plan: Plan, ledger: Ledger) -> list[Step]:
-    """Once the provisional exports have run, gives every step its lasting key. Returns those that worked."""
-    worked = []
+def settle(plan: Plan, steps: list[Step], status: StepStatus) -> None:
+    """Once the provisional exports have run, gives every step its lasting key."""
+    failed = {step: failure for step in steps if (failure := status.failure(step))}
     for step in plan.steps():
-        if step.provisional and (done := ledger.done(step)):
-            step.reads, step.provisional = done.result.findings["reads"], ""
-            worked += [] if done.reused else [step]
-        elif step.provisional:
-            step.problem = ledger.failure(step)
+        if step in failed:
+            step.problem = failed[step]
             continue  # its log is kept under the key that it ran with
+        if step.provisional and (done := status.done(step)):
+            step.reads, step.provisional = done.result.findings["reads"], ""
         step.make_keys()
-    return worked
+    status.refresh()
 
 
 def checked_reads(step: Step, seen: Reads, scratch: str, memo: Memo) -> Reads:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from converters.depfile.state import ON_PATH
-from pipelines.plan.ledger import Ledger
-from pipelines.plan.steps import MODEL_STEPS, READS, Build, Plan, Step
+from pipelines.plan.step_status import StepStatus
+from pipelines.plan.steps import READS, Build, Plan, Step
 from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
@@ -15,7 +15,7 @@ _NAMED_FILES = 5
 
 def slot(build: Build, step: Step) -> str:
     """A step's place in its model, which stays the same when its key changes."""
-    return step.kind if step.kind in MODEL_STEPS else f"{build.target}-{build.precision}/{step.kind}"
+    return step.kind if step.stage.per_model else f"{build.target}-{build.precision}/{step.kind}"
 
 
 def _record_name(build: Build) -> str:
@@ -27,14 +27,14 @@ def last_made(store: Store, build: Build) -> dict[str, Any]:
     return dict(store.read(_record_name(build)) or {})
 
 
-def remember_run(plan: Plan, ledger: Ledger) -> None:
-    store = ledger.store
+def remember_run(plan: Plan, status: StepStatus) -> None:
+    store = status.store
     models: dict[tuple[str, str], list[Build]] = defaultdict(list)
     for build in plan.builds:
         models[build.config.path, build.model].append(build)
     for builds in models.values():
         done = {
-            slot(build, step): step for build in builds for step in build.steps.values() if ledger.done(step)
+            slot(build, step): step for build in builds for step in build.steps.values() if status.done(step)
         }
         name, version = _record_name(builds[0]), "".join(step.key[:16] for step in done.values())
         if store.memo.get(name, version) is None:

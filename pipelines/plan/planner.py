@@ -6,30 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
-from converters.frontends.sources import framework_of, runs_user_code
+from converters.frontends.sources import runs_user_code
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved
 from pipelines.plan.inputs import Inputs, Missing, roles
-from pipelines.plan.steps import FRAMEWORK_TOOLS, KINDS, Build, Input, Origin, Plan, Step
+from pipelines.plan.steps import Build, Input, Origin, Plan, Step
 from pipelines.plan.tools import Installed, has_driver
 from pipelines.request import Request
+from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo
 from pipelines.store.records import Failure
 from pipelines.store.store import Store
-
-_UPSTREAM = {
-    "export": (),
-    "clean": ("export",),
-    "calibrate": ("clean",),
-    "plan": ("clean", "calibrate"),
-    "prepare": ("clean", "plan"),
-    "preflight": ("prepare",),
-    "kit": ("prepare",),
-    "engine": ("preflight", "kit"),
-    "check": ("kit", "engine"),
-    "bundle": ("prepare", "engine", "check"),
-}
 
 
 def make_plan(request: Request, memo: Memo) -> Plan:
@@ -88,34 +76,6 @@ def _refuse_shared_names(configs: dict[Path, dict[str, Any]]) -> None:
                 raise EngineryError(cause, "They would share one folder in out/: rename one.")
 
 
-def tools_of(kind: str, settings: dict[str, Any], installed: Installed, memo: Memo) -> dict[str, str]:
-    """The versions, on this machine, of the packages that a step's result depends on."""
-    names = KINDS[kind].tools
-    if kind == "engine":
-        return _builder_version(settings, installed, memo)
-    if kind == "calibrate" and settings["calibration"]["device"] == "cuda":
-        names += ("onnxruntime-gpu",)
-    elif kind == "export":
-        source = settings["source"]
-        framework = FRAMEWORK_TOOLS.get(framework_of(source), ())
-        if source["python"]:
-            theirs = Installed.of(source["python"], memo).versions((*framework, "numpy", "onnx", "protobuf"))
-            return installed.versions(names) | {f"source.python/{name}": theirs[name] for name in theirs}
-        names += framework
-    return installed.versions(names)
-
-
-def _builder_version(settings: dict[str, Any], installed: Installed, memo: Memo) -> dict[str, str]:
-    """Only of a TensorRT on this machine. Another machine's is taken as its target declares it."""
-    transport = settings["transport"]
-    if transport["ssh"] or transport["docker"] or not (transport["python"] or transport["local"]):
-        return {}
-    there = Installed.of(transport["python"], memo) if transport["python"] else installed
-    if settings["builder"] == "rtx":
-        return there.versions(["tensorrt-rtx"])
-    return {"tensorrt": version} if (version := there.tensorrt()) else {}
-
-
 class _Planner:
     def __init__(self, memo: Memo, store: str | None) -> None:
         self._memo = memo
@@ -158,26 +118,30 @@ class _Planner:
         self, path: Path, config: dict[str, Any], name: str, listed: dict[str, Any], until: str
     ) -> Build:
         model = config["models"][name]
-        slices = model["slices"] | listed["slices"]
-        if ("plan" not in slices or listed["precision"] == "fp32") and until != "Calibrate":
-            slices.pop("calibrate", None)
+        slices = {kind: config["slices"][number] for kind, number in listed["slices"].items()}
         origin = Origin(str(path), config["scope"], config["thresholds"])
         build = Build(name, listed["target"], listed["precision"], origin, {})
-        for kind in filter(slices.__contains__, KINDS):
-            upstream = {above: build.steps[above] for above in _UPSTREAM[kind] if above in build.steps}
-            if kind == "prepare" and "kit" not in slices:
-                upstream["export"] = build.steps["export"]  # NVDLA's table has layers that cleanup fuses away
-            problem = Failure(*listed["problem"]) if kind == "prepare" and listed["problem"] else None
-            identity = (path, name, kind, slices[kind], problem, *upstream.values())
+        for kind, above in self._required(slices, until).items():
+            upstream = {each: build.steps[each] for each in above}
+            identity = (path, name, kind, listed["slices"][kind], *upstream.values())
             if identity not in self._steps:
-                label = name if kind in model["slices"] else build.name
-                piece = config["slices"][slices[kind]]
+                label = name if STAGES[kind].per_model else build.name
                 step = self._step(
-                    kind, label, piece, upstream, model["timeout"], config["where"][name], problem
+                    kind, label, slices[kind], upstream, model["timeout"], config["where"][name]
                 )
                 self._steps[identity] = self._by_key.setdefault(step.key, step)
             build.steps[kind] = self._steps[identity]
         return build
+
+    def _required(self, slices: dict[str, Any], until: str) -> dict[str, list[str]]:
+        """What each stage of a build requires. A model's stage is left out unless needed or asked for."""
+        required = {kind: STAGES[kind].required_kinds(slices[kind]["settings"], slices) for kind in slices}
+        needed = {kind for above in required.values() for kind in above}
+        return {
+            kind: above
+            for kind, above in required.items()
+            if kind in needed or not STAGES[kind].per_model or STAGES[kind].__name__ == until
+        }
 
     def _step(
         self,
@@ -187,14 +151,14 @@ class _Planner:
         upstream: dict[str, Step],
         timeout: float,
         where: dict[str, str],
-        problem: Failure | None,
     ) -> Step:
-        settings = piece["settings"]
+        stage, settings = STAGES[kind], piece["settings"]
+        problem = Failure(*piece["problem"]) if piece.get("problem") else None
         inputs: dict[str, Input] = {}
         tools: dict[str, str] = {}
         try:
             inputs = self._read(kind, piece)
-            tools = tools_of(kind, settings, self._installed, self._memo)
+            tools = stage.tools(settings, self._installed)
         except Missing as error:
             line = f"{where[error.path]}: " if error.path in where else ""
             problem = Failure(line + error.cause, error.fix)
@@ -204,7 +168,7 @@ class _Planner:
             problem = Failure(line + error.cause, error.fix)
         except OSError as error:
             problem = Failure(f"{error.filename} cannot be read: {error.strerror}.", "Check its permissions.")
-        if KINDS[kind].on_device:
+        if stage.on_device:
             # The transport's own time limit covers the build; this one also allows for the wait and
             # the copying.
             timeout += settings["transport"]["timeout"]

@@ -1,52 +1,16 @@
-"""The plan's parts: the kinds of step, steps with their recipe keys, and builds made of steps."""
+"""The parts of a plan: steps with their recipe keys, and builds that are made of steps."""
 
+import socket
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pipelines.stages import STAGES, TASKS
+from pipelines.stages.stage import Stage
 from pipelines.store.hashing import digest_of
 from pipelines.store.records import Failure
 
-TASKS = ("ExportOnnx", "CleanOnnx", "Calibrate", "PlanPrecision", "PrepareTarget", "BuildEngine")
-
-_GRAPHS = ("numpy", "onnx", "onnx-ir", "onnxruntime")
-_IMAGES = ("pillow", "pillow-heif", "imagecodecs", "tifffile")
-
-
-class Kind(NamedTuple):
-    task: str
-    """The task that the step is reported under."""
-    family: str
-    """Its name in Luigi's scheduler."""
-    code: tuple[str, ...]
-    """The modules that do its work. They and all that they import are part of its key."""
-    tools: tuple[str, ...] = ()
-    on_device: bool = False
-
-
-KINDS = {
-    "export": Kind("ExportOnnx", "ExportOnnx", ("converters.export",), (*_GRAPHS, "protobuf")),
-    "clean": Kind(
-        "CleanOnnx", "CleanOnnx", ("converters.cleanup.stage",), (*_GRAPHS, "onnxscript", "onnxsim")
-    ),
-    "calibrate": Kind("Calibrate", "Calibrate", ("converters.precision.calibrate",), (*_GRAPHS, *_IMAGES)),
-    "plan": Kind("PlanPrecision", "PlanPrecision", ("converters.precision.plan",), (*_GRAPHS, *_IMAGES)),
-    "prepare": Kind("PrepareTarget", "PrepareTarget", ("targets.prepare",), (*_GRAPHS, "onnxscript")),
-    "preflight": Kind("BuildEngine", "CheckBundles", ("targets.bundles.stage",)),
-    "kit": Kind("BuildEngine", "WriteKit", ("targets.kit.write",), (*_GRAPHS, *_IMAGES)),
-    "engine": Kind("BuildEngine", "BuildEngine", ("targets.build",), on_device=True),
-    "check": Kind("BuildEngine", "CheckEngine", ("targets.build",), on_device=True),
-    "bundle": Kind("BuildEngine", "WriteBundles", ("targets.bundles.stage",)),
-}
-
-MODEL_STEPS = ("export", "clean", "calibrate")
-"""The kinds that all of a model's builds share."""
-
-FRAMEWORK_TOOLS = {
-    "tensorflow": ("tensorflow", "tensorflow-cpu", "tf2onnx", "keras", "tf-keras", "h5py"),
-    "pytorch": ("torch", "onnxscript", "safetensors", "torchvision", "timm", "transformers"),
-    "caffe": ("caffe2onnx",),
-}
-
+if TYPE_CHECKING:
+    from pipelines.plan.step_status import StepStatus
 
 READS = "source code"
 """Among an export's inputs, what the user's code read."""
@@ -68,6 +32,8 @@ class Input(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """One stage with all that its result depends on, for one model or one build."""
+
     kind: str
     label: str
     settings: dict[str, Any]
@@ -115,14 +81,39 @@ class Step:
         self.key = digest_of([self.own_key, [step.key for step in self.upstream.values()]])
 
     @property
-    def task(self) -> str:
-        return KINDS[self.kind].task
+    def stage(self) -> type[Stage]:
+        return STAGES[self.kind]
+
+    def task(self, status: "StepStatus", memory: int | None = None) -> Stage:
+        return self.stage(self, status, memory)
+
+    @property
+    def depth(self) -> int:
+        return list(STAGES).index(self.kind)
+
+    @property
+    def memory(self) -> int:
+        """A generous guess in MiB: the libraries, and several copies of the weights."""
+        export = self
+        while export.upstream:
+            export = next(iter(export.upstream.values()))
+        weights = sum(found.size for found in export.inputs.values()) >> 20
+        return (1500 if export is self else 600) + 5 * weights
+
+    @property
+    def device(self) -> str | None:
+        """The machine that the step occupies. TensorRT-RTX builds on the CPU, so here it occupies none."""
+        if not self.reachable:
+            return None
+        if ssh := self.settings["transport"]["ssh"]:
+            return str(ssh).rpartition("@")[2]
+        return None if self.settings["builder"] == "rtx" else socket.gethostname()
 
     @property
     def reachable(self) -> bool:
         """Whether the step runs on a device that we can get to, with no kit for a user to carry."""
         ways = ("local", "python", "ssh", "docker")
-        return KINDS[self.kind].on_device and any(self.settings["transport"][way] for way in ways)
+        return self.stage.on_device and any(self.settings["transport"][way] for way in ways)
 
     def ingredients(self) -> dict[str, Any]:
         """What `own_key` was made of, to tell later what has changed."""
@@ -165,6 +156,16 @@ class Plan:
 
     def steps(self, until: str = TASKS[-1]) -> list[Step]:
         """Each step once, after all that it depends on."""
-        wanted = TASKS[: TASKS.index(until) + 1]
-        steps = (step for build in self.builds for step in build.steps.values() if step.task in wanted)
+        wanted = kinds_until(until)
+        steps = (step for build in self.builds for step in build.steps.values() if step.kind in wanted)
         return list(dict.fromkeys(steps))
+
+
+def kinds_until(task: str) -> set[str]:
+    return {kind for kind, stage in STAGES.items() if TASKS.index(stage.reported_as()) <= TASKS.index(task)}
+
+
+def last_of(steps: list[Step]) -> list[Step]:
+    """Those of the steps that none of the others requires."""
+    required = {above for step in steps for above in step.upstream.values()}
+    return [step for step in steps if step not in required]

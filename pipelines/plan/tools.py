@@ -43,6 +43,10 @@ class Installed:
         memo.put(name, version, json.dumps([installed.search_path, installed._installs]))
         return installed
 
+    def for_python(self, python: str) -> "Installed":
+        assert self._memo
+        return self.of(python, self._memo)
+
     def version(self, name: str) -> str | None:
         def look_up() -> str | None:
             from importlib.metadata import distributions

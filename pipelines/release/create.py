@@ -1,15 +1,12 @@
 """Makes a release from the store. out/ is not read, since users may have edited it."""
 
 import re
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError
-from pipelines import session
 from pipelines.config.names import NAME, NAME_RULE
-from pipelines.errors import explained
-from pipelines.execution.stages import TIMING_CACHE
 from pipelines.plan.steps import Input, Plan
 from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
@@ -18,24 +15,36 @@ from pipelines.release.privacy import is_data, public_manifest, public_outcome, 
 from pipelines.report.manifest import build_files, model_files
 from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
-from pipelines.report.publish import publish_final
 from pipelines.report.report import Report
-from pipelines.request import Request
+from pipelines.session import Epilogue
+from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.atomic import json_bytes, replacing, write_bytes
 from pipelines.store.hashing import copy_and_digest, digest_of, digest_of_file
 from pipelines.store.store import Store
 from pipelines.version import VERSION
 
 
-def release(request: Request, version: str, allow_incomplete: bool, include_samples: bool) -> Report:
-    try:
-        if not re.fullmatch(NAME, version):
-            raise EngineryError(f"{version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
-        _refuse_others_files(request.out / "release")
-    except (EngineryError, OSError) as error:
-        publish_final(report := Report(request.out, error=str(explained(error)), task=request.task), None)
-        return report
-    return session.run(request, partial(_release, version, allow_incomplete, include_samples))
+@dataclass
+class WriteRelease(Epilogue):
+    version: str
+    allow_incomplete: bool
+    include_samples: bool
+
+    def check(self, out: Path) -> None:
+        if not re.fullmatch(NAME, self.version):
+            raise EngineryError(f"{self.version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
+
+        _refuse_others_files(out / "release")
+
+    def run(self, report: Report, plan: Plan, store: Store) -> None:
+        _release(self.version, self.allow_incomplete, self.include_samples, report, plan, store)
+
+    def is_done(self, report: Report, plan: Plan, store: Store) -> bool:
+        """Whether out/ has this version, made of what the plan is made of."""
+        lock, _ = verify_archive(archive := _destination(self.version, plan, report.out))
+        report.release = _summary(lock, archive)
+        drifted = any(change for build in plan.builds for change in lock.drift(build))
+        return not (drifted or (lock.samples if self.include_samples else lock.includes_samples))
 
 
 def _refuse_others_files(folder: Path) -> None:
@@ -48,17 +57,6 @@ def _refuse_others_files(folder: Path) -> None:
         raise EngineryError(error.cause, "A release would replace it: move it away.") from error
     if sums.exists() and locks.NAME not in read_sums(folder):
         raise EngineryError(f"{sums} is not Enginery's.", "A release would replace it: move it away.")
-
-
-def released(version: str, plan: Plan, out: Path, include_samples: bool) -> dict[str, Any] | None:
-    """The report's `release`, if out/ has this version, made of what the plan is made of."""
-    try:
-        lock, _ = verify_archive(_destination(version, plan, out))
-    except (EngineryError, OSError):
-        return None
-    drifted = any(change for build in plan.builds for change in lock.drift(build))
-    other_kind = lock.samples if include_samples else lock.includes_samples
-    return None if drifted or other_kind else _summary(lock, _destination(version, plan, out))
 
 
 def _summary(lock: Lock, archive: Path) -> dict[str, Any]:

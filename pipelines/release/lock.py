@@ -9,11 +9,12 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from converters.errors import EngineryError
 from converters.records import Record
 from pipelines.plan.history import differences
-from pipelines.plan.steps import KINDS, Build, Input, Plan, Step
+from pipelines.plan.steps import Build, Input, Plan, Step
 from pipelines.release.privacy import is_data, public_build
 from pipelines.report.manifest import build_files, engine_digest, model_files
 from pipelines.report.report import Report
 from pipelines.request import Request
+from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
@@ -98,8 +99,8 @@ class Lock(Record):
             return
         locked = self.builds[build.name].steps
         build = build if self.format == 1 else public_build(build)
-        for kind in filter((locked | build.steps).__contains__, KINDS):
-            step, family = build.steps.get(kind), KINDS[kind].family
+        for kind in filter((locked | build.steps).__contains__, STAGES):
+            step, family = build.steps.get(kind), STAGES[kind].__name__
             if step is None or kind not in locked:
                 yield f"{build.name}: {family} is {'new' if step else 'gone'}"
                 continue

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from converters.errors import EngineryError
 from pipelines import session
 from pipelines.execution.execute import timing_cache_name
-from pipelines.execution.stages import TIMING_CACHE
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Build
 from pipelines.release.archive import verify_archive
@@ -17,6 +16,7 @@ from pipelines.release.create import gather
 from pipelines.release.lock import Lock
 from pipelines.report.outcome import Outcome
 from pipelines.request import Request
+from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.hashing import digest_of_file
 from pipelines.store.store import Store
 from targets.build import run_kit

@@ -4,31 +4,36 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from converters.errors import EngineryError
 from pipelines.plan.steps import Build, Plan
 from pipelines.report.manifest import build_files, manifest, measurements, model_files
 from pipelines.report.out_folder import Content, OutFolder, opened
 from pipelines.report.outcome import Outcome
+from pipelines.request import Request
 from pipelines.store.atomic import json_bytes
 from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
+from pipelines.store.records import File
 from pipelines.store.store import Store
 from pipelines.version import VERSION
 
 LOG = "error.log"
+STATISTICS = "statistics.npz"
 
+_STATISTICS = (STATISTICS, "statistics.json")
 _GRAPHS = ("exported.onnx", "exported.onnx.data", "clean.onnx", "clean.onnx.data")
 
 
-def refuse_obstacles(plan: Plan, out: Path, store: Store) -> None:
+def refuse_obstacles(plan: Plan, request: Request, store: Store) -> None:
     """Raises if the run would write over something of the user's, or over a file that it reads."""
-    with opened(out, store) as folder:
+    with opened(request.out, store) as folder:
         recorded = {build.partition("/")[0] for build in folder.configs}
         for model in {build.model for build in plan.builds} - recorded:
             folder.recognise_builds(model, _GRAPHS)
         names = dict.fromkeys(name for build in plan.builds for name in _names_of(build))
+        if request.until == "Calibrate":
+            names |= {f"{build.model}/{name}": None for build in plan.builds for name in _STATISTICS}
         _refuse_inputs(plan, folder, {*names, *folder.files})
         if foreign := [name for name in names if folder.is_foreign(name)]:
             raise folder.refusal(foreign)
@@ -68,15 +73,12 @@ def _refuse_inputs(plan: Plan, folder: OutFolder, written: set[str]) -> None:
             )
 
 
-def lay_out(outcomes: list[Outcome], plan: Plan, out: Path, store: Store) -> list[str]:
+def lay_out(outcomes: list[Outcome], plan: Plan, request: Request, store: Store) -> list[str]:
     """Returns what the user should be told of it."""
-    with opened(out, store) as folder:
+    with opened(request.out, store) as folder:
         written = _by_folder(folder)
-        wanted: dict[str, Content] = {}
-        outdated: list[str] = []
-        for model, outcome in {outcome.model: outcome for outcome in outcomes}.items():
-            wanted |= {f"{model}/{name}": file for name, file in model_files(outcome).items()}
-            outdated += written[model]
+        wanted: dict[str, Content] = dict(_model_files(outcomes, request, folder))
+        outdated = [name for model in {outcome.model for outcome in outcomes} for name in written[model]]
         changed = [o for o in outcomes if o.build.name not in written or not is_laid_out(o, store.memo)]
         gone = _outdated_builds(plan, folder)
         for build in (*gone, *(outcome.build.name for outcome in changed)):
@@ -104,8 +106,26 @@ def is_laid_out(outcome: Outcome, memo: Memo) -> bool:
     return stamps is not None and all(stamp(f"{path}/{n}") == then for n, then in json.loads(stamps).items())
 
 
-def has_outdated_builds(plan: Plan, out: Path) -> bool:
-    return bool(_outdated_builds(plan, OutFolder(out, None)))
+def needs_laying_out(outcomes: list[Outcome], plan: Plan, request: Request, memo: Memo) -> bool:
+    folder = OutFolder(request.out, None)
+    files = _model_files(outcomes, request, folder)
+    return bool(
+        not all(memo.has(f"{folder.path}/{name}", file.sha256) for name, file in files.items())
+        or not all(is_laid_out(outcome, memo) for outcome in outcomes)
+        or _outdated_builds(plan, folder)
+    )
+
+
+def _model_files(outcomes: list[Outcome], request: Request, folder: OutFolder) -> dict[str, File]:
+    """Statistics are laid out when they are asked for, and from then on kept up to date."""
+    files: dict[str, File] = {}
+    for outcome in outcomes:
+        found = model_files(outcome)
+        asked = request.until == "Calibrate" or f"{outcome.model}/{STATISTICS}" in folder.files
+        if asked and "calibrate" in outcome.done:
+            found |= outcome.done["calibrate"].result.files
+        files |= {f"{outcome.model}/{name}": file for name, file in found.items()}
+    return files
 
 
 def version_of(outcome: Outcome) -> str:

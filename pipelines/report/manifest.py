@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pipelines.plan.steps import KINDS, Build
+from pipelines.plan.steps import Build
 from pipelines.report.outcome import Outcome
 from pipelines.store.records import File
 from pipelines.store.store import Store, blob_name
@@ -27,7 +27,7 @@ def build_files(outcome: Outcome) -> dict[str, File]:
     files = {name: file for name, file in done.get("prepare", {}).items() if name.startswith(_PREPARED)}
     if outcome.status == "built":
         files["model.engine"] = done["engine"]["model.engine"]
-    elif outcome.status == "kit" or (outcome.failed and KINDS[outcome.failed[0].kind].on_device):
+    elif outcome.status == "kit" or (outcome.failed and outcome.failed[0].stage.on_device):
         files |= {f"kit/{name}": file for name, file in done["kit"].items()}
     return files | done.get("bundle", {})
 
@@ -65,7 +65,10 @@ def manifest(outcome: Outcome, store: Store) -> dict[str, Any]:
             check for check in checks if check["status"] == "not_run" and check["task"] != "BuildEngine"
         ],
         "warnings": [
-            text for kind in steps if not KINDS[kind].on_device for text in outcome.findings(kind, "warnings")
+            text
+            for kind in steps
+            if not steps[kind].stage.on_device
+            for text in outcome.findings(kind, "warnings")
         ],
         "facts": {kind: facts for kind in steps if (facts := outcome.findings(kind, "facts"))},
         "files": dict(sorted(files.items())),

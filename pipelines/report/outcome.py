@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipelines.plan.ledger import Ledger
-from pipelines.plan.steps import MODEL_STEPS, TASKS, Build, Step
+from pipelines.plan.step_status import StepStatus
+from pipelines.plan.steps import Build, Plan, Step, kinds_until
+from pipelines.request import Request
 from pipelines.store.records import Done, Failure
 
-_MAIN_STEPS = ("export", "clean", "calibrate", "plan", "prepare", "engine")
 _VANISHED = Failure("Its result left the store during the run.", "Run again.")
 
 
@@ -70,7 +70,11 @@ class Outcome:
     def gathered(self, part: str) -> list[dict[str, Any]]:
         """All the `checks` or `repairs`, each with the task that made it."""
         steps = self.build.steps.items()
-        return [{"task": step.task} | item for kind, step in steps for item in self.findings(kind, part)]
+        return [
+            {"task": step.stage.reported_as()} | item
+            for kind, step in steps
+            for item in self.findings(kind, part)
+        ]
 
     @property
     def device_check(self) -> dict[str, Any]:
@@ -92,39 +96,24 @@ class Outcome:
         }
 
 
-def outcome_of(
-    build: Build, ledger: Ledger, undone: dict[str, Done | None], until: str, out: Path
-) -> Outcome:
-    """`undone` has the steps that were not done when the run began, with any stale record that each had."""
-    done = {kind: record for kind, step in build.steps.items() if (record := ledger.done(step))}
-    asked = TASKS[: TASKS.index(until) + 1]
-    left = [step for kind, step in build.steps.items() if kind not in done and step.task in asked]
-    failures = ((step, failure) for step in left if (failure := ledger.failure(step)))
+def outcomes_of(plan: Plan, status: StepStatus, worked: set[Step], request: Request) -> list[Outcome]:
+    """`worked` has the steps whose functions ran in this run."""
+    asked = kinds_until(request.until)
+    outcomes = [_outcome_of(build, status, worked, asked, request.out) for build in plan.builds]
+    warn_of_slow_int8(outcomes)
+    return outcomes
+
+
+def _outcome_of(build: Build, status: StepStatus, worked: set[Step], asked: set[str], out: Path) -> Outcome:
+    done = {kind: record for kind, step in build.steps.items() if (record := status.done(step))}
+    left = [step for kind, step in build.steps.items() if kind not in done and kind in asked]
+    failures = ((step, failure) for step in left if (failure := status.failure(step)))
     failed = next(failures, (left[0], _VANISHED) if left else None)
     error = _message(build, *failed) if failed else None
-    keys = {kind: build.steps[kind].key for kind in done}
-    worked = {
-        kind
-        for kind, key in keys.items()
-        if key in undone and undone[key] != done[kind] and not done[kind].reused
-    }
-    stages = _stages(build, done, failed, worked, asked)
-    status = _status(build, done, failed is not None)
-    outcome = Outcome(
-        build.model,
-        build.target,
-        build.precision,
-        out / build.name,
-        status,
-        False,
-        error,
-        stages,
-        [],
-        build,
-        done,
-        failed,
-    )
-    outcome.verified = status == "built" and outcome.device_check.get("status") == "passed"
+    stages, state = _stages(build, done, failed, worked, asked), _status(build, done, failed is not None)
+    names = (build.model, build.target, build.precision)
+    outcome = Outcome(*names, out / build.name, state, False, error, stages, [], build, done, failed)
+    outcome.verified = state == "built" and outcome.device_check.get("status") == "passed"
     outcome.warnings = list(
         dict.fromkeys(text for kind in build.steps for text in outcome.findings(kind, "warnings"))
     )
@@ -142,8 +131,8 @@ def _status(build: Build, done: dict[str, Done], failed: bool) -> str:
 
 
 def _message(build: Build, step: Step, failure: Failure) -> str:
-    subject = build.model if step.kind in MODEL_STEPS else build.name
-    return f"{subject}: {step.task} failed: {failure.cause}" + (
+    subject = build.model if step.stage.per_model else build.name
+    return f"{subject}: {step.stage.reported_as()} failed: {failure.cause}" + (
         f"\nFix: {failure.fix}" if failure.fix else ""
     )
 
@@ -152,24 +141,23 @@ def _stages(
     build: Build,
     done: dict[str, Done],
     failed: tuple[Step, Failure] | None,
-    worked: set[str],
-    asked: tuple[str, ...],
+    worked: set[Step],
+    asked: set[str],
 ) -> list[Stage]:
-    """BuildEngine has several steps.
-
-    It counts as cached if its engine is, or its kit while there is no engine.
-    """
-    main = (*_MAIN_STEPS[:-1], "kit") if "engine" in done and done["engine"].awaited else _MAIN_STEPS
+    """BuildEngine has several steps. It is cached if its engine is, or its kit while there is no engine."""
+    awaited = "engine" in done and done["engine"].awaited
     stages: dict[str, Stage] = {}
     for kind, step in build.steps.items():
         if failed and step is failed[0]:
             ran, seconds = True, failed[1].seconds
-        elif kind in done and step.task in asked:
-            ran, seconds = kind in worked and kind in main, done[kind].seconds if kind in worked else 0.0
+        elif kind in done and kind in asked:
+            counts = kind == "kit" if awaited and kind in ("kit", "engine") else not step.stage.part_of
+            ran, seconds = step in worked and counts, done[kind].seconds if step in worked else 0.0
         else:
             continue
-        so_far = stages.get(step.task, Stage(step.task, True, 0.0))
-        stages[step.task] = Stage(step.task, so_far.cached and not ran, round(so_far.seconds + seconds, 3))
+        task = step.stage.reported_as()
+        so_far = stages.get(task, Stage(task, True, 0.0))
+        stages[task] = Stage(task, so_far.cached and not ran, round(so_far.seconds + seconds, 3))
     return list(stages.values())
 
 

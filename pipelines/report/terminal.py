@@ -1,7 +1,4 @@
-"""The table and messages that end a run.
-
-Plain text, since a rerun's whole budget is a few library imports.
-"""
+"""The table and messages that end a run."""
 
 import os
 import sys
@@ -13,7 +10,7 @@ from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
 from pipelines.request import EXAMPLE
 
-_COLOURS = {"failed": "31", "built": "32", "reused": "32", "kit": "33"}
+_COLOURS = {"failed": "red", "built": "green", "reused": "green", "kit": "yellow"}
 _FIGURES = {
     "top1": ("top-1", "{:.1%}"),
     "agreement": ("agrees", "{:.1%}"),
@@ -103,13 +100,21 @@ def _table(outcomes: list[Outcome]) -> list[str]:
                 str(where),
             )
         )
-    lines = table(rows)
-    if sys.stdout.isatty() and "NO_COLOR" not in os.environ:
-        column = lines[0].index("Result")
-        for index, row in enumerate(rows):
-            line, end = lines[index], column + len(row[3])
-            lines[index] = f"{line[:column]}\x1b[{_COLOURS.get(row[3], '0')}m{row[3]}\x1b[0m{line[end:]}"
-    return ["", *lines, ""]
+    return ["", *(_rich_table(rows) if sys.stdout.isatty() else table(rows)), ""]
+
+
+def _rich_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Fits the terminal's width. A pipe gets plain columns, which stay whole and cost a rerun no import."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    drawn = Table(*(Column(title, overflow="fold") for title in rows[0]), box=None, pad_edge=False)
+    for row in rows[1:]:
+        drawn.add_row(*(Text(cell, _COLOURS.get(cell, "") if at == 3 else "") for at, cell in enumerate(row)))
+    with (console := Console()).capture() as captured:
+        console.print(drawn)
+    return captured.get().splitlines()
 
 
 def _notes(outcomes: list[Outcome]) -> list[str]:

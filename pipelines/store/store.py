@@ -51,6 +51,10 @@ class Store:
             self.backend = Folder(self.location, self.memo)
         self._check_format()
 
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        """Luigi's parallel scheduling copies tasks between processes, and each needs its own connections."""
+        return Store, (self.location,)
+
     def _check_format(self) -> None:
         marker = self.backend.read("enginery-store.json")
         try:

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from pipelines.plan import code
-from pipelines.plan.steps import KINDS
 from pipelines.plan.tools import Installed
+from pipelines.stages import STAGES
 from pipelines.store.memo import Memo
 from tests.pipelines.project import Project, pretend_installed, ran, tasks_run, write_model, write_picture
 from tests.targets.kit.boards import FakeBoard
@@ -162,21 +162,22 @@ def test_a_change_to_our_code_touches_only_the_stages_that_import_it(tmp_path, m
     assert changed_by(tmp_path / "converters/cleanup/stage.py") == {"clean"}
     assert "kit" in changed_by(tmp_path / "targets/kit/script/workspace.py")
     assert "prepare" in changed_by(next((tmp_path / "targets/catalogue").rglob("*.toml")))
-    every = set(KINDS)
-    assert changed_by(tmp_path / "pipelines/execution/stages.py") == every
+    every = set(STAGES)
+    assert changed_by(tmp_path / "pipelines/stages/stage.py") == every
+    assert changed_by(tmp_path / "pipelines/stages/clean.py") == {"clean"}
     assert changed_by(tmp_path / "pipelines/execution/job.py") == every
     assert changed_by(tmp_path / "converters/pytorch/__init__.py") == {"export"}
     assert not changed_by(tmp_path / "pipelines/report/page.py")
     # What only the wiring imports, or nothing does, or an import that shares its line.
-    wiring = tmp_path / "pipelines/execution/stages.py"
+    wiring = tmp_path / "pipelines/stages/engine.py"
     wiring.write_text(
-        wiring.read_text().replace("    transport = ", "    import targets.a\n    transport = ")
+        wiring.read_text().replace("        transport = T", "        import targets.a\n        transport = T")
     )
     (tmp_path / "targets/a.py").write_text("if True: import targets.b")
     for name in ("b.py", "kit/script/unused.py"):
         (tmp_path / "targets" / name).touch()
     changed_by(wiring)
-    assert changed_by(tmp_path / "targets/b.py") == {"engine", "check"}
+    assert changed_by(tmp_path / "targets/b.py") == {"engine"}
     assert "kit" in changed_by(tmp_path / "targets/kit/script/unused.py")
     # Modules that are only named in a string, for a child process, count too.
     for path in sorted((tmp_path / "converters/pytorch").rglob("[a-z]*.py"))[:3]:

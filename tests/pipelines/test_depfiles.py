@@ -9,6 +9,7 @@ import subprocess
 import sys
 import venv
 
+import luigi
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -414,3 +415,15 @@ def test_a_keras_layer_file_is_followed(project, why):
             assert f"file {name} (read by the source code) changed" in why(project)
     (depfile,) = Store(str(project.store)).names("depfiles")
     assert str(project.folder) not in json.dumps(Store(str(project.store)).read(depfile))
+
+
+def test_under_a_users_task_an_export_gets_its_key_and_runs_once(caffe):
+    task = pipelines.BuildEngine(config=caffe.config, out=caffe.out, store=caffe.store)
+
+    class Mine(luigi.WrapperTask):
+        def requires(self):
+            return task
+
+    assert luigi.build([Mine()], local_scheduler=True, no_lock=True) and factor(caffe) == 2
+    assert not any(stage["cached"] for stage in caffe.report()["builds"][0]["stages"])
+    assert task.complete() and not ran(caffe.built())

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import pipelines
-from pipelines.execution import stages
+from pipelines.stages import STAGES
 from pipelines.store.gc import collect
 from pipelines.store.store import Store
 from tests.pipelines.project import ran
@@ -79,7 +79,8 @@ def test_a_running_build_loses_nothing(project, monkeypatch, tmp_path):
 
         return run
 
-    monkeypatch.setattr(stages, "_STAGES", {kind: after_gc(stage) for kind, stage in stages._STAGES.items()})
+    for stage in STAGES.values():
+        monkeypatch.setattr(stage, "work", after_gc(stage.work))
     project.add().built()
     kinds = ("export", "clean", "prepare", "kit", "engine", "check")
     assert (tmp_path / "ran").read_text().splitlines() == [f"{kind} 0" for kind in kinds]

@@ -4,6 +4,7 @@ import uuid
 from pathlib import Path
 
 import fsspec
+import luigi.rpc
 import pytest
 
 from tests.pipelines.project import BIN, Project, pretend_installed, wait_for
@@ -124,3 +125,15 @@ def test_a_worker_with_other_tools_refuses_the_stage(project, machine, tmp_path,
         old.rename(old.with_name("onnxsim-99.0.dist-info"))
     machine("later", project.store, "build", "--config", project.config, "--take", "graphs")
     assert odd.process.wait(120) == 1 and "upgraded under this worker" in odd.log()
+
+
+def test_luigids_graph_shows_the_chain(project, luigid):
+    project.add(precision="int8").built(scheduler=luigid)
+    graph = luigi.rpc.RemoteScheduler(luigid).graph()
+    chain = [next(task for task in graph.values() if task["name"] == "enginery.CheckEngine")]
+    while chain[-1]["deps"]:
+        chain.append(max((graph[name] for name in chain[-1]["deps"]), key=lambda task: -task["priority"]))
+    assert [task["name"].removeprefix("enginery.") for task in reversed(chain)] == [
+        *("ExportOnnx", "CleanOnnx", "Calibrate", "PlanPrecision", "PrepareTarget"),
+        *("WriteKit", "BuildEngine", "CheckEngine"),
+    ]

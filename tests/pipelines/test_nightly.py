@@ -4,11 +4,11 @@ import pytest
 import yaml
 
 import pipelines
-from pipelines.execution.step_tasks import MEMORY, task_for
 from pipelines.nightly.changes import Past, changes_of
-from pipelines.plan.ledger import Ledger
 from pipelines.plan.planner import make_plan
+from pipelines.plan.step_status import StepStatus
 from pipelines.report.outcome import Outcome, warn_of_slow_int8
+from pipelines.stages.stage import MEMORY
 from pipelines.store.store import Store
 from tests.pipelines.project import write_model
 
@@ -119,11 +119,11 @@ def test_tasks_claim_their_device_and_memory(project):
     store = Store(str(project.store))
     builds = make_plan(project.request(), store.memo).builds
     desktop, one, two, other = (
-        set(task_for(b.steps["engine"], Ledger(store), 4096).resources) - {MEMORY} for b in builds
+        set(b.steps["engine"].task(StepStatus(store), 4096).resources) - {MEMORY} for b in builds
     )
     assert not desktop and one == two != other and len(one) == 1
     # A task that wanted more than the machine has would never be scheduled.
-    assert task_for(builds[0].steps["export"], Ledger(store), 100).resources == {MEMORY: 100}
+    assert builds[0].steps["export"].task(StepStatus(store), 100).resources == {MEMORY: 100}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 from converters.errors import EngineryError, TransientError
 from pipelines import session
-from pipelines.execution import stages
+from pipelines.stages import STAGES
 from tests.pipelines.project import Project, ran, tasks_run, wait_for, write_model
 
 
@@ -41,8 +41,8 @@ def assert_right(project, truth):
 
 def sabotage(monkeypatch, kind, before):
     """Runs `before` in the step's process, ahead of the real stage."""
-    real = stages._STAGES[kind]
-    monkeypatch.setitem(stages._STAGES, kind, lambda job: (before(job), real(job))[1])
+    real = STAGES[kind].work
+    monkeypatch.setattr(STAGES[kind], "work", lambda job: (before(job), real(job))[1])
 
 
 def test_a_bad_setting_fails_its_stage_and_the_fixed_run_resumes_there(project, enginery):
@@ -266,13 +266,13 @@ def test_a_store_of_a_later_format_is_refused(project):
 
 
 def test_a_failure_counts_even_if_another_run_clears_it(project, monkeypatch):
-    real = session.outcome_of
+    real = session.outcomes_of
 
     def after_another_start(*arguments):
         shutil.rmtree(project.store / "failures", ignore_errors=True)
         return real(*arguments)
 
-    monkeypatch.setattr(session, "outcome_of", after_another_start)
+    monkeypatch.setattr(session, "outcomes_of", after_another_start)
     report = project.add(outputs="nothing").build()
     assert not report.ok and "nothing" in report.builds[0].error
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import pipelines
-from pipelines.execution import stages
 from pipelines.release.archive import verify_archive
+from pipelines.stages import STAGES
 from tests.pipelines.project import Project, pretend_installed, write_model, write_picture
 
 ARCHIVE = "release/enginery-1.0.tar.gz"
@@ -152,7 +152,7 @@ def test_a_locked_build_names_every_drift_before_it_runs(released, enginery, mon
 
 def change_clean_graph(monkeypatch, change):
     """Stands for a machine on which the same tools give other bytes."""
-    real = stages._STAGES["clean"]
+    real = STAGES["clean"].work
 
     def clean(job):
         findings = real(job)
@@ -161,7 +161,7 @@ def change_clean_graph(monkeypatch, change):
         onnx.save(model, job.out / "clean.onnx")
         return findings
 
-    monkeypatch.setitem(stages._STAGES, "clean", clean)
+    monkeypatch.setattr(STAGES["clean"], "work", clean)
 
 
 def test_a_locked_build_also_fails_on_other_outputs(released, monkeypatch):
@@ -211,9 +211,9 @@ def test_an_engine_with_other_bytes_is_built_again(project, enginery, monkeypatc
             engine.write(os.urandom(4))
         return findings
 
-    real = stages._STAGES["engine"]
+    real = STAGES["engine"].work
     assert pipelines.run_release("1", project.add().request()).ok
-    monkeypatch.setitem(stages._STAGES, "engine", with_other_bytes)
+    monkeypatch.setattr(STAGES["engine"], "work", with_other_bytes)
     status, printed = enginery("verify", "--rebuild", *project.options)
     assert status == 0 and verdicts(printed)["tiny/desktop-fp32/model.engine"].startswith(
         "identical on build 2"

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 
 import pipelines
-from pipelines.execution import stages
 from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Input
 from pipelines.release.privacy import _public_files, _public_step
+from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of_file
 from pipelines.store.store import Store
 from tests.pipelines.project import BIN, Project, write_picture
@@ -66,7 +66,7 @@ def original(tmp_path_factory):
     project.target(tensorrt="rtx", python=str(project.folder / "python"), precision="fp32")
     project.target("board", tensorrt="8.5", local=False, bundles=["deepstream", "triton"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(stages._STAGES, "calibrate", talkative(stages._STAGES["calibrate"], project.folder))
+        patch.setattr(STAGES["calibrate"], "work", talkative(STAGES["calibrate"].work, project.folder))
         report = pipelines.run_release("1", project.request(), allow_incomplete=True)
     assert report.ok, [report.error, *(build.error for build in report.builds)]
     return project

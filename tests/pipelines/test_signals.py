@@ -15,13 +15,13 @@ from tests.pipelines.test_recovery import is_gone
 HANGING = """
 import ctypes, os, luigi, pipelines
 from pathlib import Path
-from pipelines.execution import stages
+from pipelines.stages import STAGES
 
 def hang(job):
     Path(f"hung-{os.getpid()}").touch()
     ctypes.PyDLL(None).sleep(600)
 
-stages._STAGES["export"] = hang
+STAGES["export"].work = hang
 
 class Mine(luigi.WrapperTask):
     def requires(self):

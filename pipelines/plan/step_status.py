@@ -5,10 +5,8 @@ from pipelines.store.records import Done, Failure
 from pipelines.store.store import Store
 
 
-class Ledger:
-    """Answers are kept until `refresh`, so that one look at the store serves every build that
-    shares a step.
-    """
+class StepStatus:
+    """Answers are kept until `refresh`, so that one look serves every build that shares a step."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -16,16 +14,16 @@ class Ledger:
         self.failures: dict[str, Failure] = {}
         """Those seen so far, which another run may clear from the store, and those that it never held."""
 
-    def done(self, step: Step) -> Done | None:
+    def done(self, step: Step, look_again: bool = False) -> Done | None:
         """The step's record, if it and everything upstream of it is whole and belongs together."""
-        if step.key not in self._done:
-            self._done[step.key] = self._look(step)
+        if step.key not in self._done or (look_again and not self._done[step.key]):
+            self._done[step.key] = self._look(step, look_again)
         return self._done[step.key]
 
-    def _look(self, step: Step) -> Done | None:
+    def _look(self, step: Step, look_again: bool) -> Done | None:
         upstream = {}
         for kind, above in step.upstream.items():
-            if (done := self.done(above)) is None:
+            if (done := self.done(above, look_again)) is None:
                 return None
             upstream[kind] = done.result.outputs
         done = None if step.problem else self.store.done(step.key)

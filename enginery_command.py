@@ -1,0 +1,28 @@
+"""Starts the `enginery` command. It has a name of its own, since a user's module can hide our packages."""
+
+import importlib.util
+import os
+import sys
+
+
+def hidden_package() -> str | None:
+    """The message for a module that Python finds in place of one of ours."""
+    home = os.path.dirname(os.path.realpath(__file__))
+    for name in ("converters", "targets", "pipelines"):
+        spec = importlib.util.find_spec(name)
+        found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+        if found and os.path.realpath(found) != os.path.join(home, name, "__init__.py"):
+            return (
+                f"Your module {found.removesuffix('/__init__.py')} hides Enginery's own `{name}` package.\n"
+                "Fix: Rename it, or keep its folder off PYTHONPATH and run from another folder."
+            )
+    return None
+
+
+def main() -> int:
+    if message := hidden_package():
+        print(f"Error: {message}", file=sys.stderr)
+        return 1
+    from pipelines.cli import main
+
+    return main()

@@ -1,0 +1,37 @@
+"""Writes the DeepStream and Triton bundles that a target asks for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipelines.stages.check import CheckEngine
+from pipelines.stages.engine import BuildEngine
+from pipelines.stages.prepare import PrepareTarget
+from pipelines.stages.stage import Stage
+
+if TYPE_CHECKING:
+    from converters.findings import Findings
+    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.execution.job import Job
+
+
+class WriteBundles(Stage):
+    kind = "bundle"
+    part_of = "BuildEngine"
+
+    def requires(self) -> list[Stage]:
+        return self.upstream(PrepareTarget, BuildEngine, CheckEngine)
+
+    @staticmethod
+    def configure(build: BuildConfig) -> Slice | None:
+        return build.bundles()
+
+    @staticmethod
+    def work(job: Job) -> Findings:
+        from targets.bundles.stage import write_bundles
+        from targets.settings.bundles import BundleSettings
+
+        engine = job.file("engine", "model.engine") if job.upstream["engine"].files else None
+        return write_bundles(
+            job.folder("prepare"), engine, BundleSettings.model_validate(job.settings), job.out
+        )

@@ -1,0 +1,47 @@
+"""Gathers a model's activation statistics once, for all its targets."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pipelines.stages.clean import CleanOnnx
+from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, Stage
+
+if TYPE_CHECKING:
+    from converters.findings import Findings
+    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.execution.job import Job
+    from pipelines.plan.tools import Installed
+
+
+class Calibrate(Stage):
+    kind = "calibrate"
+    per_model = True
+    libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)
+
+    def requires(self) -> list[Stage]:
+        return self.upstream(CleanOnnx)
+
+    @staticmethod
+    def configure(build: BuildConfig) -> Slice | None:
+        from converters.settings.precision import CalibrateSettings, Sampling
+
+        calibration, validation = build.model.calibration, build.model.validation
+        if not calibration.data:
+            return None
+        hold_out = not validation or validation.data == calibration.data
+        return build.slice(CalibrateSettings(calibration=Sampling.of(calibration), hold_out=hold_out))
+
+    @staticmethod
+    def work(job: Job) -> Findings:
+        from converters.precision.calibrate import calibrate
+        from converters.settings.precision import CalibrateSettings
+
+        return calibrate(
+            job.folder("clean") / "clean.onnx", CalibrateSettings.model_validate(job.settings), job.out
+        )
+
+    @classmethod
+    def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:
+        on_gpu = settings["calibration"]["device"] == "cuda"
+        return installed.versions((*cls.libraries, "onnxruntime-gpu") if on_gpu else cls.libraries)

@@ -1,0 +1,43 @@
+"""Simplifies the exported graph, frees its batch, and tidies its inputs and outputs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipelines.stages.export import ExportOnnx
+from pipelines.stages.stage import GRAPH_LIBRARIES, Stage
+
+if TYPE_CHECKING:
+    from converters.findings import Findings
+    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.execution.job import Job
+
+
+class CleanOnnx(Stage):
+    kind = "clean"
+    per_model = True
+    libraries = (*GRAPH_LIBRARIES, "onnxscript", "onnxsim")
+
+    def requires(self) -> list[Stage]:
+        return self.upstream(ExportOnnx)
+
+    @staticmethod
+    def configure(build: BuildConfig) -> Slice:
+        from converters.settings.cleanup import CleanSettings
+
+        return build.slice(CleanSettings.of(build.model))
+
+    @staticmethod
+    def work(job: Job) -> Findings:
+        from converters.cleanup.stage import clean_model
+        from converters.settings.cleanup import CleanSettings
+
+        exported = job.folder("export") / "exported.onnx"
+        return clean_model(exported, CleanSettings.model_validate(job.settings), job.out)
+
+    @classmethod
+    def preload(cls) -> None:
+        from converters.cleanup.passes.simplify import load_onnxsim
+
+        super().preload()
+        load_onnxsim()

@@ -1,0 +1,59 @@
+"""Exports a model to ONNX, with proof that it computes what its source does."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from converters.frontends.sources import framework_of
+from pipelines.stages.stage import GRAPH_LIBRARIES, Stage
+
+if TYPE_CHECKING:
+    from converters.findings import Findings
+    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.execution.job import Job
+    from pipelines.plan.tools import Installed
+
+_FRAMEWORKS = {
+    "tensorflow": ("tensorflow", "tensorflow-cpu", "tf2onnx", "keras", "tf-keras", "h5py"),
+    "pytorch": ("torch", "onnxscript", "safetensors", "torchvision", "timm", "transformers"),
+    "caffe": ("caffe2onnx",),
+}
+
+
+class ExportOnnx(Stage):
+    kind = "export"
+    per_model = True
+    libraries = (*GRAPH_LIBRARIES, "protobuf")
+
+    def requires(self) -> list[Stage]:
+        return []
+
+    @staticmethod
+    def configure(build: BuildConfig) -> Slice:
+        from converters.settings.source import ExportSettings
+
+        piece = build.slice(ExportSettings.of(build.model))
+        piece["portable"]["source"]["python"] = bool(build.model.source.python)  # its packages are in the key
+        return piece
+
+    @staticmethod
+    def work(job: Job) -> Findings:
+        from converters.export import export_model
+        from converters.settings.source import ExportSettings
+
+        return export_model(ExportSettings.model_validate(job.settings), job.out)
+
+    @classmethod
+    def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:
+        source = settings["source"]
+        framework = _FRAMEWORKS.get(framework_of(source), ())
+        if not source["python"]:
+            return installed.versions((*cls.libraries, *framework))
+        theirs = installed.for_python(source["python"]).versions((*framework, "numpy", "onnx", "protobuf"))
+        return installed.versions(cls.libraries) | {f"source.python/{name}": theirs[name] for name in theirs}
+
+    @classmethod
+    def preload(cls) -> None:
+        super().preload()
+        importlib.import_module("converters.onnx.frontend")
