@@ -5,9 +5,9 @@ import os
 import sys
 
 
-def hidden_package() -> str | None:
-    """The message for a module that Python finds in place of one of ours."""
-    home = os.path.dirname(os.path.realpath(__file__))
+def hidden_package(beside: str) -> str | None:
+    """The message for a module that Python finds in place of one of ours, which lie beside this path."""
+    home = os.path.dirname(os.path.realpath(beside))
     for name in ("converters", "targets", "pipelines"):
         spec = importlib.util.find_spec(name)
         found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
@@ -20,7 +20,7 @@ def hidden_package() -> str | None:
 
 
 def main() -> int:
-    if message := hidden_package():
+    if message := hidden_package(__file__):
         print(f"Error: {message}", file=sys.stderr)
         return 1
     from pipelines.cli import main

@@ -48,6 +48,9 @@ class Findings(BaseModel):
         if check.status == "failed":
             raise EngineryError(f"The check '{check.name}' failed: {check.detail}", fix, findings=self)
 
+    def as_json(self) -> Any:
+        return self.model_dump(mode="json")
+
     def extend(self, other: "Findings") -> None:
         self.checks += other.checks
         self.repairs += other.repairs

@@ -2,7 +2,7 @@
 
 from enginery_command import hidden_package
 
-if _message := hidden_package():
+if _message := hidden_package(__path__[0]):
     raise ImportError(_message)
 
 from converters.errors import EngineryError

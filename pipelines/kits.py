@@ -5,7 +5,6 @@ An imported engine is kept under what it was built from, so that it outlives the
 
 import json
 from pathlib import Path
-from typing import Any
 
 from pipelines.plan.steps import Step
 from pipelines.report.report import Report
@@ -28,7 +27,7 @@ def remember_kits(report: Report, store: Store) -> None:
                 store.write(name, origin)
 
 
-def origin_of_kit(identity: str, store: Store) -> dict[str, Any]:
+def origin_of_kit(identity: str, store: Store) -> dict[str, str]:
     """The `config` and `out` of the run that last handed this kit out, if they are still there."""
     origin = store.read(f"kits/{identity}")
     return dict(origin) if origin and Path(origin["config"]).is_file() else {}

@@ -19,7 +19,7 @@ from pipelines.report.report import UNFINISHED
 from pipelines.report.terminal import show
 from pipelines.request import Request, lock_path
 from pipelines.session import Epilogue, Session, finished_report
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 from pipelines.store.store import Store
 
 sessions: dict[str, Session] = {}
@@ -79,7 +79,7 @@ class Selection(luigi.Task):
             sessions[self.task_id] = Session(self.request(**machines), self.epilogue())
         return sessions[self.task_id]
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         """The last stage of each selected build. A wrong config has none, and `run` says why."""
         if session := sessions.get(self.task_id):
             return [step.task(session.status) for step in last_of(session.steps)]

@@ -102,6 +102,6 @@ def _publish(kit: Path, build: Build, status: StepStatus) -> None:
             (scratch / TIMING_CACHE).write_bytes(cache.read_bytes())
             store.keep_timing_cache(timing_cache_name(step), cache.read_bytes())
         with store.pause_gc():
-            engine = store.publish(key, scratch, findings.model_dump(mode="json"))
+            engine = store.publish(key, scratch, findings.as_json())
             keep_imported(step, ours.result.findings["facts"]["source_identity"], engine, key, store)
             store.delete(f"recipes/{step.key}")

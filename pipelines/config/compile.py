@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError
+from pipelines.config.compiled import CompiledBuild, CompiledConfig, CompiledModel, Slice
 from pipelines.config.document import Document, read_document
 from pipelines.config.load import validate
 from pipelines.config.schema import Config, ModelSettings, TargetSettings
-from pipelines.config.slices import BuildConfig, Slice, paths_in
+from pipelines.config.slices import BuildConfig, paths_in
 from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
 from targets.bundles.servers import as_nvinfer_pads, require_loadable
@@ -21,7 +22,7 @@ from targets.settings.build import BuilderOptions, Transport
 from targets.settings.graph import GraphOptions, PlatformChoice
 
 
-def compile_config(path: Path, tensorrt: str | None, has_rtx: bool) -> dict[str, Any]:
+def compile_config(path: Path, tensorrt: str | None, has_rtx: bool) -> CompiledConfig:
     """`tensorrt` and `has_rtx` say what this interpreter could build with."""
     document = read_document(path)
     config = validate(document)
@@ -36,7 +37,6 @@ def compile_config(path: Path, tensorrt: str | None, has_rtx: bool) -> dict[str,
         "targets": list(config.targets),
         "models": models,
         "slices": compiler.slices,
-        "where": compiler.where,
         "thresholds": config.nightly.model_dump(),
     }
 
@@ -52,8 +52,6 @@ class _Compiler:
         }
         self._numbers: dict[str, int] = {}
         self.slices: list[Slice] = []
-        self.where: dict[str, dict[str, str]] = {}
-        """For each model, the line on which each of its paths was typed."""
 
     def _platform(self, name: str, target: TargetSettings) -> Platform:
         try:
@@ -71,11 +69,11 @@ class _Compiler:
             self.slices.append(piece)
         return number
 
-    def model(self, name: str, model: ModelSettings) -> dict[str, Any]:
+    def model(self, name: str, model: ModelSettings) -> CompiledModel:
         targets = [self._config.targets[target] for target in model.targets or self._config.targets]
         if any("deepstream" in target.bundles for target in targets):
             model = model.model_copy(update={"preprocess": as_nvinfer_pads(model.preprocess)})
-        where = self.where[name] = {}
+        where: dict[str, str] = {}
         for location, path in paths_in(model.model_dump()):
             where.setdefault(str(path), self._document.where(("models", name, *location)))
         shared: dict[str, int | None] = {}
@@ -89,7 +87,7 @@ class _Compiler:
                 f"{self._document.where(('models', name, 'precision'))}: no target builds these precisions."
             )
             raise EngineryError(cause, "Widen the model's `precision`, or a target's.")
-        return {"timeout": model.timeout, "builds": builds}
+        return {"timeout": model.timeout, "builds": builds, "where": where}
 
     def _precisions(self, model: ModelSettings, target: str) -> list[str]:
         narrowed = self._config.targets[target].precision
@@ -104,7 +102,7 @@ class _Compiler:
 
     def _build(
         self, name: str, model: ModelSettings, target_name: str, precision: Any, shared: dict[str, int | None]
-    ) -> dict[str, Any]:
+    ) -> CompiledBuild:
         """`shared` keeps the slices that are the same for all of the model's builds."""
         target, platform = self._config.targets[target_name], self._platforms[target_name]
         scheme = problem = None
@@ -133,9 +131,7 @@ def _device(
     tensorrt: str | None,
     has_rtx: bool,
 ) -> Slice:
-    """An engine is keyed on its target as declared: nobody calls a board to learn whether it is up
-    to date.
-    """
+    """An engine is keyed on its target as declared, so that no board is called to plan a run."""
     transport = Transport.of(target).model_dump(mode="json")
     typed = document.value.get("targets", {}).get(name, {})  # `python` as written, not made absolute
     declared = {"target": name, "python": typed.get("python")} | {

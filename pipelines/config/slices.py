@@ -3,26 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 from converters.settings.base import Settings
 from converters.settings.precision import Scheme
+from pipelines.config.compiled import Slice
 from pipelines.config.document import Location
 from pipelines.config.schema import ModelSettings, TargetSettings
 from targets.platform import Platform
 from targets.settings.build import BuilderOptions
 from targets.settings.bundles import BundleOptions, BundleSettings, ModelBundleOptions
-
-
-class Slice(TypedDict):
-    settings: dict[str, Any]
-    """What the stage is given, as JSON."""
-    portable: dict[str, Any]
-    """The same without paths, for its key."""
-    paths: dict[str, str]
-    """The paths among the settings, by their key."""
-    problem: NotRequired[tuple[str, str] | None]
-    """The cause and the fix, if the config shows that the stage must fail."""
 
 
 @dataclass(frozen=True)

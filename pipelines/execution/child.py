@@ -1,6 +1,4 @@
-"""Runs one job in a process of its own, so that a crash in native code or a hang is a failed step
-with a log.
-"""
+"""Runs one job in a process of its own, so that a crash or a hang is a failed step with a log."""
 
 import contextlib
 import faulthandler
@@ -16,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from converters import progress
 from converters.errors import EngineryError, TransientError
@@ -25,12 +23,21 @@ from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.lifetime import guarding
 from pipelines.stages import STAGES
+from pipelines.store.records import Failure, StoredFindings
 
 # A fork inherits the libraries that the scheduler has loaded, which saves seconds a step.
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
-def run_in_child(job: Job, timeout: float, on_progress: Callable[[str], None]) -> dict[str, Any]:
+class _Ended(NamedTuple):
+    """The child's last message. Those before it are strings that say how far it is."""
+
+    findings: StoredFindings
+    failure: Failure | None = None
+    transient: bool = False
+
+
+def run_in_child(job: Job, timeout: float, on_progress: Callable[[str], None]) -> StoredFindings:
     """The stage's findings. `on_progress` is called about once a second, with the latest word from it."""
     receiver, sender = _CONTEXT.Pipe(duplex=False)
     child = _CONTEXT.Process(target=_main, args=(job, sender))
@@ -46,27 +53,26 @@ def run_in_child(job: Job, timeout: float, on_progress: Callable[[str], None]) -
 
 def _await(
     receiver: Connection, child: BaseProcess, timeout: float, on_progress: Callable[[str], None]
-) -> dict[str, Any]:
+) -> StoredFindings:
     deadline, activity = time.monotonic() + timeout, ""
     while time.monotonic() < deadline:
         if not wait([receiver, child.sentinel], 1):
             on_progress(activity)
             continue
-        kind, value = _receive(receiver, child)
-        if kind == "findings":
-            return dict(value)
-        if kind == "error":
-            error, cause, fix, findings = value
-            raise error(cause, fix, findings)
-        on_progress(activity := value)
+        match _receive(receiver, child):
+            case _Ended(findings, None):
+                return findings
+            case _Ended(findings, Failure(cause, fix), transient):
+                raise (TransientError if transient else EngineryError)(cause, fix, findings or None)
+            case str(activity):
+                on_progress(activity)
     raise EngineryError(f"It was stopped after {timeout:.0f} s.", "Raise the model's `timeout`.")
 
 
-def _receive(receiver: Connection, child: BaseProcess) -> tuple[str, Any]:
+def _receive(receiver: Connection, child: BaseProcess) -> str | _Ended:
     with contextlib.suppress(EOFError, OSError):
         if receiver.poll():
-            kind, value = receiver.recv()
-            return kind, value
+            return receiver.recv()
     child.join()
     status = child.exitcode or 0
     error = TransientError if status == -signal.SIGKILL else EngineryError
@@ -91,14 +97,13 @@ def _main(job: Job, sender: Connection) -> None:
         os.environ["TMPDIR"] = tempfile.tempdir = str(job.scratch / "tmp")
     progress.listen(_throttled(sender))
     try:
-        message: tuple[str, Any] = ("findings", STAGES[job.kind].work(job).model_dump(mode="json"))
+        message = _Ended(STAGES[job.kind].work(job).as_json())
     except BaseException as raised:  # a user's layer or factory may call sys.exit
         with contextlib.suppress(OSError):
             traceback.print_exc()
         error = explained(raised)
-        findings = error.findings and error.findings.model_dump(mode="json")
-        kind = TransientError if isinstance(error, TransientError) else EngineryError
-        message = ("error", (kind, error.cause, error.fix, findings))
+        findings: StoredFindings = error.findings.as_json() if error.findings else {}
+        message = _Ended(findings, Failure(error.cause, error.fix), isinstance(error, TransientError))
     sender.send(message)
     os._exit(0)
 
@@ -120,6 +125,6 @@ def _throttled(sender: Connection) -> Callable[[str], None]:
         with lock:
             if time.monotonic() - last > 0.2 or not activity[-1:].isdigit():
                 last = time.monotonic()
-                sender.send(("progress", activity))
+                sender.send(activity)
 
     return send

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from converters.errors import EngineryError, TransientError
 from pipelines.errors import explained
@@ -18,7 +17,7 @@ from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfi
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import READS, Step
 from pipelines.store.hashing import digest_of
-from pipelines.store.records import Done, Failure, Result
+from pipelines.store.records import Done, Failure, Result, StoredFindings
 from pipelines.store.store import Store
 
 _ATTEMPTS = 2
@@ -133,7 +132,7 @@ def _export_with_depfile(step: Step, store: Store) -> None:
                 store.delete(f"failures/{step.named_key}")
 
 
-def _run(step: Step, job: Job, store: Store) -> dict[str, Any]:
+def _run(step: Step, job: Job, store: Store) -> StoredFindings:
     from pipelines.execution.child import run_in_child
 
     job.out.mkdir()

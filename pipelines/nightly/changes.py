@@ -1,7 +1,7 @@
 """How a build differs from the same build on earlier nights."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Change
@@ -33,24 +33,19 @@ def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
         return
     if past.failed:
         yield Change(name, "fixed", "fixed", False)
-    limits, now, accepted = (
-        outcome.build.config.thresholds,
-        outcome.figures,
-        past.good | (past.accepted or {}),
-    )
+    limits, now = outcome.build.config.thresholds, outcome.figures
+    accepted = past.good | (past.accepted or {})
     for figure in filter(past.good.__contains__, _KINDS):
         if figure not in now:
             kind, words = _KINDS[figure]
             awaited = outcome.status == "kit" and figure in _OF_ENGINE
             yield Change(name, kind, f"{words} is no longer measured", not awaited)
             continue
-        slide = _compare(figure, accepted[figure], now[figure], limits)
-        if slide and slide[2]:
-            yield Change(name, *slide)
-        elif now[figure] != past.good[figure] and (
-            step := _compare(figure, past.good[figure], now[figure], limits)
-        ):
-            yield Change(name, *step)
+        slide = _compare(name, figure, accepted[figure], now[figure], limits)
+        if slide.regression:
+            yield slide
+        elif now[figure] != past.good[figure]:
+            yield _compare(name, figure, past.good[figure], now[figure], limits)
 
 
 def moved_on(past: Past | None, outcome: Outcome, accept: bool, regressed: bool) -> Past:
@@ -65,25 +60,15 @@ def moved_on(past: Past | None, outcome: Outcome, accept: bool, regressed: bool)
     return Past(False, good | now, now | accepted)
 
 
-def _compare(figure: str, before: float, now: float, limits: dict[str, Any]) -> tuple[str, str, bool] | None:
+def _compare(name: str, figure: str, before: float, now: float, limits: dict[str, float]) -> Change:
     if figure in _SHARES:
-        return (
-            "accuracy",
-            f"{_SHARES[figure]} {before:.1%} → {now:.1%}",
-            round(before - now, 9) > limits["accuracy_drop"],
-        )
+        text = f"{_SHARES[figure]} {before:.1%} → {now:.1%}"
+        return Change(name, "accuracy", text, round(before - now, 9) > limits["accuracy_drop"])
     if figure == "sqnr_db":
-        return "accuracy", f"SQNR {before:.1f} → {now:.1f} dB", before - now > limits["sqnr_drop"]
+        text = f"SQNR {before:.1f} → {now:.1f} dB"
+        return Change(name, "accuracy", text, before - now > limits["sqnr_drop"])
     if figure == "latency_ms":
-        return (
-            "latency",
-            f"latency {before:.3g} → {now:.3g} ms",
-            now > before * (1 + limits["latency_increase"]),
-        )
-    if figure == "engine_bytes":
-        return (
-            "size",
-            f"engine {size_text(before)} → {size_text(now)}",
-            now > before * (1 + limits["size_increase"]),
-        )
-    return None
+        text = f"latency {before:.3g} → {now:.3g} ms"
+        return Change(name, "latency", text, now > before * (1 + limits["latency_increase"]))
+    text = f"engine {size_text(before)} → {size_text(now)}"
+    return Change(name, "size", text, now > before * (1 + limits["size_increase"]))

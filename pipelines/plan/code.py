@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipelines.stages import STAGES
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.memo import Memo, stamp
 
@@ -48,7 +48,7 @@ def _compute(files: list[str]) -> dict[str, str]:
     return code
 
 
-def _modules_of(stage: type[Stage]) -> list[str]:
+def _modules_of(stage: type[StageTask]) -> list[str]:
     """What a stage's file imports from the packages that do the work."""
     source = (ROOT / f"{stage.__module__.replace('.', '/')}.py").read_text(encoding="utf-8")
     return [
@@ -56,7 +56,7 @@ def _modules_of(stage: type[Stage]) -> list[str]:
     ]
 
 
-def import_modules_of(stage: type[Stage]) -> None:
+def import_modules_of(stage: type[StageTask]) -> None:
     for name in _modules_of(stage):
         if (ROOT / f"{name.replace('.', '/')}.py").exists():
             importlib.import_module(name)

@@ -15,7 +15,7 @@ from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.errors import EngineryError
 from converters.frontends.sources import framework_of, home_folder
 from pipelines.plan.step_status import StepStatus
-from pipelines.plan.steps import READS, Plan, Reads, Step
+from pipelines.plan.steps import READS, Ingredients, Plan, Reads, Step
 from pipelines.plan.tools import Installed
 from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo
@@ -77,7 +77,7 @@ def provisional(step: Step, store: Store, memo: Memo, token: str) -> Step:
     return replace(step, reads=Reader(step.settings["source"], memo).read(names), provisional=token)
 
 
-def with_last_reads(step: Step, before: dict[str, Any], store: Store) -> Step:
+def with_last_reads(step: Step, before: Ingredients, store: Store) -> Step:
     """Once a file that the config names has changed, only the model's history knows what it read."""
     names = sorted({*before["files"].get(READS, ()), *(step.reads or ())})
     return replace(step, reads=Reader(step.settings["source"], store.memo).read(names))

@@ -6,7 +6,7 @@ from typing import Any
 
 from converters.depfile.state import ON_PATH
 from pipelines.plan.step_status import StepStatus
-from pipelines.plan.steps import READS, Build, Plan, Step
+from pipelines.plan.steps import READS, Build, Ingredients, Plan, Step
 from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
@@ -22,7 +22,7 @@ def _record_name(build: Build) -> str:
     return f"history/{digest_of([build.config.path, build.model])}"
 
 
-def last_made(store: Store, build: Build) -> dict[str, Any]:
+def last_made(store: Store, build: Build) -> dict[str, Ingredients]:
     """The ingredients of the model's steps when each was last done, by slot."""
     return dict(store.read(_record_name(build)) or {})
 
@@ -45,11 +45,11 @@ def remember_run(plan: Plan, status: StepStatus) -> None:
             store.memo.put(name, version, "")
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differences(before: Ingredients, now: Ingredients) -> list[str]:
     """In words, how two sets of a step's ingredients differ."""
     changes = [change for name in before["files"] | now["files"] for change in _files(name, before, now)]
-    for noun, part in (("setting", "settings"), ("tool", "tools")):
-        old, new = dict(_flat(before[part])), dict(_flat(now[part]))
+    settings = dict(_flat(before["settings"])), dict(_flat(now["settings"]))
+    for noun, (old, new) in (("setting", settings), ("tool", (before["tools"], now["tools"]))):
         for name in old | new:
             if old.get(name) != new.get(name):
                 changes.append(
@@ -60,7 +60,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return changes
 
 
-def _files(setting: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _files(setting: str, before: Ingredients, now: Ingredients) -> list[str]:
     old, new = before["files"].get(setting, {}), now["files"].get(setting, {})
     words = {(True, True): "changed", (False, True): "is new", (True, False): "is gone"}
     differing = (name for name in old | new if old.get(name) != new.get(name))

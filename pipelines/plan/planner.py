@@ -7,6 +7,7 @@ from typing import Any
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.sources import runs_user_code
+from pipelines.config.compiled import CompiledBuild, CompiledConfig, CompiledModel, Slice
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved
 from pipelines.plan.inputs import Inputs, Missing, roles
@@ -67,7 +68,7 @@ def _known(option: str, asked: tuple[str, ...], valid: list[str]) -> None:
             )
 
 
-def _refuse_shared_names(configs: dict[Path, dict[str, Any]]) -> None:
+def _refuse_shared_names(configs: dict[Path, CompiledConfig]) -> None:
     homes: dict[str, Path] = {}
     for path, config in configs.items():
         for name in config["models"]:
@@ -87,10 +88,10 @@ class _Planner:
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._by_key: dict[str, Step] = {}
 
-    def compiled(self, path: Path) -> dict[str, Any]:
+    def compiled(self, path: Path) -> CompiledConfig:
         builders = (self._installed.tensorrt(), bool(self._installed.version("tensorrt-rtx")))
 
-        def compile_now() -> dict[str, Any]:
+        def compile_now() -> CompiledConfig:
             from pipelines.config.compile import compile_config
 
             return compile_config(path, *builders)
@@ -115,7 +116,7 @@ class _Planner:
         return self._memo.remember(f"config:{path}", digest_of(version), compile_now)
 
     def build(
-        self, path: Path, config: dict[str, Any], name: str, listed: dict[str, Any], until: str
+        self, path: Path, config: CompiledConfig, name: str, listed: CompiledBuild, until: str
     ) -> Build:
         model = config["models"][name]
         slices = {kind: config["slices"][number] for kind, number in listed["slices"].items()}
@@ -126,14 +127,12 @@ class _Planner:
             identity = (path, name, kind, listed["slices"][kind], *upstream.values())
             if identity not in self._steps:
                 label = name if STAGES[kind].per_model else build.name
-                step = self._step(
-                    kind, label, slices[kind], upstream, model["timeout"], config["where"][name]
-                )
+                step = self._step(kind, label, slices[kind], upstream, model)
                 self._steps[identity] = self._by_key.setdefault(step.key, step)
             build.steps[kind] = self._steps[identity]
         return build
 
-    def _required(self, slices: dict[str, Any], until: str) -> dict[str, list[str]]:
+    def _required(self, slices: dict[str, Slice], until: str) -> dict[str, list[str]]:
         """What each stage of a build requires. A model's stage is left out unless needed or asked for."""
         required = {kind: STAGES[kind].required_kinds(slices[kind]["settings"], slices) for kind in slices}
         needed = {kind for above in required.values() for kind in above}
@@ -144,16 +143,10 @@ class _Planner:
         }
 
     def _step(
-        self,
-        kind: str,
-        label: str,
-        piece: dict[str, Any],
-        upstream: dict[str, Step],
-        timeout: float,
-        where: dict[str, str],
+        self, kind: str, label: str, piece: Slice, upstream: dict[str, Step], model: CompiledModel
     ) -> Step:
-        stage, settings = STAGES[kind], piece["settings"]
-        problem = Failure(*piece["problem"]) if piece.get("problem") else None
+        stage, settings, timeout, where = STAGES[kind], piece["settings"], model["timeout"], model["where"]
+        problem = Failure(*known_problem) if (known_problem := piece.get("problem")) else None
         inputs: dict[str, Input] = {}
         tools: dict[str, str] = {}
         try:
@@ -168,9 +161,7 @@ class _Planner:
             problem = Failure(line + error.cause, error.fix)
         except OSError as error:
             problem = Failure(f"{error.filename} cannot be read: {error.strerror}.", "Check its permissions.")
-        if stage.on_device:
-            # The transport's own time limit covers the build; this one also allows for the wait and
-            # the copying.
+        if stage.on_device:  # the transport's limit is for the build, the model's for waiting and copying
             timeout += settings["transport"]["timeout"]
         with_gpu = kind == "check" and piece["portable"]["local"] and has_driver()
         portable = piece["portable"] | ({"files": roles(piece["paths"])} if kind == "export" else {})
@@ -187,8 +178,8 @@ class _Planner:
     def _store(self) -> Store:
         return Store(self._store_location)
 
-    def _read(self, kind: str, piece: dict[str, Any]) -> dict[str, Input]:
-        paths: dict[str, str] = piece["paths"]
+    def _read(self, kind: str, piece: Slice) -> dict[str, Input]:
+        paths = piece["paths"]
         if kind == "export":
             return {"source": self._inputs.source(piece["settings"]["source"], list(paths.values()))}
         return {

@@ -2,10 +2,10 @@
 
 import socket
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from pipelines.stages import STAGES, TASKS
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 from pipelines.store.hashing import digest_of
 from pipelines.store.records import Failure
 
@@ -28,6 +28,16 @@ class Input(NamedTuple):
     paths: list[str]
     """Where those files are on the machine that made the plan, in the same order."""
     size: int
+
+
+class Ingredients(TypedDict):
+    """What a step's result depends on, apart from the steps before it."""
+
+    files: dict[str, dict[str, str]]
+    """For each setting that names files, their hashes by name."""
+    settings: dict[str, Any]
+    tools: dict[str, str]
+    code: str
 
 
 @dataclass(eq=False, slots=True)
@@ -81,10 +91,10 @@ class Step:
         self.key = digest_of([self.own_key, [step.key for step in self.upstream.values()]])
 
     @property
-    def stage(self) -> type[Stage]:
+    def stage(self) -> type[StageTask]:
         return STAGES[self.kind]
 
-    def task(self, status: "StepStatus", memory: int | None = None) -> Stage:
+    def task(self, status: "StepStatus", memory: int | None = None) -> StageTask:
         return self.stage(self, status, memory)
 
     @property
@@ -115,7 +125,7 @@ class Step:
         ways = ("local", "python", "ssh", "docker")
         return self.stage.on_device and any(self.settings["transport"][way] for way in ways)
 
-    def ingredients(self) -> dict[str, Any]:
+    def ingredients(self) -> Ingredients:
         """What `own_key` was made of, to tell later what has changed."""
         files = {name: found.files for name, found in self.inputs.items()}
         return {"files": files, "settings": self.portable, "tools": self.tools, "code": self.code}

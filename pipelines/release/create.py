@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from converters.errors import EngineryError
 from pipelines.config.names import NAME, NAME_RULE
@@ -15,7 +14,7 @@ from pipelines.release.privacy import is_data, public_manifest, public_outcome, 
 from pipelines.report.manifest import build_files, model_files
 from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
-from pipelines.report.report import Report
+from pipelines.report.report import Released, Report
 from pipelines.session import Epilogue
 from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.atomic import json_bytes, replacing, write_bytes
@@ -33,7 +32,6 @@ class WriteRelease(Epilogue):
     def check(self, out: Path) -> None:
         if not re.fullmatch(NAME, self.version):
             raise EngineryError(f"{self.version!r} cannot be a version.", f"It names a file, so {NAME_RULE}.")
-
         _refuse_others_files(out / "release")
 
     def run(self, report: Report, plan: Plan, store: Store) -> None:
@@ -59,7 +57,7 @@ def _refuse_others_files(folder: Path) -> None:
         raise EngineryError(f"{sums} is not Enginery's.", "A release would replace it: move it away.")
 
 
-def _summary(lock: Lock, archive: Path) -> dict[str, Any]:
+def _summary(lock: Lock, archive: Path) -> Released:
     return {"archive": str(archive), "never_ran": lock.never_ran, "left_out": list(lock.left_out)}
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from converters.errors import EngineryError
 from converters.records import Record
 from pipelines.plan.history import differences
-from pipelines.plan.steps import Build, Input, Plan, Step
+from pipelines.plan.steps import Build, Ingredients, Input, Plan, Step
 from pipelines.release.privacy import is_data, public_build
 from pipelines.report.manifest import build_files, engine_digest, model_files
 from pipelines.report.report import Report
@@ -115,7 +115,9 @@ class Lock(Record):
             elif (found := step.inputs.get(setting)) and now["files"].pop(setting) and found.digest != group:
                 how = self.samples[group].difference(SampleSet.of(found))
                 yield f"the samples of {setting} are not the release's: {how}"
-        yield from differences(dict(locked) | {"files": files}, now)
+        yield from differences(
+            Ingredients(files=files, settings=locked.settings, tools=locked.tools, code=locked.code), now
+        )
 
     def with_sample_names(self, store: Store) -> "Lock":
         """The store that made a release knows which files its samples were."""

@@ -13,7 +13,7 @@ from pipelines.plan.steps import Build, Input, Step
 from pipelines.report.manifest import manifest
 from pipelines.report.outcome import Outcome
 from pipelines.store.hashing import digest_of
-from pipelines.store.records import Done
+from pipelines.store.records import Done, StoredFindings
 from pipelines.store.store import Store
 
 WITHHELD = "(withheld)"
@@ -82,7 +82,7 @@ def remade_key(done: Done) -> str:
 
 
 def _remade(
-    outcome: Outcome, kind: str, store: Store, write: Callable[[Outcome, Store, Path], dict[str, Any]]
+    outcome: Outcome, kind: str, store: Store, write: Callable[[Outcome, Store, Path], StoredFindings]
 ) -> Done:
     """Kept in the store, so that a version that is released twice has the same bytes on any CPU."""
     done = outcome.done[kind]
@@ -95,7 +95,7 @@ def _remade(
     return done._replace(content_key=key, result=result)
 
 
-def _write_kit(outcome: Outcome, store: Store, scratch: Path) -> dict[str, Any]:
+def _write_kit(outcome: Outcome, store: Store, scratch: Path) -> StoredFindings:
     from targets.kit.identity import check_identity
     from targets.kit.write import write_kit
     from targets.settings.build import KitSettings
@@ -107,10 +107,10 @@ def _write_kit(outcome: Outcome, store: Store, scratch: Path) -> dict[str, Any]:
     findings.facts = (
         outcome.findings("kit", "facts") | findings.facts | {"check_identity": check_identity(out)}
     )
-    return findings.model_dump(mode="json")
+    return findings.as_json()
 
 
-def _write_bundles(outcome: Outcome, store: Store, scratch: Path) -> dict[str, Any]:
+def _write_bundles(outcome: Outcome, store: Store, scratch: Path) -> StoredFindings:
     result = outcome.done["bundle"].result
     for path in store.unpack(result, scratch / "out").rglob("*"):
         if path.suffix in (".txt", ".md"):

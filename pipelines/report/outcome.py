@@ -1,5 +1,6 @@
 """What became of each build, read from the store once the steps have run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class Outcome:
     def findings(self, kind: str, part: str) -> Any:
         """One part of a step's findings, even of the step that failed. Empty if the step never ran."""
         if self.failed and self.failed[0].kind == kind:
-            findings = self.failed[1].findings or {}
+            findings: Mapping[str, Any] = self.failed[1].findings or {}
         else:
             findings = self.done[kind].result.findings if kind in self.done else {}
         return findings.get(part) or ({} if part in ("facts", "measurements") else [])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from pipelines.report.outcome import Outcome
 from pipelines.version import VERSION
@@ -22,6 +22,15 @@ class Change(NamedTuple):
     regression: bool
 
 
+class Released(TypedDict):
+    """What a release run wrote."""
+
+    archive: str
+    never_ran: list[str]
+    """The builds whose engines never ran on a device."""
+    left_out: list[str]
+
+
 @dataclass
 class Report:
     out: Path
@@ -31,8 +40,7 @@ class Report:
     """What went wrong outside any one build, such as a mistake in the config."""
     changes: list[Change] | None = None
     """For a nightly run, how it differs from the ones before it."""
-    release: dict[str, Any] | None = None
-    """For a release: its `archive`, the engines that `never_ran` on a device, and the builds `left_out`."""
+    release: Released | None = None
     notes: list[str] = field(default_factory=list)
     """What the run took out of out/, or moved aside there."""
     nightly: bool = False

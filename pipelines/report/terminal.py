@@ -65,8 +65,8 @@ def show(report: Report) -> None:
         lines.append(f"{'Regression' if change.regression else 'Change'}: {change.build}: {change.text}")
     if release := report.release:
         lines.append(f"Released: {release['archive']}")
-        for part, words in (("never_ran", "Never ran on a device"), ("left_out", "Left out")):
-            lines += [f"  {words}: {', '.join(release[part])}"] if release[part] else []
+        gaps = {"Never ran on a device": release["never_ran"], "Left out": release["left_out"]}
+        lines += [f"  {words}: {', '.join(builds)}" for words, builds in gaps.items() if builds]
     if (
         report.builds
         and report.builds[0].build.config.path == str(EXAMPLE)

@@ -10,7 +10,7 @@ from pipelines.stages.kit import WriteKit
 from pipelines.stages.plan import PlanPrecision
 from pipelines.stages.preflight import CheckBundles
 from pipelines.stages.prepare import PrepareTarget
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 
 _IN_ORDER = (
     ExportOnnx,
@@ -25,7 +25,7 @@ _IN_ORDER = (
     WriteBundles,
 )
 
-STAGES: dict[str, type[Stage]] = {stage.kind: stage for stage in _IN_ORDER}
+STAGES: dict[str, type[StageTask]] = {stage.kind: stage for stage in _IN_ORDER}
 
 TASKS = tuple(dict.fromkeys(stage.reported_as() for stage in _IN_ORDER))
 """The names under which reports list the stages, and after which a run can be told to stop."""

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING
 from pipelines.stages.check import CheckEngine
 from pipelines.stages.engine import BuildEngine
 from pipelines.stages.prepare import PrepareTarget
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class WriteBundles(Stage):
+class WriteBundles(StageTask):
     kind = "bundle"
     part_of = "BuildEngine"
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(PrepareTarget, BuildEngine, CheckEngine)
 
     @staticmethod

@@ -5,21 +5,22 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from pipelines.stages.clean import CleanOnnx
-from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
     from pipelines.plan.tools import Installed
 
 
-class Calibrate(Stage):
+class Calibrate(StageTask):
     kind = "calibrate"
     per_model = True
     libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(CleanOnnx)
 
     @staticmethod

@@ -8,22 +8,23 @@ from converters.errors import EngineryError
 from pipelines.plan.tools import has_driver
 from pipelines.stages.engine import BuildEngine
 from pipelines.stages.kit import WriteKit
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 _NOT_RUN = "the imported engine has not been run with this build's samples; run the kit again and import it"
 
 
-class CheckEngine(Stage):
+class CheckEngine(StageTask):
     kind = "check"
     part_of = "BuildEngine"
     on_device = True
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(WriteKit, BuildEngine)
 
     @staticmethod

@@ -5,20 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pipelines.stages.export import ExportOnnx
-from pipelines.stages.stage import GRAPH_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class CleanOnnx(Stage):
+class CleanOnnx(StageTask):
     kind = "clean"
     per_model = True
     libraries = (*GRAPH_LIBRARIES, "onnxscript", "onnxsim")
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(ExportOnnx)
 
     @staticmethod

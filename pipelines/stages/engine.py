@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from pipelines.stages.kit import WriteKit
 from pipelines.stages.preflight import CheckBundles
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 from pipelines.store.hashing import digest_of
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
     from pipelines.plan.steps import Step
     from pipelines.plan.tools import Installed
@@ -21,11 +22,11 @@ if TYPE_CHECKING:
 TIMING_CACHE = "timing.cache"
 
 
-class BuildEngine(Stage):
+class BuildEngine(StageTask):
     kind = "engine"
     on_device = True
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(CheckBundles, WriteKit)
 
     @staticmethod

@@ -6,11 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from converters.frontends.sources import framework_of
-from pipelines.stages.stage import GRAPH_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
     from pipelines.plan.tools import Installed
 
@@ -21,12 +22,12 @@ _FRAMEWORKS = {
 }
 
 
-class ExportOnnx(Stage):
+class ExportOnnx(StageTask):
     kind = "export"
     per_model = True
     libraries = (*GRAPH_LIBRARIES, "protobuf")
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return []
 
     @staticmethod

@@ -5,20 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pipelines.stages.prepare import PrepareTarget
-from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class WriteKit(Stage):
+class WriteKit(StageTask):
     kind = "kit"
     part_of = "BuildEngine"
     libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(PrepareTarget)
 
     @staticmethod

@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING
 
 from pipelines.stages.calibrate import Calibrate
 from pipelines.stages.clean import CleanOnnx
-from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class PlanPrecision(Stage):
+class PlanPrecision(StageTask):
     kind = "plan"
     libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         is_fp32 = self.settings["scheme"]["precision"] == "fp32"
         return self.upstream(CleanOnnx) if is_fp32 else self.upstream(CleanOnnx, Calibrate)
 

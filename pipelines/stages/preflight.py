@@ -5,19 +5,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pipelines.stages.prepare import PrepareTarget
-from pipelines.stages.stage import Stage
+from pipelines.stages.stage import StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class CheckBundles(Stage):
+class CheckBundles(StageTask):
     kind = "preflight"
     part_of = "BuildEngine"
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         return self.upstream(PrepareTarget)
 
     @staticmethod

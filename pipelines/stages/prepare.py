@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING
 from pipelines.stages.clean import CleanOnnx
 from pipelines.stages.export import ExportOnnx
 from pipelines.stages.plan import PlanPrecision
-from pipelines.stages.stage import GRAPH_LIBRARIES, Stage
+from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
 
 
-class PrepareTarget(Stage):
+class PrepareTarget(StageTask):
     kind = "prepare"
     libraries = (*GRAPH_LIBRARIES, "onnxscript")
 
-    def requires(self) -> list[Stage]:
+    def requires(self) -> list[StageTask]:
         if self.settings["platform"]["builder"] == "nvdla":  # its table has layers that cleanup fuses away
             return self.upstream(CleanOnnx, PlanPrecision, ExportOnnx)
         return self.upstream(CleanOnnx, PlanPrecision)

@@ -17,7 +17,8 @@ from pipelines.store.hashing import digest_of
 
 if TYPE_CHECKING:
     from converters.findings import Findings
-    from pipelines.config.slices import BuildConfig, Slice
+    from pipelines.config.compiled import Slice
+    from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
     from pipelines.plan.step_status import StepStatus
     from pipelines.plan.steps import Step
@@ -48,7 +49,7 @@ class _Uncached(Register):
     __call__ = type.__call__
 
 
-class Stage(luigi.Task, metaclass=_Uncached):
+class StageTask(luigi.Task, metaclass=_Uncached):
     """One step of a plan. Its recipe key names the task, so every machine gives it the same name."""
 
     task_namespace = NAMESPACE
@@ -105,7 +106,7 @@ class Stage(luigi.Task, metaclass=_Uncached):
     def reported_as(cls) -> str:
         return cls.part_of or cls.__name__
 
-    def upstream(self, *stages: type[Stage]) -> list[Stage]:
+    def upstream(self, *stages: type[StageTask]) -> list[StageTask]:
         """The tasks of those stages that this build has."""
         steps = self.step.upstream
         return [each(steps[each.kind], self._status, self._memory) for each in stages if each.kind in steps]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 FORMAT = 1
 
@@ -13,12 +13,25 @@ class File(NamedTuple):
     executable: bool = False
 
 
+class StoredFindings(TypedDict, total=False):
+    """A stage's `Findings` as JSON, which the scheduler can read without pydantic."""
+
+    checks: list[dict[str, Any]]
+    repairs: list[dict[str, Any]]
+    warnings: list[str]
+    facts: dict[str, Any]
+    measurements: dict[str, Any]
+    reads: dict[str, str | None]
+    """For an export of the user's code, what that code read."""
+    depfile: str
+    """For such an export, the key under which the names of those reads are kept."""
+
+
 class Result(NamedTuple):
     """What a step made. It is kept under its content key, and again under each recipe key that led to it."""
 
     files: dict[str, File]
-    findings: dict[str, Any]
-    """A `Findings`, as JSON."""
+    findings: StoredFindings
     outputs: str
     """One hash for all the files."""
 
@@ -58,7 +71,7 @@ class Failure(NamedTuple):
     cause: str
     fix: str = ""
     seconds: float = 0.0
-    findings: dict[str, Any] | None = None
+    findings: StoredFindings | None = None
 
 
 def seal(record: Any) -> bytes:

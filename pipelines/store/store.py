@@ -16,7 +16,7 @@ from pipelines.store.backend import DOWNLOADS, Backend
 from pipelines.store.folder import Folder, file_lock, is_locked
 from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.memo import Memo
-from pipelines.store.records import FORMAT, Done, Failure, File, Result, seal, unseal
+from pipelines.store.records import FORMAT, Done, Failure, File, Result, StoredFindings, seal, unseal
 
 
 class Damaged(TransientError):
@@ -103,7 +103,7 @@ class Store:
     def intact(self, result: Result) -> bool:
         return all(self.backend.holds(blob_name(file.sha256), file.sha256) for file in result.files.values())
 
-    def publish(self, content_key: str, folder: Path, findings: dict[str, Any]) -> Result:
+    def publish(self, content_key: str, folder: Path, findings: StoredFindings) -> Result:
         """Moves a folder's files in, and only then writes the record that names them. Hold `pause_gc`."""
         files = {}
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
