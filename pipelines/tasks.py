@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import luigi
 
 from converters.errors import EngineryError
+from converters.precision.formats.table import PRECISIONS_IN_WORDS
 from pipelines.api import select
 from pipelines.plan.planner import make_plan
 from pipelines.plan.step_status import StepStatus
@@ -39,7 +40,7 @@ class Selection(luigi.Task):
     )
     model = _Text(None, description="Default: all that the config lists")
     target = _Text(None, description="Default: all that the config lists")
-    precision = _Text(None, description="fp32, fp16 or int8. Default: all that the config lists")
+    precision = _Text(None, description=f"{PRECISIONS_IN_WORDS}. Default: all that the config lists")
     out = _Text("out", description="The folder for engines and reports")
     store = _Text(None, description="A folder or s3:// URL for the cache. Default: the user's cache folder")
     recheck = luigi.BoolParameter(description="Run the engines on their devices again")

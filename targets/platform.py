@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from converters.precision.formats.table import PRECISIONS, PrecisionName
 from converters.records import Record
 
 OLDEST_TENSORRT = (7, 0)
@@ -27,7 +28,7 @@ class Platform(Record):
     """Whether the GPU shares its memory with the CPU."""
     memory: int | None = None
     deepstream: str | None = None
-    precisions: tuple[Literal["fp32", "fp16", "int8"], ...] = ("fp32", "fp16", "int8")
+    precisions: tuple[PrecisionName, ...] = PRECISIONS
     opset: int | None = None
     """The highest ONNX opset. None for NVDLA, and for a TensorRT that is too old."""
     builds_for_dla: bool = False

@@ -13,12 +13,13 @@ from typing import Literal
 from pydantic import Field
 
 from converters.heads.nms.rules import Nms
+from converters.precision.formats.table import PrecisionName
 from converters.records import Record
 
 
 class Prepared(Record):
     format: Literal[1] = 1
-    precision: Literal["fp32", "fp16", "int8"]
+    precision: PrecisionName
     typed: bool
     """Whether the graph's types carry the precision. If not, builder flags do, and INT8 allows FP16 too."""
     int8: Literal["cache", "qdq"] | None = None

@@ -7,7 +7,7 @@ decides what it means.
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo
 
@@ -105,4 +105,3 @@ FreeForm = Annotated[JsonValue, BeforeValidator(_as_yaml_reads_it)]
 
 Bytes = Annotated[int, Field(gt=0), _quantity(_BYTES, "512MiB or 4GiB")]
 Seconds = Annotated[int, Field(gt=0), _quantity(_SECONDS, "90s, 30m or 2h")]
-Precision = Choice[Literal["fp32", "fp16", "int8"]]

@@ -1,10 +1,14 @@
-"""Calibration data, range methods and the accuracy budget."""
+"""These settings name the calibration data, the range method and the accuracy budget."""
 
 from typing import Literal
 
 from pydantic import Field
 
+from converters.precision.formats.number_format import Form
+from converters.precision.formats.table import PrecisionName
 from converters.settings.base import Choice, InputPath, Settings
+
+Precision = Choice[PrecisionName]
 
 
 class Sampling(Settings):
@@ -68,10 +72,10 @@ class PlanSettings(Settings):
 
 
 class Scheme(Settings):
-    """How a target computes. Targets with equal schemes share one plan; FP32 has only its checks."""
+    """A scheme is how a target computes. Targets with equal schemes share a plan; FP32 has only checks."""
 
-    precision: Literal["fp32", "fp16", "int8"]
-    form: Literal["cache", "qdq", "nvdla"] | None = None
-    """INT8 only. For `nvdla` no weight may change, and no layer can be kept in float."""
+    precision: PrecisionName
+    form: Form | None = None
+    """None for a float precision. For `nvdla` no weight may change, and no layer can be kept in float."""
     qdq_for: tuple[str, ...] = ()
     """Operators with which a graph takes Q/DQ in place of `form`."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from converters.errors import EngineryError
+from converters.precision.formats.table import PRECISIONS, PRECISIONS_IN_WORDS
 from converters.settings.shapes import Span
 from pipelines.commands.check_config import check_config
 from pipelines.commands.check_file import check_file
@@ -51,9 +52,9 @@ def _bare(args: argparse.Namespace) -> int:
     if not (args.board or args.release or args.tensorrt):
         raise EngineryError("No target is named.", "Give --release jetpack-6.2, --tensorrt 8.5 or --board.")
     precisions = [name.lower() for name in as_names(args.precision)] or ["fp16" if args.dla else "fp32"]
-    if not set(precisions) <= {"fp32", "fp16", "int8"}:
+    if not set(precisions) <= set(PRECISIONS):
         raise EngineryError(
-            f"--precision: '{','.join(precisions)}' is not known.", "Choose fp32, fp16 or int8."
+            f"--precision: '{','.join(precisions)}' is not known.", f"Choose {PRECISIONS_IN_WORDS}."
         )
     try:
         options = GraphOptions(dla=args.dla)

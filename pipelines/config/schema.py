@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, field_validator, model_validator
 
-from converters.settings.base import Many, Precision, Seconds, Settings
+from converters.settings.base import Many, Seconds, Settings
 from converters.settings.cleanup import CleanSettings
-from converters.settings.precision import PlanSettings
+from converters.settings.precision import PlanSettings, Precision
 from converters.settings.shapes import size_problem
 from converters.settings.source import ExportSettings
 from pipelines.config.names import NAME, NAME_RULE, RESERVED

@@ -7,6 +7,7 @@ from typing import Any
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.sources import runs_user_code
+from converters.precision.formats.table import PRECISIONS
 from pipelines.config.compiled import CompiledBuild, CompiledConfig, CompiledModel, Slice
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved
@@ -35,7 +36,7 @@ def make_plan(request: Request, memo: Memo) -> Plan:
     precisions = tuple(precision.lower() for precision in request.precisions)
     _known("model", request.models, [name for config in configs.values() for name in config["models"]])
     _known("target", request.targets, [name for config in configs.values() for name in config["targets"]])
-    _known("precision", precisions, ["fp32", "fp16", "int8"])
+    _known("precision", precisions, list(PRECISIONS))
     listed = [
         (path, name, build)
         for path, config in configs.items()

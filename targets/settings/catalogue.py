@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from converters.settings.base import Bytes, Choice, Many, Precision, Settings
+from converters.settings.base import Bytes, Choice, Many, Settings
+from converters.settings.precision import Precision
 
 Version = Annotated[str, Field(pattern=r"^\d+(\.\d+){0,3}$")]
 

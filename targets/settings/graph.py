@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from converters.settings.base import Choice, InputPath, Precision, Settings
+from converters.settings.base import Choice, InputPath, Settings
 from converters.settings.cleanup import PluginOp
+from converters.settings.precision import Precision
 from targets.platform import Platform
 
 

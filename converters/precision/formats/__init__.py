@@ -1,1 +1,1 @@
-"""This package holds the number formats, and writes each into a graph or a cache."""
+"""This package describes each number format that a model can be quantized to."""
