@@ -20,6 +20,7 @@ _AROUND_EVERY_STAGE = {
     f"pipelines/{name}.py"
     for name in ("stages/stage", "execution/job", "execution/child", "execution/execute")
 }
+_IMPORT = re.compile(r"from [\w.]+ import (?:\([^)]*\)|[^;\n]*)|import [^;\n]*")
 _NAMED_MODULE = re.compile(r'"((?:converters|targets)(?:\.\w+)+)[:"]')
 _NAMED_FILE = re.compile(r'"(\w+\.py)"')
 
@@ -38,7 +39,7 @@ def _files_in(folder: str) -> Iterator[str]:
 
 
 def _compute(files: list[str]) -> dict[str, str]:
-    digests = {Path(file).relative_to(ROOT).as_posix(): digest_of_file(file) for file in files}
+    digests = {file.removeprefix(f"{ROOT}/"): digest_of_file(file) for file in files}
     sources = _Sources(digests)
     code = {"config": digest_of(digests)}
     for kind, stage in STAGES.items():
@@ -102,20 +103,22 @@ class _Sources:
         ]
 
 
-@functools.cache
 def _imported(source: str, folder: str) -> list[str]:
-    return list(_imports(ast.parse(source).body, folder))
-
-
-def _imports(statements: Iterable[ast.AST], folder: str) -> Iterator[str]:
-    """Each name that may be a module. Only statements are visited: `ast.walk` would double the time."""
-    for node in statements:
+    """Each name that may be a module. Parsing whole files would add half a second to a first run."""
+    names: list[str] = []
+    for node in map(_statement, _IMPORT.findall(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             package = folder.split("/")[: folder.count("/") + 2 - node.level] if node.level else []
             base = ".".join(filter(None, [*package, node.module]))
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
-        else:
-            for block in ("body", "orelse", "finalbody", "handlers", "cases"):
-                yield from _imports(getattr(node, block, ()), folder)
+            names += (base, *(f"{base}.{alias.name}" for alias in node.names))
+    return names
+
+
+@functools.cache
+def _statement(text: str) -> ast.stmt | None:
+    try:
+        return ast.parse(text).body[0]
+    except SyntaxError:
+        return None  # prose that has the word in it
