@@ -22,7 +22,7 @@ lint: $(VENV)/dev.installed
 
 docs: $(VENV)/base.installed
 	$(BIN)/enginery schema > configs/schema.json
-	$(BIN)/enginery schema --markdown > docs/config-keys.md
+	$(BIN)/enginery schema --markdown > docs/reference/config-keys.md
 
 # Pins what the environment holds now. Upgrade packages in it first, and run the tests.
 constraints: $(VENV)/dev.installed

@@ -1,4 +1,4 @@
-# A Caffe network. Paths are relative to this file. docs/caffe.md has the details.
+# A Caffe network. Paths are relative to this file. docs/guides/caffe.md has the details.
 models:
   faces:
     source:

@@ -1,4 +1,4 @@
-# An ONNX file. Paths are relative to this file. docs/onnx.md has the details.
+# An ONNX file. Paths are relative to this file. docs/guides/onnx.md has the details.
 models:
   detector:
     source: model.onnx               # external data is found beside it

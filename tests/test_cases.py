@@ -1,4 +1,4 @@
-"""The five cases of docs/cases.md, each from the config printed there."""
+"""The five cases of docs/guides/cases.md, each from the config printed there."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from tests.pipelines.project import Project, write_pictures
 from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads, read
 from tests.targets.kit.graphs import SCATTER, prepare
 
-PAGE = Path(__file__).parents[1] / "docs/cases.md"
+PAGE = Path(__file__).parents[1] / "docs/guides/cases.md"
 CONFIGS = dict(zip("ABCDE", re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.DOTALL), strict=True))
 
 

@@ -14,7 +14,7 @@ from pipelines.config.load import load_config
 from pipelines.request import EXAMPLE
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "CHANGELOG.md"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGELOG.md"]
 
 
 def blocks(page, language):
@@ -31,8 +31,12 @@ def configs(page):
     return [block for block in blocks(page, "yaml") if block.startswith(("models:", "targets:"))]
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def pages_with(find):
-    return pytest.mark.parametrize("page", [page for page in PAGES if find(page)], ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [page for page in PAGES if find(page)], ids=name_of)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +80,7 @@ def test_the_cron_and_github_examples(tmp_path, environment):
     )
     (tmp_path / ".venv").mkdir()
     (tmp_path / ".venv/bin").symlink_to(Path(sys.executable).parent)
-    (line,) = blocks(ROOT / "docs/nightly.md", "cron")
+    (line,) = blocks(ROOT / "docs/guides/nightly.md", "cron")
     succeed(["sh", "-c", line.split(None, 5)[5].replace("/srv/models", str(tmp_path))], tmp_path, environment)
     assert "model.engine" in (tmp_path / "nightly.log").read_text()
 
@@ -98,6 +102,6 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                dead.append(f"{page.name}: {name}#{anchor}")
+                dead.append(f"{name_of(page)}: {name}#{anchor}")
     assert not dead
-    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+    assert [page for page in PAGES[1:] if f"({name_of(page)})" not in PAGES[0].read_text()] == []

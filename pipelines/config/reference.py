@@ -1,4 +1,4 @@
-"""The schema as a JSON Schema for editors, and as the tables of docs/config-keys.md."""
+"""The schema as a JSON Schema for editors, and as the tables of docs/reference/config-keys.md."""
 
 import json
 from collections.abc import Iterator

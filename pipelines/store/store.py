@@ -1,4 +1,4 @@
-"""The store: files by their hash, and small records that point at them. docs/store.md has the layout."""
+"""The store: files by their hash, and records that point at them. docs/reference/store.md has the layout."""
 
 import contextlib
 import hashlib

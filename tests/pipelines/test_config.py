@@ -168,7 +168,7 @@ def test_any_mangled_config_is_read_or_refused_with_a_message(tmp_path_factory, 
 
 def test_the_published_schema_and_key_tables_are_current():
     assert (ROOT / "configs/schema.json").read_text() == schema_text(), "run `make docs`"
-    assert (ROOT / "docs/config-keys.md").read_text() == markdown_reference(), "run `make docs`"
+    assert (ROOT / "docs/reference/config-keys.md").read_text() == markdown_reference(), "run `make docs`"
     assert "|  |\n" not in markdown_reference(), "a key has no docstring"
 
 
