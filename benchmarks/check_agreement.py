@@ -132,7 +132,7 @@ def lowered_node_test(proto: onnx.ModelProto, platform: Platform) -> onnx.ModelP
         lower(model, platform, sizes)
     except EngineryError:
         return None
-    if errors_among(check_traced(TracedGraph(model, sizes, platform, GraphOptions()), "fp32")):
+    if errors_among(check_traced(TracedGraph(model, sizes, platform, GraphOptions(), "fp32"))):
         return None
     lowered = ir.to_proto(model)
     before, after = (

@@ -12,10 +12,11 @@ from converters.graph.lineage import Lineage
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from targets.bundles.servers import deepstream_release
+from targets.catalogue.operators import QDQ
 from targets.check.blocker import refuse_errors
 from targets.check.report import check_traced
 from targets.check.rules.hardware import hardware_blockers
-from targets.check.rules.quantized import QDQ, is_fp8
+from targets.check.rules.quantized import is_fp8
 from targets.check.traced_graph import TracedGraph
 from targets.lowering.bindings import lower_shapes_for_nvinfer, lower_types_for_nvinfer
 from targets.lowering.float16 import has_float16, widen_float16
@@ -139,8 +140,10 @@ class _Stage:
 
             self._part_ways()
             drop_twins(self.model, declared)
-        traced = TracedGraph(self.model, self.sizes, self.platform, options, declared)
-        blockers = check_traced(traced, self.settings.precision)
+        traced = TracedGraph(
+            self.model, self.sizes, self.platform, options, self.settings.precision, declared
+        )
+        blockers = check_traced(traced)
         self.findings.warnings += [
             f"{each.headline} {each.fix}" for each in blockers if each.severity == "warning"
         ]

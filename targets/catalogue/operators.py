@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from targets.catalogue.tables import read_table
 from targets.platform import Platform
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,13 @@ class Restriction(Versions):
     ranks: Sequence[int] = ()
     static: bool = False
     fix: str = ""
+
+    def refuses_attribute(self, node: "ir.Node") -> bool:
+        if self.attribute is None or self.attribute not in node.attributes:
+            return False
+        value = node.attributes[self.attribute].value
+        items = value if isinstance(value, list | tuple) else [value]
+        return any(item not in self.allowed for item in items)
 
 
 @dataclass(frozen=True)

@@ -1,53 +1,43 @@
-"""Runs every rule on a graph, and gathers what they find."""
+"""This module runs every rule on a graph, and gathers what they find."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from converters.onnx.reading import read_model
 from converters.settings.shapes import Span
 from targets.check.blocker import Blocker
-from targets.check.rules.control_flow import control_flow
-from targets.check.rules.dla import dla_layers
-from targets.check.rules.element_types import element_types, types_without_their_precision
 from targets.check.rules.hardware import hardware_blockers
-from targets.check.rules.operators import broken_restrictions, missing_operators
-from targets.check.rules.parser_bugs import attributes_from_the_future, misread_nodes, misread_values
-from targets.check.rules.quantized import calibrated_topk, own_quantization
-from targets.check.rules.shapes import (
-    input_shapes,
-    memory,
-    misfits,
-    oversized,
-    shapes_from_data,
-    shapes_from_floats,
-)
-from targets.check.rules.special_cases import special_cases, uneven_resizes
 from targets.check.traced_graph import TracedGraph
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 from targets.tracing.sizes import Sizes
 
+# A rule is a function that takes a `TracedGraph` and yields blockers. A new one is a line here.
 _RULES = (
-    input_shapes,
-    control_flow,
-    oversized,
-    missing_operators,
-    broken_restrictions,
-    special_cases,
-    own_quantization,
-    uneven_resizes,
-    misread_nodes,
-    misread_values,
-    attributes_from_the_future,
-    element_types,
-    misfits,
-    shapes_from_data,
-    shapes_from_floats,
-    memory,
-    dla_layers,
+    "targets.check.rules.shapes:input_shapes",
+    "targets.check.rules.control_flow:control_flow",
+    "targets.check.rules.shapes:oversized",
+    "targets.check.rules.operators:missing_operators",
+    "targets.check.rules.operators:broken_restrictions",
+    "targets.check.rules.special_cases:special_cases",
+    "targets.check.rules.quantized:own_quantization",
+    "targets.check.rules.special_cases:uneven_resizes",
+    "targets.check.rules.parser_bugs:parser_bugs",
+    "targets.check.rules.parser_bugs:traced_parser_bugs",
+    "targets.check.rules.parser_bugs:unknown_attributes",
+    "targets.check.rules.element_types:element_types",
+    "targets.check.rules.shapes:misfits",
+    "targets.check.rules.shapes:shapes_from_data",
+    "targets.check.rules.shapes:shapes_from_floats",
+    "targets.check.rules.shapes:memory",
+    "targets.check.rules.dla:dla_layers",
+    "targets.check.rules.element_types:types_without_their_precision",
+    "targets.check.rules.quantized:calibrated_topk",
 )
 
 
@@ -63,19 +53,15 @@ def check_graph(
     model = read_model(graph)
     blockers = list(_opset(model, platform))
     if model.functions and platform.at_least("9.0"):
-        from onnx_ir.passes.common import InlinePass
-
         InlinePass(lambda function: function.name not in plugin_ops)(model)
-    traced = TracedGraph(model, Sizes.of_bare_graph(model, batch), platform, options, plugin_ops)
-    return _gathered([*check_traced(traced, precision), *blockers])
+    traced = TracedGraph(model, Sizes.of_bare_graph(model, batch), platform, options, precision, plugin_ops)
+    return _gathered([*check_traced(traced), *blockers])
 
 
-def check_traced(traced: TracedGraph, precision: str) -> list[Blocker]:
-    blockers = hardware_blockers(traced.platform, traced.options, precision)
+def check_traced(traced: TracedGraph) -> list[Blocker]:
+    blockers = hardware_blockers(traced.platform, traced.options, traced.precision)
     if traced.platform.opset is not None:
-        blockers += [blocker for rule in _RULES for blocker in rule(traced)]
-        blockers += types_without_their_precision(traced, precision)
-        blockers += calibrated_topk(traced, precision)
+        blockers += [blocker for rule in _RULES for blocker in resolve_name(rule)(traced)]
     return _gathered(blockers)
 
 

@@ -6,19 +6,13 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from converters.graph.names import label
 from targets.catalogue.operators import Operators, operators_of
 from targets.check.blocker import Blocker
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
 from targets.tracing.sizes import Sizes, is_dynamic
 from targets.tracing.trace import Trace, trace
-
-LOWERED = "`enginery build` writes it as the release needs."
-
-
-def label(node: ir.Node) -> str:
-    """Exporters leave some nodes unnamed; their first output names them then."""
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
 def fault(node: ir.Node, rule: str, cause: str, fix: str) -> Blocker:
@@ -31,6 +25,7 @@ class TracedGraph:
     sizes: Sizes
     platform: Platform
     options: GraphOptions
+    precision: str
     plugin_ops: Collection[str] = ()
 
     @cached_property

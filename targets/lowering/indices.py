@@ -1,12 +1,17 @@
 """Arithmetic on sizes and positions. It is all in integers, which no precision rounds."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from targets.lowering.rewrite import fixed_sizes
+from converters.graph.shapes import fixed_sizes
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+_ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 
 Size = int | ir.Value
 """A fixed size, or the int64 scalar that holds a dynamic one."""
@@ -33,15 +38,20 @@ def reshaped(build: Builder, value: ir.Value, sizes: Sequence[Size]) -> ir.Value
     return build.op("Reshape", value, shape_of(build, loose if loose.count(-1) == 1 else sizes))
 
 
+def on_sizes(build: Builder, op_type: str, one: Size, other: Size) -> Size:
+    """Add, Sub or Mul. It takes a node only where a size is dynamic."""
+    if isinstance(one, int) and isinstance(other, int):
+        return _ON_INTEGERS[op_type](one, other)
+    return build.op(op_type, one, other)
+
+
 def product(build: Builder, sizes: Sequence[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = (
-            result * size
-            if isinstance(result, int) and isinstance(size, int)
-            else build.op("Mul", result, size)
-        )
-    return result
+    return reduce(partial(on_sizes, build, "Mul"), sizes, 1)
+
+
+def swapped(rank: int, axis: int) -> list[int]:
+    """The permutation that swaps an axis with the last."""
+    return [{axis: rank - 1, rank - 1: axis}.get(each, each) for each in range(rank)]
 
 
 def counting(build: Builder, size: Size, later_axes: int = 0) -> ir.Value:

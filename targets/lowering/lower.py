@@ -1,56 +1,20 @@
-"""Takes a graph to what one platform has: operators, then opset, then the types of its inputs and outputs."""
+"""This module takes a graph to the operators, the opset and the input and output types of one platform."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from converters.findings import Repair
 from converters.heads.nms.node import DOMAIN, LOWEST_OPSET, define_nms
 from targets.lowering.bindings import lower_bindings
-from targets.lowering.operators import (
-    activations,
-    arithmetic,
-    bias,
-    deconvolution,
-    definitions,
-    einsum,
-    fused,
-    gathers,
-    normalization,
-    padding,
-    parser_bugs,
-    pooling,
-    regions,
-    resize,
-    sampling,
-    scatters,
-)
 from targets.lowering.opset import lower_opset
 from targets.lowering.rewrite import Target, apply_rewrites, drop_unused
+from targets.lowering.table import LOWERINGS
 from targets.platform import Platform
 from targets.tracing.annotation import annotate
 from targets.tracing.sizes import Sizes
-
-# The first that fits a node is used, so ONNX's general definitions come last.
-_REWRITES = (
-    *bias.REWRITES,
-    *activations.REWRITES,
-    *normalization.REWRITES,
-    *fused.REWRITES,
-    *arithmetic.REWRITES,
-    *gathers.REWRITES,
-    *scatters.REWRITES,
-    *sampling.REWRITES,
-    *regions.REWRITES,
-    *einsum.REWRITES,
-    *deconvolution.REWRITES,
-    *padding.REWRITES,
-    *pooling.REWRITES,
-    *resize.REWRITES,
-    *parser_bugs.REWRITES,
-    *definitions.REWRITES,
-)
 
 
 def lower(
@@ -84,8 +48,6 @@ def _inline_functions(model: ir.Model, plugin_ops: Collection[str]) -> list[Repa
     names = tuple(function.name for function in model.functions.values() if is_ours_to_inline(function))
     if not names:
         return []
-    from onnx_ir.passes.common import InlinePass
-
     InlinePass(is_ours_to_inline)(model)
     return [Repair(name="inline_functions", detail="the model's own functions spelled out", nodes=names)]
 
@@ -95,7 +57,7 @@ def _convert(model: ir.Model, target: Target) -> list[Repair]:
         from converters.cleanup.passes.old_opset import convert_opset
 
         convert_opset(model, target.opset)
-    repairs = apply_rewrites(model, target, _REWRITES)
+    repairs = apply_rewrites(model, target, LOWERINGS)
     if model.opset_imports[""] > target.opset:
         lower_opset(model, target.opset, target.sizes)
     return repairs

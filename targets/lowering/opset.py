@@ -1,17 +1,17 @@
-"""Takes a graph down to an older opset. ONNX's own converter has few of the steps down."""
+"""This module takes a graph down to an older opset. ONNX's own converter has few of the steps down."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, input_of, replace_value, set_input
-from targets.check.traced_graph import label
+from converters.graph.editing import Builder, input_of, replace_value, required, set_input
+from converters.graph.names import label
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import swapped
 from targets.lowering.operators.definitions import defaults_of
-from targets.lowering.rewrite import fixed_sizes, operands
-from targets.tracing.annotation import annotate
+from targets.tracing.annotation import annotate, traced_constant
 from targets.tracing.sizes import Sizes
 
 
@@ -23,9 +23,9 @@ def lower_opset(model: ir.Model, opset: int, sizes: Sizes) -> None:
     for node in list(model.graph.all_nodes()):
         if node.domain or not onnx.defs.has(node.op_type, opset):
             continue
-        for step in _STEPS:
-            if opset < step.since <= before and node.op_type in step.op_types:
-                step.undo(build.at(node, label(node)), node)
+        for since, op_types, undo in _STEPS:
+            if opset < since <= before and node.op_type in op_types:
+                undo(build.at(node, label(node)), node)
         _drop_new_defaults(node, before, opset)
     model.opset_imports[""] = opset
     for node in model.graph.all_nodes():
@@ -41,10 +41,6 @@ def _drop_new_defaults(node: ir.Node, before: int, opset: int) -> None:
             del node.attributes[name]
 
 
-def _fixed(value: ir.Value | None) -> np.ndarray | None:
-    return None if value is None else value.meta.get("const_value", constant_of(value))
-
-
 def _follow_with(node: ir.Node, make: Callable[[ir.Value], ir.Value]) -> None:
     """Passes the node's result through more nodes before its readers get it."""
     assert node.graph is not None
@@ -56,7 +52,7 @@ def _follow_with(node: ir.Node, make: Callable[[ir.Value], ir.Value]) -> None:
 
 
 def _input_to_attribute(build: Builder, node: ir.Node) -> None:
-    items = _fixed(input_of(node, 1))
+    items = traced_constant(input_of(node, 1))
     if items is None and input_of(node, 1) is not None:
         return
     node.resize_inputs(1)
@@ -72,7 +68,7 @@ def _input_to_attribute(build: Builder, node: ir.Node) -> None:
 
 
 def _split_count(build: Builder, node: ir.Node) -> None:
-    sizes, count = fixed_sizes(operands(node, 1)[0]), len(node.outputs)
+    sizes, count = fixed_sizes(required(node)), len(node.outputs)
     size = sizes[node.attributes.get_int("axis", 0)] if sizes else None
     if node.attributes.pop("num_outputs", None) and size and size % count:
         most = -(-size // count)
@@ -81,18 +77,17 @@ def _split_count(build: Builder, node: ir.Node) -> None:
 
 def _one_axis(build: Builder, node: ir.Node) -> None:
     """Before opset 13 these flatten everything from the axis on, so it has to be the last."""
-    (x,) = operands(node, 1)
-    rank, axis = len(fixed_sizes(x)), node.attributes.get_int("axis", -1)
+    rank, axis = len(fixed_sizes(required(node))), node.attributes.get_int("axis", -1)
     node.attributes["axis"] = ir.AttrInt64("axis", rank - 1 if rank else axis)
     if rank and axis % rank != rank - 1:
-        swap = [{axis % rank: rank - 1, rank - 1: axis % rank}.get(each, each) for each in range(rank)]
-        set_input(node, 0, build.op("Transpose", x, perm=swap))
+        swap = swapped(rank, axis % rank)
+        set_input(node, 0, build.op("Transpose", node.inputs[0], perm=swap))
         _follow_with(node, lambda result: build.op("Transpose", result, perm=swap))
 
 
 def _allow_zero(build: Builder, node: ir.Node) -> None:
     """The flag matters only to a tensor with no elements."""
-    if (shape := _fixed(node.inputs[1])) is None or shape.all():
+    if (shape := traced_constant(node.inputs[1])) is None or shape.all():
         node.attributes.pop("allowzero", None)
 
 
@@ -103,11 +98,8 @@ def _resize_blanks(build: Builder, node: ir.Node) -> None:
 
 
 def _pad_axes(build: Builder, node: ir.Node) -> None:
-    rank, axes, pads = (
-        len(fixed_sizes(operands(node, 1)[0])),
-        _fixed(input_of(node, 3)),
-        _fixed(node.inputs[1]),
-    )
+    rank = len(fixed_sizes(required(node)))
+    axes, pads = traced_constant(input_of(node, 3)), traced_constant(node.inputs[1])
     if rank and axes is not None and pads is not None:
         whole = np.zeros((2, rank), np.int64)
         whole[:, axes] = pads.reshape(2, -1)
@@ -123,7 +115,7 @@ def _grid_modes(build: Builder, node: ir.Node) -> None:
 
 
 def _idle_dropout(build: Builder, node: ir.Node) -> None:
-    training = _fixed(input_of(node, 2))
+    training = traced_constant(input_of(node, 2))
     if input_of(node, 2) is None or (training is not None and not training.any()):
         node.resize_inputs(1)
 
@@ -134,27 +126,19 @@ def _tensor_constant(build: Builder, node: ir.Node) -> None:
         node.attributes.add(ir.AttrTensor("value", tensor))
 
 
-@dataclass(frozen=True)
-class _Step:
-    since: int
-    """The opset that made the change."""
-    op_types: tuple[str, ...]
-    undo: Callable[[Builder, ir.Node], None]
-
-
 _REDUCTIONS = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 )
-# Latest first, since a node may take several.
+# The opset that made a change, its operators, and its undoing. Latest first, since a node may take several.
 _STEPS = (
-    _Step(20, ("GridSample",), _grid_modes),
-    _Step(18, _REDUCTIONS, _input_to_attribute),
-    _Step(18, ("Split",), _split_count),
-    _Step(18, ("Pad",), _pad_axes),
-    _Step(14, ("Reshape",), _allow_zero),
-    _Step(13, ("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _input_to_attribute),
-    _Step(13, ("Hardmax", "LogSoftmax", "Softmax"), _one_axis),
-    _Step(13, ("Resize",), _resize_blanks),
-    _Step(12, ("Dropout",), _idle_dropout),
-    _Step(12, ("Constant",), _tensor_constant),
+    (20, ("GridSample",), _grid_modes),
+    (18, _REDUCTIONS, _input_to_attribute),
+    (18, ("Split",), _split_count),
+    (18, ("Pad",), _pad_axes),
+    (14, ("Reshape",), _allow_zero),
+    (13, ("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _input_to_attribute),
+    (13, ("Hardmax", "LogSoftmax", "Softmax"), _one_axis),
+    (13, ("Resize",), _resize_blanks),
+    (12, ("Dropout",), _idle_dropout),
+    (12, ("Constant",), _tensor_constant),
 )

@@ -15,9 +15,9 @@ from converters.graph.files import load_graph
 from converters.graph.interface import DETECTION_OUTPUTS, Interface, Padding
 from converters.graph.lineage import tensors_of
 from converters.graph.retyping import to_float32
+from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
-from targets.check.rules.quantized import QDQ
-from targets.lowering.rewrite import fixed_sizes
+from targets.catalogue.operators import QDQ
 from targets.lowering.selection_proof import prove_selection
 
 _NAME = "lowered graph"

@@ -1,18 +1,31 @@
-"""What a lowering of one node is, and the loop that applies them."""
+"""This module says what a lowering is, and applies lowerings to a graph.
 
+A lowering is a function under `@lowers`. It gets a builder and the node, then one of the node's inputs for
+each further parameter, and the node's attributes for its keyword-only parameters:
+
+    @lowers("Softsign")
+    def _softsign(build: Builder, node: ir.Node, x: ir.Value) -> Results:
+        return [build.op("Div", x, build.op("Add", build.op("Abs", x), like(x, 1)))]
+"""
+
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from converters.findings import Repair
-from converters.graph.editing import Builder, replace_value
-from targets.catalogue.operators import operators_of
-from targets.check.rules.operators import refused_attribute
-from targets.check.rules.parser_bugs import Misreading
-from targets.check.traced_graph import label
+from converters.graph.cutting import remove_unused
+from converters.graph.editing import Builder, Operand, replace_value, settings_of
+from converters.graph.names import label
+from converters.graph.structure import is_used
+from targets.catalogue.operators import Restriction, operators_of
 from targets.platform import Platform
 from targets.tracing.annotation import annotate
 from targets.tracing.sizes import Sizes
@@ -20,13 +33,15 @@ from targets.tracing.sizes import Sizes
 Results = Sequence[ir.Value | None] | None
 """Fresh tensors for a node's outputs, in order. None declines, and leaves the node for the check to name."""
 
+Replace = TypeVar("Replace", bound=Callable[..., Results])
+
 _MOST_ROUNDS = 6
 _IN_FP32 = "in_fp32"
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a graph is lowered to."""
+    """A target is the release, opset and input sizes that a graph is lowered for."""
 
     platform: Platform
     opset: int
@@ -38,43 +53,61 @@ class Target:
         native = not node.domain and node.op_type in operators_of(self.platform).native
         return not native or not onnx.defs.has(node.op_type, self.opset)
 
+    def restrictions(self, node: ir.Node) -> Sequence[Restriction]:
+        return operators_of(self.platform).restrictions.get(node.op_type, ())
+
     def refuses_attribute(self, node: ir.Node) -> bool:
-        restrictions = operators_of(self.platform).restrictions.get(node.op_type, ())
-        return any(refused_attribute(node, each) for each in restrictions)
+        return any(each.refuses_attribute(node) for each in self.restrictions(node))
+
+
+Condition = Callable[[Target, ir.Node], bool]
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    op_types: Collection[str] | None
-    """None for any."""
+    """A rewrite is one lowering: the nodes that it applies to, and the function that replaces them."""
+
+    applies: Condition
     replace: Callable[[Builder, ir.Node], Results]
-    wanted: Callable[[Target, ir.Node], bool] = Target.lacks
-    detail: str = "{op} as plain operators"
+    detail: str
+    """What the report says of it. `{op}` stands for the operator."""
     name: str = "lower_operator"
 
-    def fits(self, target: Target, node: ir.Node) -> bool:
-        return (self.op_types is None or node.op_type in self.op_types) and self.wanted(target, node)
+
+REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
+"""What each module has declared, by the module's name."""
 
 
-def mending(
-    misreading: Misreading,
-    replace: Callable[[Builder, ir.Node], Results],
-    detail: str,
-    by_shape: bool = False,
-) -> Rewrite:
-    """`by_shape`: the fault shows in the inputs' shapes, which only tracing may find."""
+def lowers(
+    *op_types: str,
+    when: Condition | None = None,
+    before: str | None = None,
+    detail: str = "{op} as plain operators",
+    name: str = Rewrite.name,
+) -> Callable[[Replace], Replace]:
+    """Declares a lowering of these operators, or of any if none is named.
 
-    def wanted(target: Target, node: ir.Node) -> bool:
-        if not misreading.concerns(target.platform, node):
+    It applies on releases `before` a version, and `when` a condition holds. With neither, it applies where
+    the release lacks the operator.
+    """
+
+    def applies(target: Target, node: ir.Node) -> bool:
+        if (op_types and node.op_type not in op_types) or (before and target.platform.at_least(before)):
             return False
-        return misreading.shows(node) or (
-            by_shape and any(each and each.shape is None for each in node.inputs)
-        )
+        return when(target, node) if when else bool(before) or target.lacks(node)
 
-    def if_shown(build: Builder, node: ir.Node) -> Results:
-        return replace(build, node) if misreading.shows(node) else None
+    def declare(function: Replace) -> Replace:
+        REWRITES[function.__module__].append(Rewrite(applies, partial(call, function), detail, name))
+        return function
 
-    return Rewrite(misreading.op_types, if_shown, wanted, detail)
+    return declare
+
+
+def call(function: Callable[..., Results], build: Builder, node: ir.Node) -> Results:
+    """Calls a lowering with the inputs and attributes that its parameters ask for."""
+    spec = inspect.getfullargspec(function)
+    attributes = {name: node.attributes[name].value for name in spec.kwonlyargs if name in node.attributes}
+    return function(*(build, node, *node.inputs)[: len(spec.args)], **attributes)
 
 
 def apply_rewrites(model: ir.Model, target: Target, rewrites: Sequence[Rewrite]) -> list[Repair]:
@@ -82,7 +115,7 @@ def apply_rewrites(model: ir.Model, target: Target, rewrites: Sequence[Rewrite])
     changed: dict[tuple[str, str], list[str]] = {}
     for _ in range(_MOST_ROUNDS):
         work = {
-            node: [each for each in rewrites if each.fits(target, node)]
+            node: [each for each in rewrites if each.applies(target, node)]
             for node in model.graph.all_nodes()
             if node.op_type not in target.plugin_ops
         }
@@ -120,10 +153,16 @@ def _replaced(build: Builder, node: ir.Node, rewrite: Rewrite) -> bool:
     return True
 
 
-def drop_unused(model: ir.Model) -> None:
-    from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+def rebuilt(
+    build: Builder, node: ir.Node, *inputs: Operand, without: str = "", **changed: Any
+) -> Sequence[ir.Value]:
+    """The same operator, on other inputs if any are given, and with other attributes."""
+    settings = settings_of(node, without) | changed
+    return build.node(node.op_type, *(inputs or node.inputs), outputs=len(node.outputs), **settings).outputs
 
-    RemoveUnusedNodesPass()(model)
+
+def drop_unused(model: ir.Model) -> None:
+    remove_unused(model)
     RemoveUnusedOpsetsPass()(model)
 
 
@@ -138,10 +177,6 @@ def kept_in_fp32(model: ir.Model) -> list[str]:
     return [value.name or "" for value in results if value.meta.get(_IN_FP32)]
 
 
-def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 def operands(node: ir.Node, count: int) -> list[ir.Value]:
     """The first inputs, which the operator's definition requires."""
     values = [value for value in node.inputs[:count] if value is not None]
@@ -152,8 +187,3 @@ def operands(node: ir.Node, count: int) -> list[ir.Value]:
 def like(value: ir.Value, numbers: float | np.ndarray) -> np.ndarray:
     """Numbers in a tensor's element type."""
     return np.asarray(numbers, (value.dtype or ir.DataType.FLOAT).numpy())
-
-
-def fixed_sizes(value: ir.Value) -> list[int | None]:
-    """The size of each axis, or None where it is dynamic. Empty if even the rank is unknown."""
-    return [size if isinstance(size, int) else None for size in value.shape or ()]

@@ -3,19 +3,21 @@
 import numpy as np
 import onnx_ir as ir
 
+from converters.graph.editing import constant_of
+from converters.graph.operators import SHAPE_ONLY
 from targets.tracing.sizes import Sizes, is_dynamic
 from targets.tracing.trace import Known, Shape, Trace, trace
 
 # These move elements about, or change each in one direction as it grows.
 _ORDERLY = {"Add", "Cast", "Ceil", "Div", "Expand", "Floor", "Gather", "Identity", "Mul", "Reshape", "Slice"}
 _ORDERLY |= {"Split", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
-_TRACED = "traced"
+_TRACED, _CONSTANT = "traced", "traced_constant"
 
 
 def annotate(model: ir.Model, sizes: Sizes) -> None:
     """An axis is fixed only if it has one size at two different sizes of the inputs.
 
-    A small tensor that is the same at both, and at every size between, gets `const_value` in its `meta`.
+    A small tensor that is the same at both, and at every size between, is a `traced_constant`.
     """
     one = trace(model, sizes.smallest)
     other = trace(model, _larger(model, sizes)) if any(map(is_dynamic, model.graph.inputs)) else one
@@ -29,7 +31,7 @@ def annotate(model: ir.Model, sizes: Sizes) -> None:
         if not value.is_graph_output() or value.shape is None:
             value.shape = _shared_shape(value, one, other)
         if _same(value, one, other) and value not in erratic:
-            value.meta["const_value"] = one[value].value
+            value.meta[_CONSTANT] = one[value].value
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
@@ -39,6 +41,11 @@ def annotate(model: ir.Model, sizes: Sizes) -> None:
 def traced(value: ir.Value) -> tuple[Known, ...]:
     """What `annotate` found of a tensor at each size that it tried. Empty for one that was made since."""
     return tuple(value.meta.get(_TRACED, ()))
+
+
+def traced_constant(value: ir.Value | None) -> np.ndarray | None:
+    """What a tensor holds, if it is a constant or `annotate` found it the same at every size."""
+    return None if value is None else value.meta.get(_CONSTANT, constant_of(value))
 
 
 def traced_shapes(value: ir.Value) -> list[tuple[int, ...]]:
@@ -57,7 +64,7 @@ def _erratic(one: Trace, other: Trace) -> set[ir.Value | None]:
     """Shape arithmetic that can agree at two sizes and differ between them, as padding to a multiple does."""
     found: set[ir.Value | None] = set()
     for node in one.nodes:
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in SHAPE_ONLY:
             continue
         varying = [value for value in node.inputs if value is not None and not _same(value, one, other)]
         orderly = node.op_type == "Concat" or (node.op_type in _ORDERLY and varying == [node.inputs[0]])

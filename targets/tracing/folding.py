@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
+from converters.graph.operators import SHAPE_ONLY
 from targets.tracing.annotation import traced
 
 # What these make of sizes follows one rule at every size, so a few sizes show it. A remainder would not.
@@ -26,7 +27,7 @@ def _worked_out(value: ir.Value, count: int, opset: int, done: dict[ir.Value, _A
     node, seen = value.producer(), traced(value)
     if node is None or node.domain or any(known.from_data for known in seen):
         return None
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in SHAPE_ONLY:
         sizes = [known.value for known in seen if known.value is not None]
         return sizes if len(sizes) == count else None
     inputs = {}

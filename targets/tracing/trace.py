@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of
+from converters.graph.operators import SHAPE_ONLY
 
 Shape = tuple[int | None, ...]
 
@@ -90,7 +91,7 @@ def _follow(graph: ir.Graph, found: Trace) -> list[Known]:
         found.nodes.append(node)
         step = {"Constant": _held, "If": _branches, "Loop": _loop, "Scan": _scan}.get(node.op_type, _plain)
         results = step(node, found)
-        from_data = node.op_type not in ("Shape", "Size") and (
+        from_data = node.op_type not in SHAPE_ONLY and (
             node.op_type.startswith("Random") or any(found[value].from_data for value in node.inputs)
         )
         loop = next(filter(None, (found[value].stretched_by for value in node.inputs)), None)
@@ -177,7 +178,7 @@ def _evaluated(
 ) -> list[Known]:
     """Adds the values of small results that need no data."""
     feeds = {name: known.value for name, known in inputs.items()}
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in SHAPE_ONLY:
         # These read only a shape, so a view that takes no memory will do.
         feeds = {name: _hollow(known) for name, known in inputs.items()}
     small = all(known.volume is not None and known.volume <= _LARGEST_FOLLOWED for known in results)

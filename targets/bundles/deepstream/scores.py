@@ -59,9 +59,9 @@ def segmentation_properties(deployment: Deployment) -> Group:
             "Name the tensor from before the last Transpose in the model's 'outputs', use DeepStream 5.1 or "
             f"later, or {otherwise}.",
         )
-    if release >= (8, 0) and size != picture_size(deployment)[1:]:
+    if release >= (8, 0) and size != (fed := picture_size(deployment)[1:]):
         raise EngineryError(
-            f"From DeepStream 8, nvinfer reads masks at the input's size, {list(picture_size(deployment)[1:])}, "
+            f"From DeepStream 8, nvinfer reads masks at the input's size, {list(fed)}, "
             f"but those of '{output.name}' are {list(size)}.",
             f"Export the model with its last resize, or {otherwise}.",
         )

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of, required
+from converters.graph.names import label
 from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import TracedGraph, fault, label
+from targets.check.traced_graph import TracedGraph, fault
 from targets.tracing.trace import SCAN_LENGTH, Shape, subgraph_of
 
 LOOP_FIX = (

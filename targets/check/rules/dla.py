@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from converters.graph.names import label
 from targets.catalogue.tables import read_table
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import TracedGraph, label
+from targets.check.traced_graph import TracedGraph
 
 _XAVIER = "7.2"
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")

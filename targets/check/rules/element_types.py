@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from targets.catalogue.operators import QDQ
 from targets.check.blocker import Blocker
-from targets.check.rules.quantized import QDQ
-from targets.check.traced_graph import LOWERED, TracedGraph, fault
+from targets.check.traced_graph import TracedGraph, fault
+from targets.lowering.parser_bug import LOWERED
 
 T = ir.DataType
 _SINCE = {
@@ -44,13 +45,17 @@ def element_types(traced: TracedGraph) -> Iterator[Blocker]:
             yield fault(node, "type", cause, "Cast the input to float before anything else reads it.")
 
 
-def types_without_their_precision(traced: TracedGraph, precision: str) -> Iterator[Blocker]:
+def types_without_their_precision(traced: TracedGraph) -> Iterator[Blocker]:
     """A builder that picks precisions itself takes these types only where it may compute in them."""
     title = traced.platform.title
     if traced.platform.strongly_typed:
         return
     for node in traced.nodes:
-        if precision == "fp32" and node.op_type == "Cast" and node.attributes.get_int("to") == T.FLOAT16:
+        if (
+            traced.precision == "fp32"
+            and node.op_type == "Cast"
+            and node.attributes.get_int("to") == T.FLOAT16
+        ):
             yield fault(node, "type", f"{title} takes no cast to float16 in an FP32 build.", LOWERED)
     for value in traced.model.graph.inputs:
         is_plain = not any(node.op_type in QDQ for node in value.consumers())

@@ -8,9 +8,9 @@ from converters.graph.editing import constant_of, input_of
 from targets.catalogue.operators import Restriction, advice_for, first_version_with
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
+from targets.lowering.parser_bug import WRONG
 
 _OWN_PLUGIN = "replace it in the model, or implement it as a plugin and declare it under `plugin_ops`."
-WRONG = "so the engine would be wrong"
 
 
 def missing_operators(traced: TracedGraph) -> Iterator[Blocker]:
@@ -49,14 +49,6 @@ def broken_restrictions(traced: TracedGraph) -> Iterator[Blocker]:
                 yield fault(node, rule, cause, restriction.fix or fix)
 
 
-def refused_attribute(node: ir.Node, restriction: Restriction) -> bool:
-    if restriction.attribute is None or restriction.attribute not in node.attributes:
-        return False
-    value = node.attributes[restriction.attribute].value
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(item not in restriction.allowed for item in items)
-
-
 def _unmet(traced: TracedGraph, node: ir.Node, restriction: Restriction) -> Iterator[tuple[str, str, str]]:
     """The rule, what the operator demands, and the fix."""
     for index in restriction.constant:
@@ -69,7 +61,7 @@ def _unmet(traced: TracedGraph, node: ir.Node, restriction: Restriction) -> Iter
             yield "input", f"takes no input {index}", "Export the model without it."
     if restriction.outputs and any(value.name for value in node.outputs[restriction.outputs :]):
         yield "output", "has only its first output", "Export the model without the others."
-    if restriction.attribute and refused_attribute(node, restriction):
+    if restriction.attribute and restriction.refuses_attribute(node):
         allowed = " or ".join(map(str, restriction.allowed))
         given = node.attributes[restriction.attribute].value
         if restriction.ignored:

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from converters.graph.editing import input_of
+from converters.graph.names import label
 from converters.precision.quantization.exclusions import quantized_clips
+from targets.catalogue.operators import QDQ
 from targets.check.blocker import Blocker
 from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
-from targets.check.rules.operators import WRONG
-from targets.check.traced_graph import LOWERED, TracedGraph, fault, label
-
-QDQ = ("QuantizeLinear", "DequantizeLinear")
-WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT16, ir.DataType.UINT16)
+from targets.check.traced_graph import TracedGraph, fault
+from targets.lowering.parser_bug import LOWERED, WRONG
 
 _FP8 = ir.DataType.FLOAT8E4M3FN
 _FP8_OPSET = 19
@@ -56,10 +55,10 @@ def _fp8(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
         yield fault(node, "precision", cause, "Use TensorRT 10.0 or later.")
 
 
-def calibrated_topk(traced: TracedGraph, precision: str) -> Iterator[Blocker]:
+def calibrated_topk(traced: TracedGraph) -> Iterator[Blocker]:
     """Only where the target insists on a cache. Otherwise such a graph gets Q/DQ."""
     platform, options = traced.platform, traced.options
-    is_cached = precision == "int8" and (options.int8 == "cache" or options.dla is not None)
+    is_cached = traced.precision == "int8" and (options.int8 == "cache" or options.dla is not None)
     if not is_cached or not fails_on_calibrated_topk(platform):
         return
     if any(node.op_type in QDQ for node in traced.nodes):

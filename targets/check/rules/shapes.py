@@ -6,9 +6,11 @@ import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of
 from converters.graph.files import weight_bytes
+from converters.graph.names import label
+from converters.graph.operators import SHAPE_ONLY
 from targets.check.blocker import Blocker
 from targets.check.rules.control_flow import LOOP_FIX
-from targets.check.traced_graph import TracedGraph, fault, label
+from targets.check.traced_graph import TracedGraph, fault
 from targets.tracing.sizes import GUESSED_SIZE, is_dynamic
 from targets.tracing.trace import SCAN_LENGTH, Trace
 
@@ -112,7 +114,7 @@ def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
             cause = f"A size of this {node.op_type} is computed in floats, which needs TensorRT 8.4."
             fix = "Fix the axes that it comes from, or compute it in integers in the model."
             yield fault(node, "float-shape", cause, fix)
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in SHAPE_ONLY:
             continue
         for value in (value for value in node.outputs if constant_of(value) is None):
             dtype = found[value].dtype

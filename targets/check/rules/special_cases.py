@@ -8,8 +8,13 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of
 from converters.heads.nms.rules import TOPK_LIMIT
 from targets.check.blocker import Blocker
-from targets.check.traced_graph import LOWERED, TracedGraph, fault
-from targets.platform import Platform
+from targets.check.traced_graph import TracedGraph, fault
+from targets.lowering.operators.attributes import misses_allow_zero
+from targets.lowering.operators.deconvolution import is_strided_and_dilated
+from targets.lowering.operators.einsum import einsum_refused
+from targets.lowering.operators.padding import padding_refused
+from targets.lowering.operators.resize import fractional_scales, is_whole, resize_mode_refused
+from targets.lowering.parser_bug import LOWERED
 
 Found = Iterator[tuple[str, str, str]]
 """The rule, the cause and the fix."""
@@ -31,45 +36,6 @@ def _top_k(traced: TracedGraph, node: ir.Node) -> Found:
             f"TopK keeps {k} values; TensorRT's limit is {TOPK_LIMIT}.",
             f"Keep at most {TOPK_LIMIT}.",
         )
-
-
-def resize_mode_refused(platform: Platform, node: ir.Node) -> str | None:
-    """The combination of a Resize's modes that the parser refuses, if it does."""
-    mode = node.attributes.get_string("mode", "nearest")
-    transform = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
-    rounding = node.attributes.get_string("nearest_mode", "round_prefer_floor")
-    has_sizes = input_of(node, 3) is not None
-    if platform.at_least("8.0"):
-        taken = transform != "tf_half_pixel_for_nn" or rounding == "round_prefer_floor"
-    elif mode == "nearest":
-        corners = has_sizes and platform.at_least("7.1") and transform == "align_corners"
-        taken = rounding == "floor" and (transform == "asymmetric" or corners)
-    elif platform.at_least("7.1"):
-        taken = transform in (
-            "half_pixel",
-            "pytorch_half_pixel",
-            "align_corners" if has_sizes else "asymmetric",
-        )
-    else:
-        taken = transform == "asymmetric"
-    return None if taken else f"{mode} with {transform}" + (f" and {rounding}" if mode == "nearest" else "")
-
-
-def fractional_scales(node: ir.Node) -> dict[int, float]:
-    """By axis, the scales that can give a size that is not whole.
-
-    ONNX places the new pixels by the scale. NvInfer.h, up to 11.1, places them by the ratio of the two sizes.
-    """
-    scales, given = constant_of(input_of(node, 2)), node.attributes
-    if scales is None or given.get_string("coordinate_transformation_mode") == "align_corners":
-        return {}
-    axes = given.get_ints("axes") or range(scales.size)
-    return {axis: scale for axis, scale in zip(axes, scales.tolist(), strict=False) if scale % 1}
-
-
-def is_whole(size: int, scale: float) -> bool:
-    """Within the rounding of a float32 scale."""
-    return abs(size * scale - round(size * scale)) < 1e-3
 
 
 def uneven_resizes(traced: TracedGraph) -> Iterator[Blocker]:
@@ -115,18 +81,12 @@ def _pad(traced: TracedGraph, node: ir.Node) -> Found:
     given = traced.largest.input(node, 1).value
     pads = np.reshape(node.attributes.get_ints("pads") or () if given is None else given, (2, -1)).any(axis=0)
     fill = traced.largest.input(node, 2).value
-    fits = pads.sum() <= 2 if traced.platform.at_least("8.0") else not np.ravel(pads)[:-2].any()
-    if not fits or node.attributes.get_float("value") or (fill is not None and fill.any()):
+    has_fill = bool(node.attributes.get_float("value") or (fill is not None and fill.any()))
+    if padding_refused(traced.platform, np.flatnonzero(pads) - np.size(pads), has_fill):
         cause = (
             f"{traced.platform.title}'s Pad adds only zeros, to two axes at most (before 8.0, the last two)."
         )
         yield "attribute", cause, "Write it as a Concat, or use TensorRT 8.2 or later."
-
-
-def misses_allow_zero(platform: Platform, opset: int, node: ir.Node) -> bool:
-    """The parsers of 8.2 to 8.4.1 know this attribute, but not its default."""
-    affected = platform.at_least("8.2") and not platform.at_least("8.4.2")
-    return affected and opset >= 14 and "allowzero" not in node.attributes
 
 
 def _reshape(traced: TracedGraph, node: ir.Node) -> Found:
@@ -150,10 +110,6 @@ def _convolution(traced: TracedGraph, node: ir.Node) -> Found:
         if given[1] != wanted:
             cause = f"Conv gets {given[1]} channels, but its weights are for {wanted}."
             yield "shape", cause, "Check the input's shape and layout against the model."
-
-
-def is_strided_and_dilated(node: ir.Node) -> bool:
-    return all(max(node.attributes.get_ints(name) or [1]) > 1 for name in ("strides", "dilations"))
 
 
 def _deconvolution(traced: TracedGraph, node: ir.Node) -> Found:
@@ -181,14 +137,6 @@ def _remainder(traced: TracedGraph, node: ir.Node) -> Found:
     dtype = traced.largest.input(node, 0).dtype
     if dtype and dtype.is_floating_point() and not node.attributes.get_int("fmod"):
         yield "attribute", "TensorRT's Mod of floats needs fmod = 1.", "Write it as x - Floor(x / y) * y."
-
-
-def einsum_refused(platform: Platform, node: ir.Node) -> bool:
-    equation = (node.attributes.get_string("equation") or "").replace(" ", "")
-    terms = equation.split("->")[0].split(",")
-    return not platform.at_least("10.12") and (
-        "." in equation or len(terms) > 2 or any(len(set(term)) < len(term) for term in terms)
-    )
 
 
 def _einsum(traced: TracedGraph, node: ir.Node) -> Found:

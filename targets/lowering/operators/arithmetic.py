@@ -1,39 +1,52 @@
-"""Comparisons, masks and integer arithmetic that older releases lack."""
+"""These lowerings spell out the comparisons, masks and integer arithmetic that older releases lack."""
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.catalogue.operators import operators_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import INT32_MAX
+from targets.lowering.rewrite import Condition, Results, Target, like, lowers, operands
+from targets.tracing.annotation import traced_constant
 
 T = ir.DataType
+_INTEGERS = (T.INT32, T.INT64)
+_SHUFFLES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVERS = ("Concat", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile")
 
 
 def _is_integer(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_integer()
 
 
-def _or_equal(build: Builder, node: ir.Node) -> Results:
-    strict = build.op(node.op_type.removesuffix("OrEqual"), *node.inputs)
-    return [build.op("Or", strict, build.op("Equal", *node.inputs))]
+def _may_be(node: ir.Node, index: int, *dtypes: ir.DataType) -> bool:
+    """Spares tracing a graph whose types are already there to be read."""
+    value = input_of(node, index)
+    if value is None or ((source := value.producer()) and source.op_type in ("Conv", "Gemm")):
+        return False
+    return value.dtype in (None, *dtypes)
 
 
+def _may_take(*dtypes: ir.DataType, index: int = 0) -> Condition:
+    return lambda target, node: _may_be(node, index, *dtypes)
+
+
+@lowers("Xor")
 def _xor(build: Builder, node: ir.Node) -> Results:
     return [build.op("And", build.op("Or", *node.inputs), build.op("Not", build.op("And", *node.inputs)))]
 
 
-def _sign(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("Sign")
+def _sign(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     above, below = (
         build.cast(build.op(test, x, like(x, 0)), x.dtype or T.FLOAT) for test in ("Greater", "Less")
     )
     return [build.op("Sub", above, below)]
 
 
-def _round(build: Builder, node: ir.Node) -> Results:
+@lowers("Round")
+def _round(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """Halves go to the even neighbour. Adding 0.5 first would itself round, just below a half."""
-    (x,) = operands(node, 1)
     half, below = like(x, 0.5), build.op("Floor", x)
     fraction, halved = build.op("Sub", x, below), build.op("Mul", below, half)
     is_odd = build.op("Greater", halved, build.op("Floor", halved))
@@ -42,28 +55,22 @@ def _round(build: Builder, node: ir.Node) -> Results:
     return [build.op("Where", up, build.op("Add", below, like(x, 1)), below)]
 
 
-def _is_nan(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("IsNaN")
+def _is_nan(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     return [build.op("Not", build.op("Equal", x, x))]
 
 
-def _is_inf(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("IsInf")
+def _is_inf(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     largest = np.finfo(like(x, 0).dtype).max
-    tests = [
-        build.op(test, x, like(x, bound))
-        for flag, test, bound in (
-            ("detect_positive", "Greater", largest),
-            ("detect_negative", "Less", -largest),
-        )
-        if node.attributes.get_int(flag, 1)
-    ]
+    sides = (("detect_positive", "Greater", largest), ("detect_negative", "Less", -largest))
+    tests = [build.op(test, x, like(x, end)) for flag, test, end in sides if node.attributes.get_int(flag, 1)]
     return [build.op("Or", *tests)] if len(tests) == 2 else tests or None
 
 
-def _mod(build: Builder, node: ir.Node) -> Results:
+@lowers("Mod")
+def _mod(build: Builder, node: ir.Node, x: ir.Value, divisor: ir.Value) -> Results:
     """Only of integers, whose Div rounds toward zero. A float quotient would lose the remainder."""
-    x, divisor = operands(node, 2)
     if not _is_integer(x):
         return None
 
@@ -74,24 +81,24 @@ def _mod(build: Builder, node: ir.Node) -> Results:
     return [truncated if node.attributes.get_int("fmod") else remainder(build.op("Add", truncated, divisor))]
 
 
-def _trilu(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("Trilu", before="8.6")
+def _trilu(
+    build: Builder, node: ir.Node, x: ir.Value, k: ir.Value | None = None, *, upper: int = 1
+) -> Results:
     shape = build.op("Shape", x)
     rows, columns = (
-        build.op("Range", 0, build.op("Gather", build.slice(shape, 0, -2, 2**31 - 1), axis), 1)
+        build.op("Range", 0, build.op("Gather", build.slice(shape, 0, -2, INT32_MAX), axis), 1)
         for axis in (0, 1)
     )
     diagonal = build.op("Sub", columns, build.along("Unsqueeze", rows, [1]))
-    dropped = build.op(
-        "Less" if node.attributes.get_int("upper", 1) else "Greater", diagonal, input_of(node, 1) or 0
-    )
+    dropped = build.op("Less" if upper else "Greater", diagonal, k or 0)
     if x.dtype == T.BOOL:
         return [build.op("And", build.op("Not", dropped), x)]
     return [build.op("Where", dropped, like(x, 0), x)]
 
 
-def _one_hot(build: Builder, node: ir.Node) -> Results:
-    index, depth, values = operands(node, 3)
+@lowers("OneHot")
+def _one_hot(build: Builder, node: ir.Node, index: ir.Value, depth: ir.Value, values: ir.Value) -> Results:
     count, axis = constant_of(depth), node.attributes.get_int("axis", -1)
     if count is None or (axis >= 0 and index.shape is None):
         return None
@@ -102,22 +109,21 @@ def _one_hot(build: Builder, node: ir.Node) -> Results:
     return [build.op("Where", hot, build.op("Gather", values, 1), build.op("Gather", values, 0))]
 
 
-def _cast_like(build: Builder, node: ir.Node) -> Results:
-    x, model = operands(node, 2)
-    return [build.cast(x, model.dtype)] if model.dtype else None
-
-
-def _float_power(build: Builder, node: ir.Node) -> Results:
-    x, exponent = operands(node, 2)
+@lowers("Pow", when=_may_take(*_INTEGERS, index=1), before="10.8", detail="Pow's integer exponent as a float")
+def _float_power(build: Builder, node: ir.Node, x: ir.Value, exponent: ir.Value) -> Results:
     if _is_integer(x) or not _is_integer(exponent):
         return None
     fixed = constant_of(exponent)
     return [build.op("Pow", x, build.cast(exponent, x.dtype or T.FLOAT) if fixed is None else like(x, fixed))]
 
 
-def _integer_bounds(build: Builder, node: ir.Node) -> Results:
+def _bounds_integers(target: Target, node: ir.Node) -> bool:
+    return (node.op_type == "Relu" or target.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
+
+
+@lowers("Clip", "Max", "Min", "Relu", when=_bounds_integers, detail="{op} of integers as Where")
+def _integer_bounds(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """Opset 11 defines Max, Min and Clip on floats alone, and TensorRT's Relu takes no int32."""
-    (x,) = operands(node, 1)
     if not _is_integer(x):
         return None
     if node.op_type == "Relu":
@@ -134,14 +140,20 @@ def _integer_bounds(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-def _integer_sign_change(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("Abs", "Neg", when=_may_take(*_INTEGERS), before="8.0", detail="{op} of integers by subtraction")
+def _integer_sign_change(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     if not _is_integer(x):
         return None
     negated = build.op("Sub", like(x, 0), x)
     return [negated if node.op_type == "Neg" else build.op("Max", x, negated)]
 
 
+def _moves_booleans(target: Target, node: ir.Node) -> bool:
+    is_refused = any("BOOL" in each.refuses for each in target.restrictions(node))
+    return is_refused and _may_be(node, int(node.op_type == "Where"), T.BOOL)
+
+
+@lowers(*_MOVERS, "Equal", "Where", when=_moves_booleans, detail="{op} of booleans through int32")
 def _through_integers(build: Builder, node: ir.Node) -> Results:
     """Older parsers move no booleans about, so they travel as int32."""
     if (data := node.inputs[-1 if node.op_type == "Where" else 0]) is None or data.dtype != T.BOOL:
@@ -156,9 +168,9 @@ def _through_integers(build: Builder, node: ir.Node) -> Results:
     return results if node.op_type == "Equal" else [build.cast(result, T.BOOL) for result in results]
 
 
-def _shuffled_as_integers(build: Builder, node: ir.Node) -> Results:
+@lowers(*_SHUFFLES, when=_may_take(T.BOOL), before="10.0", detail="{op} of booleans through int32")
+def _shuffled_as_integers(build: Builder, node: ir.Node, mask: ir.Value) -> Results:
     """TensorRT 8.5 has no kernel for a shuffle of booleans that it cannot fuse with its neighbours."""
-    (mask,) = operands(node, 1)
     if mask.dtype != T.BOOL or constant_of(mask) is not None:
         return None
     moved = build.op(node.op_type, build.cast(mask, T.INT32), *node.inputs[1:], **settings_of(node))
@@ -172,6 +184,12 @@ def _whole_number(value: ir.Value) -> ir.Value | int | None:
     return source.inputs[0] if source and source.op_type == "Cast" and _is_integer(source.inputs[0]) else None
 
 
+def _may_size_by_floats(target: Target, node: ir.Node) -> bool:
+    is_size = node.op_type == "Range" or node.attributes.get_int("to") in (T.INT32, T.INT64)
+    return is_size and _may_be(node, 0, T.FLOAT, T.FLOAT16)
+
+
+@lowers("Range", when=_may_size_by_floats, before="8.4", detail="Range of floats as one of integers")
 def _integer_range(build: Builder, node: ir.Node) -> Results:
     """A grid of floats up to a size, as detectors and rotary embeddings make."""
     bounds, dtype = [_whole_number(value) for value in operands(node, 3)], node.outputs[0].dtype
@@ -181,83 +199,10 @@ def _integer_range(build: Builder, node: ir.Node) -> Results:
     return [build.cast(build.op("Range", *wide), dtype)]
 
 
+@lowers("Cast", when=_may_size_by_floats, before="8.4", detail="a size computed in floats as a constant")
 def _settled_size(build: Builder, node: ir.Node) -> Results:
     """Such as a fixed height, scaled in floats, that only a dynamic batch kept from being folded."""
-    fixed = node.outputs[0].meta.get("const_value")
+    fixed = traced_constant(node.outputs[0])
     if fixed is None or _is_integer(node.inputs[0]) or node.outputs[0].is_graph_output():
         return None
     return [build.constant(fixed)]
-
-
-def _may_size_by_floats(target: Target, node: ir.Node) -> bool:
-    is_size = node.op_type == "Range" or node.attributes.get_int("to") in (T.INT32, T.INT64)
-    return is_size and not target.platform.at_least("8.4") and _may_be(node, 0, T.FLOAT, T.FLOAT16)
-
-
-def _may_be(node: ir.Node, index: int, *dtypes: ir.DataType) -> bool:
-    """Spares tracing a graph whose types are already there to be read."""
-    value = input_of(node, index)
-    if value is None or ((source := value.producer()) and source.op_type in ("Conv", "Gemm")):
-        return False
-    return value.dtype in (None, *dtypes)
-
-
-def _moves_booleans(target: Target, node: ir.Node) -> bool:
-    index = int(node.op_type == "Where")
-    restrictions = operators_of(target.platform).restrictions.get(node.op_type, ())
-    return any("BOOL" in each.refuses for each in restrictions) and _may_be(node, index, T.BOOL)
-
-
-def _shuffles_booleans(target: Target, node: ir.Node) -> bool:
-    return not target.platform.at_least("10.0") and _may_be(node, 0, T.BOOL)
-
-
-def _bounds_integers(target: Target, node: ir.Node) -> bool:
-    return (node.op_type == "Relu" or target.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
-
-
-def _signs_integers(target: Target, node: ir.Node) -> bool:
-    return not target.platform.at_least("8.0") and _may_be(node, 0, T.INT32, T.INT64)
-
-
-def _has_integer_exponent(target: Target, node: ir.Node) -> bool:
-    return not target.platform.at_least("10.8") and _may_be(node, 1, T.INT32, T.INT64)
-
-
-_MOVERS = (
-    "Concat",
-    "Equal",
-    "Expand",
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "Slice",
-    "Split",
-    "Tile",
-    "Where",
-)
-
-REWRITES = (
-    Rewrite(("GreaterOrEqual", "LessOrEqual"), _or_equal),
-    Rewrite(("Xor",), _xor),
-    Rewrite(
-        ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
-        _shuffled_as_integers,
-        _shuffles_booleans,
-        "{op} of booleans through int32",
-    ),
-    Rewrite(("Sign",), _sign),
-    Rewrite(("Round",), _round),
-    Rewrite(("IsNaN",), _is_nan),
-    Rewrite(("IsInf",), _is_inf),
-    Rewrite(("Mod",), _mod),
-    Rewrite(("Trilu",), _trilu, lambda target, node: not target.platform.at_least("8.6")),
-    Rewrite(("OneHot",), _one_hot),
-    Rewrite(("CastLike",), _cast_like),
-    Rewrite(("Pow",), _float_power, _has_integer_exponent, "Pow's integer exponent as a float"),
-    Rewrite(("Clip", "Max", "Min", "Relu"), _integer_bounds, _bounds_integers, "{op} of integers as Where"),
-    Rewrite(("Abs", "Neg"), _integer_sign_change, _signs_integers, "{op} of integers by subtraction"),
-    Rewrite(("Range",), _integer_range, _may_size_by_floats, "Range of floats as one of integers"),
-    Rewrite(("Cast",), _settled_size, _may_size_by_floats, "a size computed in floats as a constant"),
-    Rewrite(_MOVERS, _through_integers, _moves_booleans, "{op} of booleans through int32"),
-)

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required
-from targets.check.rules.quantized import WIDE_INTEGERS
-from targets.lowering.rewrite import Results, Rewrite, Target
+from targets.lowering.rewrite import Results, Target, lowers
 from targets.tracing.folding import folded
+
+_WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT16, ir.DataType.UINT16)
 
 
 def _fixed(value: ir.Value | None, opset: int) -> np.ndarray | None:
@@ -21,8 +22,13 @@ def _fixed(value: ir.Value | None, opset: int) -> np.ndarray | None:
     return arrays[0] if arrays and all(np.array_equal(arrays[0], each) for each in arrays) else None
 
 
+def _may_be_wide(target: Target, node: ir.Node) -> bool:
+    return required(node).dtype in (None, *_WIDE_INTEGERS)
+
+
+@lowers("DequantizeLinear", when=_may_be_wide, detail="a quantized bias as a float constant")
 def _folded(build: Builder, node: ir.Node) -> Results:
-    if required(node).dtype not in WIDE_INTEGERS or node.attributes.get_int("block_size"):
+    if required(node).dtype not in _WIDE_INTEGERS or node.attributes.get_int("block_size"):
         return None
     levels, scale, zero = (_fixed(input_of(node, index), build.opset) for index in range(3))
     if levels is None or scale is None or (zero is None and input_of(node, 2) is not None):
@@ -34,10 +40,3 @@ def _folded(build: Builder, node: ir.Node) -> Results:
     values = centred.astype(np.float32) * scale.reshape(shape).astype(np.float32)
     dtype = ir.DataType(given).numpy() if (given := node.attributes.get_int("output_dtype")) else scale.dtype
     return [build.constant(np.asarray(values, dtype))]
-
-
-def _may_be_wide(target: Target, node: ir.Node) -> bool:
-    return required(node).dtype in (None, *WIDE_INTEGERS)
-
-
-REWRITES = (Rewrite(("DequantizeLinear",), _folded, _may_be_wide, "a quantized bias as a float constant"),)

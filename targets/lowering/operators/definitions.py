@@ -1,4 +1,4 @@
-"""Any other operator that ONNX defines as a function of simpler ones, such as Attention: its definition."""
+"""These lowerings replace an operator that ONNX defines as a function of simpler ones by that definition."""
 
 from functools import cache
 from typing import Any
@@ -8,8 +8,9 @@ import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.catalogue.operators import operators_of
-from targets.lowering.rewrite import Results, Rewrite, Target
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.rewrite import Results, Target, lowers, rebuilt
+from targets.tracing.annotation import traced_constant
 
 
 def _definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
@@ -17,25 +18,23 @@ def _definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, opset)  # its stubs lack the function bodies
     if versions := [each for each in schema.context_dependent_function_opset_versions if each <= opset]:
-        types = [
-            onnx.helper.make_tensor_type_proto(value.dtype or 0, _dims(value)) if value else onnx.TypeProto()
-            for value in node.inputs
-        ]
-        body = schema.get_context_dependent_function_with_opset_version(
-            max(versions),
-            ir.serde.serialize_node(node).SerializeToString(),
-            [each.SerializeToString() for each in types],
-        )
+        proto = ir.serde.serialize_node(node).SerializeToString()
+        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        body = schema.get_context_dependent_function_with_opset_version(max(versions), proto, types)
     elif versions := [each for each in schema.function_opset_versions if each <= opset]:
         body = schema.get_function_with_opset_version(max(versions))
     else:
         return None
-    proto = onnx.FunctionProto.FromString(body)
-    return proto if proto.node else None
+    function = onnx.FunctionProto.FromString(body)
+    return function if function.node else None
 
 
-def _dims(value: ir.Value) -> list[int | None] | None:
-    return None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
+def _type_of(value: ir.Value | None) -> onnx.TypeProto:
+    if value is None or value.dtype is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(
+        value.dtype, None if value.shape is None else fixed_sizes(value)
+    )
 
 
 @cache
@@ -46,11 +45,11 @@ def defaults_of(op_type: str, opset: int) -> dict[str, ir.Attr]:
     }
 
 
-def _expanded(build: Builder, node: ir.Node) -> Results:
-    function = _definition(node, build.opset)
+def _expanded(build: Builder, node: ir.Node, opset: int) -> Results:
+    function = _definition(node, opset)
     if function is None or any(each.HasField("g") for step in function.node for each in step.attribute):
         return None
-    given = defaults_of(node.op_type, build.opset) | settings_of(node)
+    given = defaults_of(node.op_type, opset) | settings_of(node)
     values = dict(zip(function.input, node.inputs, strict=False))
     for step in function.node:
         attributes: dict[str, Any] = {
@@ -65,35 +64,30 @@ def _expanded(build: Builder, node: ir.Node) -> Results:
     return [values.get(name) for name in function.output]
 
 
+@lowers("CastLike", "Celu", "GreaterOrEqual", "HardSwish", "LessOrEqual", "Mish")
+def _in_any_opset(build: Builder, node: ir.Node) -> Results:
+    """Exporters write these in their own domains, and in opsets that lack them. Opset 18 has them all."""
+    return _expanded(build, node, max(build.opset, 18))
+
+
 def _is_defined(target: Target, node: ir.Node) -> bool:
     """TensorRT builds its own Attention only where it has a fused kernel for the GPU, types and sizes."""
     return not node.domain and (target.lacks(node) or node.op_type == "Attention")
 
 
-def _computed_constants(target: Target, node: ir.Node) -> list[int]:
-    restrictions = operators_of(target.platform).restrictions.get(node.op_type, ())
-    indices = (index for restriction in restrictions for index in restriction.constant)
-    return [index for index in indices if (value := input_of(node, index)) and constant_of(value) is None]
+@lowers(when=_is_defined, detail="{op} as its definition in ONNX")
+def _defined(build: Builder, node: ir.Node) -> Results:
+    return _expanded(build, node, build.opset)
 
 
+def _needs_constants(target: Target, node: ir.Node) -> bool:
+    values = (input_of(node, index) for each in target.restrictions(node) for index in each.constant)
+    return any(value and constant_of(value) is None for value in values)
+
+
+@lowers(when=_needs_constants, detail="{op}'s computed inputs as constants")
 def _with_constants(build: Builder, node: ir.Node) -> Results:
     """A definition computes its axes and sizes from shapes, where the parser may want them written out."""
-    known = [value and constant_of(value) is None and "const_value" in value.meta for value in node.inputs]
-    if not any(known):
-        return None
-    inputs = [
-        value.meta["const_value"] if value and fixed else value
-        for value, fixed in zip(node.inputs, known, strict=True)
-    ]
-    return build.node(node.op_type, *inputs, outputs=len(node.outputs), **settings_of(node)).outputs
-
-
-REWRITES = (
-    Rewrite(None, _expanded, _is_defined, "{op} as its definition in ONNX"),
-    Rewrite(
-        None,
-        _with_constants,
-        lambda target, node: bool(_computed_constants(target, node)),
-        "{op}'s computed inputs as constants",
-    ),
-)
+    found = {each: traced_constant(each) for each in node.inputs if constant_of(each) is None}
+    known = {value: array for value, array in found.items() if array is not None}
+    return rebuilt(build, node, *(known.get(each, each) for each in node.inputs)) if known else None

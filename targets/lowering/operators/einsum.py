@@ -1,4 +1,4 @@
-"""Einsum as Transpose, MatMul and ReduceSum.
+"""This lowering writes Einsum as Transpose, MatMul and ReduceSum.
 
 Axes that a MatMul has no place for are broadcast as its batch axes. So no Reshape is needed, and any axis
 may be dynamic.
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from targets.check.rules.special_cases import einsum_refused
-from targets.lowering.rewrite import Results, Rewrite, Target, operands
+from targets.lowering.rewrite import Results, Target, lowers, operands
+from targets.platform import Platform
 
 _ELLIPSIS_AXES = "01234567"
 _NO_ROW, _NO_COLUMN = "<", ">"
@@ -71,9 +71,22 @@ def _product(build: Builder, one: _Term, other: _Term, kept: str) -> _Term:
     return _summed(build, _Term(build.op("MatMul", *factors), batch + row + column), kept)
 
 
-def _einsum(build: Builder, node: ir.Node) -> Results:
+def einsum_refused(platform: Platform, node: ir.Node) -> bool:
+    equation = (node.attributes.get_string("equation") or "").replace(" ", "")
+    terms = equation.split("->")[0].split(",")
+    return not platform.at_least("10.12") and (
+        "." in equation or len(terms) > 2 or any(len(set(term)) < len(term) for term in terms)
+    )
+
+
+def _wanted(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) or einsum_refused(target.platform, node)
+
+
+@lowers("Einsum", when=_wanted)
+def _einsum(build: Builder, node: ir.Node, *, equation: str = "") -> Results:
     inputs = operands(node, len(node.inputs))
-    spelled = _spelled_out(node.attributes.get_string("equation") or "", inputs)
+    spelled = _spelled_out(equation, inputs)
     if spelled is None or not (inputs[0].dtype and inputs[0].dtype.is_floating_point()):
         return None
     (total, *others), result = spelled
@@ -81,10 +94,3 @@ def _einsum(build: Builder, node: ir.Node) -> Results:
         total = _product(build, total, term, result + "".join(later.axes for later in others[done:]))
     value = _aligned(build, _summed(build, total, result), result)
     return [build.op("Identity", value) if value is inputs[0] else value]
-
-
-def _wanted(target: Target, node: ir.Node) -> bool:
-    return target.lacks(node) or einsum_refused(target.platform, node)
-
-
-REWRITES = (Rewrite(("Einsum",), _einsum, _wanted),)

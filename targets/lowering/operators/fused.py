@@ -1,20 +1,22 @@
-"""The convolutions, products and attention that ONNX Runtime's optimiser fuses into `com.microsoft` nodes."""
+"""These lowerings undo the convolutions, products and attention that ONNX Runtime's optimiser fuses."""
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, input_of, settings_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
+from converters.graph.editing import Builder, input_of, required, settings_of
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.rewrite import Results, Target, like, lowers, operands
 
 
 def _activated(build: Builder, node: ir.Node, x: ir.Value, parameters: list[float]) -> ir.Value:
     activation = node.attributes.get_string("activation")
     if activation == "Clip":
-        return build.op("Clip", x, *(like(operands(node, 1)[0], bound) for bound in parameters))
+        return build.op("Clip", x, *(like(required(node), bound) for bound in parameters))
     names = ("alpha", "gamma") if activation == "Selu" else ("alpha", "beta")
     return build.op(activation, x, **dict(zip(names, parameters, strict=False))) if activation else x
 
 
+@lowers("FusedConv")
 def _conv(build: Builder, node: ir.Node) -> Results:
     result = build.op("Conv", *node.inputs[:3], **settings_of(node, "activation", "activation_params"))
     if (residual := input_of(node, 3)) is not None:
@@ -22,19 +24,17 @@ def _conv(build: Builder, node: ir.Node) -> Results:
     return [_activated(build, node, result, list(node.attributes.get_floats("activation_params", ())))]
 
 
+@lowers("FusedGemm")
 def _gemm(build: Builder, node: ir.Node) -> Results:
     names = ("activation_alpha", "activation_beta", "activation_gamma")
     result = build.op("Gemm", *node.inputs, **settings_of(node, "activation", *names))
-    return [
-        _activated(
-            build, node, result, [node.attributes[n].as_float() for n in names if n in node.attributes]
-        )
-    ]
+    parameters = [node.attributes[name].as_float() for name in names if name in node.attributes]
+    return [_activated(build, node, result, parameters)]
 
 
-def _matmul(build: Builder, node: ir.Node) -> Results:
+@lowers("FusedMatMul", "TransposeMatMul")
+def _matmul(build: Builder, node: ir.Node, *, alpha: float = 1.0) -> Results:
     sides = operands(node, 2)
-    alpha = like(sides[0], node.attributes.get_float("alpha", 1.0))
     for index, letter in enumerate("AB"):
         order = list(range(len(fixed_sizes(sides[index]))))
         if not order:
@@ -46,7 +46,7 @@ def _matmul(build: Builder, node: ir.Node) -> Results:
         if order != sorted(order):
             sides[index] = build.op("Transpose", sides[index], perm=order)
     product = build.op("MatMul", *sides)
-    return [product if alpha == 1 else build.op("Mul", product, alpha)]
+    return [product if alpha == 1 else build.op("Mul", product, like(required(node), alpha))]
 
 
 def _attended(
@@ -58,7 +58,7 @@ def _attended(
     bias: ir.Value | None,
 ) -> Results:
     """`parts` are the query, key and value, each [batch, sequence, hidden]. `width` is the query's."""
-    heads, x = node.attributes.get_int("num_heads", 1), operands(node, 1)[0]
+    heads, x = node.attributes.get_int("num_heads", 1), required(node)
     query, key, value = (
         build.op("Transpose", build.op("Reshape", part, [0, 0, heads, -1]), perm=order)
         for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
@@ -71,9 +71,8 @@ def _attended(
         if (hidden := _hidden(build, mask, parts[1])) is None:
             return None
         penalty = like(x, node.attributes.get_float("mask_filter_value", -10000.0))
-        scores = build.op(
-            "Add", scores, build.op("Mul", build.cast(hidden, x.dtype or ir.DataType.FLOAT), penalty)
-        )
+        marks = build.cast(hidden, x.dtype or ir.DataType.FLOAT)
+        scores = build.op("Add", scores, build.op("Mul", marks, penalty))
     context = build.op("MatMul", build.op("Softmax", scores, axis=3), value)
     return [build.op("Reshape", build.op("Transpose", context, perm=[0, 2, 1, 3]), [0, 0, -1])]
 
@@ -96,19 +95,26 @@ def _is_plain(node: ir.Node, last_input: int) -> bool:
     return not any(flags) and all(value is None for value in node.inputs[last_input + 1 :])
 
 
-def _attention(build: Builder, node: ir.Node) -> Results:
-    x, weights = operands(node, 2)
+def _is_microsoft(target: Target, node: ir.Node) -> bool:
+    return node.domain == "com.microsoft"
+
+
+@lowers("Attention", when=_is_microsoft)
+def _attention(
+    build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None = None
+) -> Results:
     total = (fixed_sizes(weights) or [None])[-1]
     if not total or not _is_plain(node, 5) or input_of(node, 4) is not None:
         return None
     widths = list(node.attributes.get_ints("qkv_hidden_sizes") or [total // 3] * 3)
     packed = build.op("MatMul", x, weights)
-    if (bias := input_of(node, 2)) is not None:
+    if bias is not None:
         packed = build.op("Add", packed, bias)
     parts = [build.slice(packed, 2, sum(widths[:index]), sum(widths[: index + 1])) for index in range(3)]
     return _attended(build, node, parts, widths[0], input_of(node, 3), input_of(node, 5))
 
 
+@lowers("MultiHeadAttention", when=_is_microsoft)
 def _multi_head(build: Builder, node: ir.Node) -> Results:
     parts = [value for value in node.inputs[:3] if value is not None and len(fixed_sizes(value)) == 3]
     widths = [fixed_sizes(part)[2] or 0 for part in parts]
@@ -118,16 +124,3 @@ def _multi_head(build: Builder, node: ir.Node) -> Results:
         biases = (build.slice(bias, 0, sum(widths[:index]), sum(widths[: index + 1])) for index in range(3))
         parts = [build.op("Add", *pair) for pair in zip(parts, biases, strict=True)]
     return _attended(build, node, parts, widths[0], input_of(node, 4), input_of(node, 5))
-
-
-def _is_microsoft(target: Target, node: ir.Node) -> bool:
-    return node.domain == "com.microsoft"
-
-
-REWRITES = (
-    Rewrite(("FusedConv",), _conv),
-    Rewrite(("FusedGemm",), _gemm),
-    Rewrite(("FusedMatMul", "TransposeMatMul"), _matmul),
-    Rewrite(("Attention",), _attention, _is_microsoft),
-    Rewrite(("MultiHeadAttention",), _multi_head, _is_microsoft),
-)

@@ -1,15 +1,16 @@
-"""GatherElements, GatherND and CumSum, from the one Gather that every release has."""
+"""These lowerings write GatherElements, GatherND and CumSum with the one Gather that every release has."""
 
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of
+from converters.graph.editing import Builder
+from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import columns, counting, flat_index, from_start, product, reshaped, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
-from targets.tracing.annotation import traced_shapes
+from targets.lowering.rewrite import Results, like, lowers
+from targets.tracing.annotation import traced_constant, traced_shapes
 
 
-def _gather_elements(build: Builder, node: ir.Node) -> Results:
-    x, index = operands(node, 2)
+@lowers("GatherElements", before="8.2")  # 8.0 has the operator, but not at a dynamic batch
+def _gather_elements(build: Builder, node: ir.Node, x: ir.Value, index: ir.Value) -> Results:
     sizes, picked = sizes_of(build, x), sizes_of(build, index)
     if not sizes or len(picked) != len(sizes):
         return None
@@ -23,8 +24,8 @@ def _gather_elements(build: Builder, node: ir.Node) -> Results:
     return [build.op("Gather", build.op("Reshape", x, [-1]), flat_index(build, coordinates, sizes))]
 
 
-def _gather_nd(build: Builder, node: ir.Node) -> Results:
-    x, indices = operands(node, 2)
+@lowers("GatherND")
+def _gather_nd(build: Builder, node: ir.Node, x: ir.Value, indices: ir.Value) -> Results:
     sizes, picked = sizes_of(build, x), fixed_sizes(indices)
     if not sizes or not picked or not picked[-1]:
         return None
@@ -36,13 +37,13 @@ def _gather_nd(build: Builder, node: ir.Node) -> Results:
     return [build.op("Gather", rows, flat_index(build, coordinates, sizes[:merged]))]
 
 
-def _cumulative_sum(build: Builder, node: ir.Node) -> Results:
+@lowers("CumSum")
+def _cumulative_sum(build: Builder, node: ir.Node, x: ir.Value, named: ir.Value) -> Results:
     """Adds the tensor to itself moved by 1, 2, 4... places, up to the greatest length that the axis can have.
 
     A product with a triangle of ones would take no integers, and would spread an infinity backwards.
     """
-    x, named = operands(node, 2)
-    given, sizes = named.meta.get("const_value", constant_of(named)), sizes_of(build, x)
+    given, sizes = traced_constant(named), sizes_of(build, x)
     shapes = traced_shapes(node.outputs[0])
     if given is None or not sizes or not shapes or x.dtype is None:
         return None
@@ -65,15 +66,3 @@ def _cumulative_sum(build: Builder, node: ir.Node) -> Results:
     for step in range(max(max(shape[axis] for shape in shapes) - 1, 0).bit_length()):
         total = build.op("Add", total, moved(total, 2**step))
     return [total]
-
-
-def _gathers_elements(target: Target, node: ir.Node) -> bool:
-    """8.0 has the operator, but not at a dynamic batch."""
-    return not target.platform.at_least("8.2")
-
-
-REWRITES = (
-    Rewrite(("GatherElements",), _gather_elements, _gathers_elements),
-    Rewrite(("GatherND",), _gather_nd),
-    Rewrite(("CumSum",), _cumulative_sum),
-)

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from converters.findings import Repair
 from converters.graph.editing import Builder, constant_of, required
-from targets.check.traced_graph import label
+from converters.graph.names import label
+from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import from_start
-from targets.lowering.rewrite import drop_unused, fixed_sizes
+from targets.lowering.rewrite import drop_unused
 from targets.platform import Platform
 from targets.tracing.annotation import annotate, traced
 from targets.tracing.sizes import Sizes

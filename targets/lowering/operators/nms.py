@@ -11,6 +11,7 @@ import onnx_ir as ir
 from converters.errors import EngineryError
 from converters.findings import Repair
 from converters.graph.editing import Builder
+from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from targets.catalogue.operators import operators_of
@@ -24,7 +25,6 @@ from targets.lowering.operators.nms_plugins import (
     call_plugin,
     efficient_candidates,
 )
-from targets.lowering.rewrite import fixed_sizes
 from targets.platform import Platform
 
 FLOAT = ir.DataType.FLOAT

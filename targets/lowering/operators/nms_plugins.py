@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, replace_value
+from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.rules import Nms
 from converters.heads.nms.suppression import suppress
-from targets.lowering.rewrite import fixed_sizes, operands
+from targets.lowering.rewrite import operands
 
 T = ir.DataType
 EFFICIENT, BATCHED, BATCHED_STATIC = "EfficientNMS_TRT", "BatchedNMSDynamic_TRT", "BatchedNMS_TRT"

@@ -1,11 +1,13 @@
-"""Normalisations that a release lacks, in the spelling that TensorRT fuses back into one kernel."""
+"""These lowerings write normalisations in the spelling that TensorRT fuses back into one kernel."""
 
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, is_used, like, operands
+from converters.graph.shapes import fixed_sizes
+from converters.graph.structure import is_used
+from targets.lowering.rewrite import Results, Target, like, lowers
 
 FLOAT = ir.DataType.FLOAT
 
@@ -34,8 +36,12 @@ def _scaled(build: Builder, x: ir.Value | None, scale: ir.Value | None, bias: ir
     return scaled if bias is None else build.op("Add", scaled, bias)
 
 
-def _layer(build: Builder, node: ir.Node) -> Results:
-    x, scale = operands(node, 2)
+def _layer_wanted(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) or any(map(is_used, node.outputs[1:]))
+
+
+@lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", when=_layer_wanted)
+def _layer(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value) -> Results:
     axis, rank = node.attributes.get_int("axis", -1), len(fixed_sizes(x))
     if axis >= 0 and not rank:
         return None
@@ -46,8 +52,8 @@ def _layer(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, result, scale, input_of(node, 2)), *([mean] if centre else []), inverse]
 
 
-def _skip_layer(build: Builder, node: ir.Node) -> Results:
-    x, skip, scale = operands(node, 3)
+@lowers("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def _skip_layer(build: Builder, node: ir.Node, x: ir.Value, skip: ir.Value, scale: ir.Value) -> Results:
     centre = node.op_type == "SkipLayerNormalization"
     total = build.op("Add", x, skip)
     if (bias := input_of(node, 4 if centre else 3)) is not None:
@@ -56,6 +62,7 @@ def _skip_layer(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, result, scale, input_of(node, 3) if centre else None), None, None, total]
 
 
+@lowers("EmbedLayerNormalization")
 def _embed_layer(build: Builder, node: ir.Node) -> Results:
     ids, segment_ids, words, positions, segments, scale, bias, mask, position_ids = (
         input_of(node, index) for index in range(9)
@@ -73,8 +80,13 @@ def _embed_layer(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, result, scale, bias), lengths, total]
 
 
-def _group(build: Builder, node: ir.Node) -> Results:
-    x, scale, bias = operands(node, 3)
+def _group_wanted(target: Target, node: ir.Node) -> bool:
+    """Parsers before 10.9 read the scale as opset 18 defined it, whatever the opset."""
+    return target.lacks(node) or not target.platform.at_least("10.9")
+
+
+@lowers("GroupNormalization", when=_group_wanted)
+def _group(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir.Value) -> Results:
     groups, rank = node.attributes.get_int("num_groups", 1), len(fixed_sizes(x))
     if not rank:
         return None
@@ -87,35 +99,13 @@ def _group(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, build.op("Reshape", result, build.op("Shape", x)), *per_channel)]
 
 
-def _group_wanted(target: Target, node: ir.Node) -> bool:
-    """Parsers before 10.9 read the scale as opset 18 defined it, whatever the opset."""
-    return target.lacks(node) or not target.platform.at_least("10.9")
-
-
-def _mean_variance(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+@lowers("MeanVarianceNormalization")
+def _mean_variance(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     _, mean, deviation = _normalized(build, x, FLOAT, node.attributes.get_ints("axes", (0, 2, 3)), 0)
     return [build.op("Div", build.op("Sub", x, mean), build.op("Add", deviation, like(x, 1e-9)))]
 
 
-def _lp(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
-    reduction = f"ReduceL{node.attributes.get_int('p', 2)}"
-    norm = build.along(reduction, x, [node.attributes.get_int("axis", -1)])
+@lowers("LpNormalization")
+def _lp(build: Builder, node: ir.Node, x: ir.Value, *, p: int = 2, axis: int = -1) -> Results:
+    norm = build.along(f"ReduceL{p}", x, [axis])
     return [build.op("Div", x, build.op("Max", norm, like(x, 1e-30)))]
-
-
-def _layer_wanted(target: Target, node: ir.Node) -> bool:
-    return target.lacks(node) or any(map(is_used, node.outputs[1:]))
-
-
-REWRITES = (
-    Rewrite(
-        ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _layer, _layer_wanted
-    ),
-    Rewrite(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_layer),
-    Rewrite(("EmbedLayerNormalization",), _embed_layer),
-    Rewrite(("GroupNormalization",), _group, _group_wanted),
-    Rewrite(("MeanVarianceNormalization",), _mean_variance),
-    Rewrite(("LpNormalization",), _lp),
-)

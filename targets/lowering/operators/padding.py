@@ -1,82 +1,37 @@
-"""Padding that a release lacks: a Gather where it repeats the tensor's own values, else a Concat."""
+"""These lowerings write a Pad as Gather where it repeats the tensor's own values, and else as Concat."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.check.rules.parser_bugs import CROPPING, INT32_MAX, INTEGER_FILL
-from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, mending, operands
-
-
-def _gathered(build: Builder, node: ir.Node) -> Results:
-    result, amounts = operands(node, 2)
-    sizes, pads, axes = fixed_sizes(result), constant_of(amounts), constant_of(input_of(node, 3))
-    if (
-        not sizes
-        or pads is None
-        or (pads < 0).any()
-        or not pads.any()
-        or (axes is None and input_of(node, 3))
-    ):
-        return None
-    mode: Any = node.attributes.get_string("mode")  # NumPy has the same names
-    for axis, ends in zip(range(len(sizes)) if axes is None else axes, pads.reshape(2, -1).T, strict=True):
-        if not ends.any():
-            continue
-        if (size := sizes[axis]) is None:
-            return None
-        result = build.op("Gather", result, np.pad(np.arange(size), ends, mode), axis=int(axis))
-    return [result]
+from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import INT32_MAX, on_sizes, shape_of, sizes_of
+from targets.lowering.parser_bug import WRONG, ParserBug
+from targets.lowering.rewrite import Results, Target, like, lowers
+from targets.platform import Platform
 
 
 def _amounts(node: ir.Node) -> dict[int, tuple[int, int]] | None:
     """By axis, counted from the end: how much is added before and after. Only of the axes that change."""
     pads, axes = constant_of(node.inputs[1]), constant_of(input_of(node, 3))
-    if pads is None or (input_of(node, 3) and (axes is None or operands(node, 1)[0].shape is None)):
+    if pads is None or (input_of(node, 3) and (axes is None or required(node).shape is None)):
         return None
-    rank = len(pads) // 2 if axes is None else len(fixed_sizes(operands(node, 1)[0]))
+    rank = len(pads) // 2 if axes is None else len(fixed_sizes(required(node)))
     named = zip(range(rank) if axes is None else axes, *pads.reshape(2, -1).tolist(), strict=True)
     return {int(axis) % rank - rank: (before, after) for axis, before, after in named if before or after}
 
 
-def _joined(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
-    amounts, sizes = _amounts(node), sizes_of(build, x)
-    if not amounts or not sizes or x.dtype is None:
-        return None
-    result, fill = x, input_of(node, 2) or like(x, 0)
-    for axis, (before, after) in ((axis % len(sizes), ends) for axis, ends in amounts.items()):
-        first, last = (
-            [build.op("Expand", fill, shape_of(build, [*sizes[:axis], count, *sizes[axis + 1 :]]))]
-            if count > 0
-            else []
-            for count in (before, after)
-        )
-        if first or last:
-            result = build.op("Concat", *first, result, *last, axis=axis)
-        size = sizes[axis]
-        sizes[axis] = (
-            size + before + after if isinstance(size, int) else build.op("Add", size, before + after)
-        )
-    return [result]
+def has_negative_constant(node: ir.Node) -> bool:
+    numbers = constant_of(input_of(node, 1))
+    return numbers is not None and bool((numbers < 0).any())
 
 
-def _fill_refused(target: Target, node: ir.Node) -> bool:
-    """Before 8.2, Pad adds only zeros, to two axes at most. Before 8.0 they must be the last two."""
-    if target.platform.at_least("8.2") or target.refuses_attribute(node) or not (amounts := _amounts(node)):
-        return False
-    fill = constant_of(input_of(node, 2))
-    if input_of(node, 2) and (fill is None or fill.any()):
-        return True
-    return len(amounts) > 2 if target.platform.at_least("8.0") else min(amounts) < -2
-
-
-def _cropped_apart(build: Builder, node: ir.Node) -> Results:
+@ParserBug(("Pad",), has_negative_constant, "takes no negative amount", "Pad's negative amounts as Slice")
+def _cropped_apart(build: Builder, node: ir.Node, result: ir.Value, amounts: ir.Value) -> Results:
     """ONNX crops first, so a mode that repeats values sees only those that are left."""
-    result, amounts = operands(node, 2)
     by_axis = _amounts(node)
     if by_axis is None:
         return None
@@ -93,9 +48,62 @@ def cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int)
     return build.slice(value, axis, max(-before, 0), after if after < 0 else INT32_MAX)
 
 
-REWRITES = (
-    mending(CROPPING, _cropped_apart, "Pad's negative amounts as Slice"),
-    Rewrite(("Pad",), _gathered, Target.refuses_attribute, "Pad's mode as Gather"),
-    Rewrite(("Pad",), _joined, _fill_refused, "Pad as Concat"),
-    mending(INTEGER_FILL, _joined, "Pad as Concat"),
+@lowers("Pad", when=Target.refuses_attribute, detail="Pad's mode as Gather")
+def _gathered(build: Builder, node: ir.Node, x: ir.Value, *, mode: Any) -> Results:
+    """NumPy has the same names for the modes."""
+    sizes, amounts = fixed_sizes(x), _amounts(node)
+    if (
+        not sizes
+        or not amounts
+        or any(min(ends) < 0 or sizes[axis] is None for axis, ends in amounts.items())
+    ):
+        return None
+    for axis, ends in amounts.items():
+        x = build.op("Gather", x, np.pad(np.arange(sizes[axis] or 0), ends, mode), axis=axis % len(sizes))
+    return [x]
+
+
+def padding_refused(platform: Platform, axes: Collection[int], has_fill: bool) -> bool:
+    """Before 8.2, Pad adds only zeros, to two axes at most. Before 8.0 they must be -1 and -2."""
+    too_many = len(axes) > 2 if platform.at_least("8.0") else min(axes, default=0) < -2
+    return not platform.at_least("8.2") and (has_fill or too_many)
+
+
+def _fill_refused(target: Target, node: ir.Node) -> bool:
+    if target.refuses_attribute(node) or not (amounts := _amounts(node)):
+        return False
+    fill = constant_of(input_of(node, 2))
+    return padding_refused(target.platform, amounts, bool(input_of(node, 2) and (fill is None or fill.any())))
+
+
+def _fills_with_an_integer(node: ir.Node) -> bool:
+    fill = constant_of(input_of(node, 2))
+    is_used = node.attributes.get_string("mode", "constant") == "constant"
+    return is_used and fill is not None and fill.dtype.kind in "iu" and bool(fill.any())
+
+
+@ParserBug(
+    ("Pad",),
+    _fills_with_an_integer,
+    f"reads an integer's bits as a float, {WRONG}",
+    "Pad as Concat",
+    "8.4",
+    "8.2",
 )
+@lowers("Pad", when=_fill_refused, before="8.2", detail="Pad as Concat")
+def _joined(build: Builder, node: ir.Node, x: ir.Value) -> Results:
+    amounts, sizes = _amounts(node), sizes_of(build, x)
+    if not amounts or not sizes or x.dtype is None:
+        return None
+    result, fill = x, input_of(node, 2) or like(x, 0)
+    for axis, (before, after) in ((axis % len(sizes), ends) for axis, ends in amounts.items()):
+        first, last = (
+            [build.op("Expand", fill, shape_of(build, [*sizes[:axis], count, *sizes[axis + 1 :]]))]
+            if count > 0
+            else []
+            for count in (before, after)
+        )
+        if first or last:
+            result = build.op("Concat", *first, result, *last, axis=axis)
+        sizes[axis] = on_sizes(build, "Add", sizes[axis], before + after)
+    return [result]

@@ -1,16 +1,21 @@
-"""Pooling that is dilated, which TensorRT lacks, or that rounds its output size up.
+"""These lowerings rewrite pooling that is dilated, unevenly padded, or rounds its output size up.
 
 Rounding up, runtimes differ on a last window that starts in the padding, and on the average of one that
 overhangs it. With explicit padding there is nothing left to differ on.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, settings_of
-from targets.check.rules.parser_bugs import LOPSIDED_AVERAGE
-from targets.lowering.indices import shape_of, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, mending, operands
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import INT32_MAX, shape_of, sizes_of
+from targets.lowering.parser_bug import ParserBug
+from targets.lowering.rewrite import Results, Target, like, lowers, rebuilt
+
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 def _end_padding(size: int | None, window: int, stride: int, begin: int, end: int) -> int:
@@ -22,8 +27,12 @@ def _end_padding(size: int | None, window: int, stride: int, begin: int, end: in
     return max(end, last_start + window - size - begin)
 
 
-def _rounded_down(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+def _rounds_up(target: Target, node: ir.Node) -> bool:
+    return bool(node.attributes.get_int("ceil_mode"))
+
+
+@lowers(*_POOLS, when=_rounds_up, detail="{op}'s ceil_mode as explicit padding", name="lower_pooling")
+def _rounded_down(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     windows = list(node.attributes["kernel_shape"].as_ints())
     count = len(windows)
     strides = node.attributes.get_ints("strides") or [1] * count
@@ -31,9 +40,8 @@ def _rounded_down(build: Builder, node: ir.Node) -> Results:
     steps = node.attributes.get_ints("dilations") or [1] * count
     windows = [(window - 1) * step + 1 for window, step in zip(windows, steps, strict=True)]
     settings = settings_of(node, "ceil_mode", "pads", "auto_pad", "count_include_pad")
-    if (automatic := node.attributes.get_string("auto_pad", "")).startswith("SAME"):
-        same = settings_of(node, "ceil_mode", "auto_pad")
-        return build.node(node.op_type, x, outputs=len(node.outputs), auto_pad=automatic, **same).outputs
+    if node.attributes.get_string("auto_pad", "").startswith("SAME"):
+        return rebuilt(build, node, without="ceil_mode")
     begins, ends = pads[:count], pads[count:]
     sizes = fixed_sizes(x)[2:] or [None] * count
     longer = [_end_padding(*axis) for axis in zip(sizes, windows, strides, begins, ends, strict=True)]
@@ -46,9 +54,13 @@ def _rounded_down(build: Builder, node: ir.Node) -> Results:
     return build.node(node.op_type, x, outputs=len(node.outputs), pads=begins + longer, **settings).outputs
 
 
-def _from_slices(build: Builder, node: ir.Node) -> Results:
+def _is_dilated(target: Target, node: ir.Node) -> bool:
+    return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
+
+
+@lowers("MaxPool", when=_is_dilated, detail="a dilated MaxPool as slices", name="lower_pooling")
+def _from_slices(build: Builder, node: ir.Node, x: ir.Value, *, dilations: Sequence[int]) -> Results:
     """A dilated MaxPool, one axis after another, as the largest of shifted and strided slices."""
-    (x,) = operands(node, 1)
     if node.attributes.get_string("auto_pad", "").startswith("SAME"):
         return None
     windows, result = node.attributes["kernel_shape"].as_ints(), x
@@ -56,23 +68,31 @@ def _from_slices(build: Builder, node: ir.Node) -> Results:
     if any(pads := list(node.attributes.get_ints("pads", ()))):
         lowest = like(x, float(np.finfo(np.float16 if x.dtype == ir.DataType.FLOAT16 else np.float32).min))
         result = build.op("Pad", x, [0, 0, *pads[:count], 0, 0, *pads[count:]], lowest)
-    strides, steps = (
-        node.attributes.get_ints("strides") or [1] * count,
-        node.attributes["dilations"].as_ints(),
-    )
-    for axis, (window, stride, step) in enumerate(zip(windows, strides, steps, strict=True), start=2):
+    strides = node.attributes.get_ints("strides") or [1] * count
+    for axis, (window, stride, step) in enumerate(zip(windows, strides, dilations, strict=True), start=2):
         reach = (window - 1) * step
         shifts = range(0, reach + 1, step)
         slices = [
-            build.op("Slice", result, [at], [at - reach or 2**31 - 1], [axis], [stride]) for at in shifts
+            build.op("Slice", result, [at], [at - reach or INT32_MAX], [axis], [stride]) for at in shifts
         ]
         result = build.op("Max", *slices)
     return [result]
 
 
-def _padded_apart(build: Builder, node: ir.Node) -> Results:
+def excess_at_the_end(node: ir.Node) -> list[int]:
+    pads = node.attributes.get_ints("pads", ())
+    return [end - begin for begin, end in zip(pads, pads[len(pads) // 2 :], strict=False)]
+
+
+@ParserBug(
+    ("AveragePool",),
+    lambda node: any(excess not in (0, 1) for excess in excess_at_the_end(node)[:2]),
+    "needs as much padding at the end as at the start, or one more",
+    "AveragePool's uneven padding as a Pad",
+    before="8.5",
+)
+def _padded_apart(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """Unless the padding counts, each average is divided by the share of its window that is image."""
-    (x,) = operands(node, 1)
     pads, sizes = list(node.attributes["pads"].as_ints()), sizes_of(build, x)
     count = len(pads) // 2
 
@@ -86,24 +106,3 @@ def _padded_apart(build: Builder, node: ir.Node) -> Results:
         return None
     ones = build.op("Expand", like(x, 1), shape_of(build, [1, 1, *sizes[2:]]))
     return [build.op("Div", averaged(x), averaged(ones))]
-
-
-def _is_dilated(target: Target, node: ir.Node) -> bool:
-    return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
-
-
-def _rounds_up(target: Target, node: ir.Node) -> bool:
-    return bool(node.attributes.get_int("ceil_mode"))
-
-
-REWRITES = (
-    Rewrite(
-        ("AveragePool", "LpPool", "MaxPool"),
-        _rounded_down,
-        _rounds_up,
-        "{op}'s ceil_mode as explicit padding",
-        "lower_pooling",
-    ),
-    Rewrite(("MaxPool",), _from_slices, _is_dilated, "a dilated MaxPool as slices", "lower_pooling"),
-    mending(LOPSIDED_AVERAGE, _padded_apart, "AveragePool's uneven padding as a Pad"),
-)

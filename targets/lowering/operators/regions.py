@@ -1,4 +1,4 @@
-"""RoiAlign and DeformConv, which read a tensor between its pixels as GridSample does."""
+"""These lowerings write RoiAlign and DeformConv, which read between pixels as GridSample does."""
 
 import math
 
@@ -6,15 +6,17 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of
-from targets.check.rules.parser_bugs import LOPSIDED_DEFORMATION
+from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import counting, sizes_of
+from targets.lowering.operators.pooling import excess_at_the_end
 from targets.lowering.operators.sampling import as_float, sampled
-from targets.lowering.rewrite import Results, Rewrite, fixed_sizes, mending, operands
+from targets.lowering.parser_bug import FIX_SIZES, ParserBug
+from targets.lowering.rewrite import Results, lowers
 
 
-def _roi_align(build: Builder, node: ir.Node) -> Results:
+@lowers("RoiAlign")
+def _roi_align(build: Builder, node: ir.Node, x: ir.Value, regions: ir.Value, images: ir.Value) -> Results:
     """Only with a `sampling_ratio`. Without one, the number of points follows each region's size."""
-    x, regions, images = operands(node, 3)
     given, sizes = node.attributes, sizes_of(build, x)
     ratio = given.get_int("sampling_ratio", 0)
     if ratio < 1 or given.get_string("mode", "avg") != "avg" or not sizes or x.dtype is None:
@@ -56,9 +58,16 @@ def _undeformed(node: ir.Node, kernel: list[int], output: list[int], axis: int) 
     return (taps + starts).astype(np.float32)
 
 
-def _deform_conv(build: Builder, node: ir.Node) -> Results:
+@ParserBug(
+    ("DeformConv",),
+    lambda node: any(excess_at_the_end(node)),
+    "needs equal padding at both ends",
+    "{op} as plain operators",
+    fix=FIX_SIZES,
+)
+@lowers("DeformConv")
+def _deform_conv(build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value, offsets: ir.Value) -> Results:
     """What each tap reads becomes a channel, and a 1×1 convolution weighs them. Needs fixed sizes."""
-    x, weights, offsets = operands(node, 3)
     shapes = [fixed_sizes(each) for each in (x, weights, offsets)]
     if any(len(shape) != 4 or None in shape[1:] for shape in shapes):
         return None
@@ -86,10 +95,3 @@ def _deform_conv(build: Builder, node: ir.Node) -> Results:
     return [
         build.op("Conv", stacked, flat, *bias, kernel_shape=[1, 1], group=node.attributes.get_int("group", 1))
     ]
-
-
-REWRITES = (
-    Rewrite(("RoiAlign",), _roi_align),
-    Rewrite(("DeformConv",), _deform_conv),
-    mending(LOPSIDED_DEFORMATION, _deform_conv, "{op} as plain operators"),
-)

@@ -1,4 +1,4 @@
-"""A Resize in a mode that the release lacks, or by a scale that gives no whole size.
+"""These lowerings rewrite a Resize in a mode that the release lacks, or by a scale that gives no whole size.
 
 Along each axis, every mode is a fixed linear map. ONNX Runtime is asked for that map by resizing an identity
 matrix, so no mode is implemented a second time here. A map that only picks pixels becomes a Gather, or a
@@ -7,17 +7,21 @@ plain Resize if that picks the same ones; any other becomes a MatMul.
 A dynamic axis has no fixed map. It is extended to a length that gives a whole size, resized, and cut back.
 """
 
+from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, input_of, settings_of
-from targets.check.rules.special_cases import fractional_scales, is_whole, resize_mode_refused
-from targets.lowering.indices import counting, shape_of, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, like, operands
+from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import counting, on_sizes, shape_of, sizes_of, swapped
+from targets.lowering.rewrite import Results, Target, like, lowers
+from targets.platform import Platform
 
 _PLAIN = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_lowers = partial(lowers, "Resize", name="lower_resize")
 _FINEST_SCALE = 64
 """The largest denominator of a scale on a dynamic axis, which is extended by up to that many pixels."""
 
@@ -46,21 +50,16 @@ def _crops(node: ir.Node) -> bool:
 
 def _maps(node: ir.Node, opset: int) -> dict[int, np.ndarray] | None:
     """The map of each axis that changes. None unless all of those have fixed sizes."""
-    before, after = fixed_sizes(operands(node, 1)[0]), fixed_sizes(node.outputs[0])
-    axes = (
-        [axis % len(before) for axis in node.attributes.get_ints("axes") or range(len(before))]
-        if before
-        else []
-    )
+    before, after = fixed_sizes(required(node)), fixed_sizes(node.outputs[0])
     by_sizes = input_of(node, 3) is not None
     scales, roi = constant_of(input_of(node, 2)), constant_of(input_of(node, 1))
     crops = _crops(node)
     stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if not axes or len(after) != len(before) or not stretches or (scales is None and not by_sizes):
+    if not before or len(after) != len(before) or not stretches or (scales is None and not by_sizes):
         return None
     if crops and (roi is None or node.attributes.get_float("extrapolation_value")):
         return None
-    maps = {}
+    maps, axes = {}, [axis % len(before) for axis in node.attributes.get_ints("axes") or range(len(before))]
     for index, axis in enumerate(axes):
         old, new = before[axis], after[axis]
         scale = None if by_sizes or scales is None else float(scales[index])
@@ -91,12 +90,41 @@ def _along(build: Builder, x: ir.Value, rank: int, axis: int, weights: np.ndarra
         return build.op("Gather", x, index, axis=axis)
     if axis == rank - 1:
         return build.op("MatMul", x, weights)
-    swap = [{axis: rank - 1, rank - 1: axis}.get(each, each) for each in range(rank)]
+    swap = swapped(rank, axis)
     return build.op("Transpose", build.op("MatMul", build.op("Transpose", x, perm=swap), weights), perm=swap)
 
 
-def _as_maps(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
+def resize_mode_refused(platform: Platform, node: ir.Node) -> str | None:
+    """The combination of a Resize's modes that the parser refuses, if it does."""
+    mode = node.attributes.get_string("mode", "nearest")
+    transform = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
+    rounding = node.attributes.get_string("nearest_mode", "round_prefer_floor")
+    has_sizes = input_of(node, 3) is not None
+    if platform.at_least("8.0"):
+        taken = transform != "tf_half_pixel_for_nn" or rounding == "round_prefer_floor"
+    elif mode == "nearest":
+        corners = has_sizes and platform.at_least("7.1") and transform == "align_corners"
+        taken = rounding == "floor" and (transform == "asymmetric" or corners)
+    elif platform.at_least("7.1"):
+        taken = transform in (
+            "half_pixel",
+            "pytorch_half_pixel",
+            "align_corners" if has_sizes else "asymmetric",
+        )
+    else:
+        taken = transform == "asymmetric"
+    return None if taken else f"{mode} with {transform}" + (f" and {rounding}" if mode == "nearest" else "")
+
+
+def _refused(target: Target, node: ir.Node) -> bool:
+    if target.refuses_attribute(node) or resize_mode_refused(target.platform, node):
+        return True
+    # TensorRT 7 parses the linear modes, but has only a switch for aligning corners to run them with.
+    return not target.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
+
+
+@_lowers(when=_refused, detail="Resize in a form that the release has")
+def _as_maps(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     if (maps := _maps(node, build.opset)) is None or not (x.dtype and x.dtype.is_floating_point()):
         return None
     rank = len(fixed_sizes(x))
@@ -109,23 +137,39 @@ def _as_maps(build: Builder, node: ir.Node) -> Results:
     return [result]
 
 
-def _refused(target: Target, node: ir.Node) -> bool:
-    if target.refuses_attribute(node) or resize_mode_refused(target.platform, node):
-        return True
-    # TensorRT 7 parses the linear modes, but has only a switch for aligning corners to run them with.
-    return not target.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
+def fractional_scales(node: ir.Node) -> dict[int, float]:
+    """By axis, the scales that can give a size that is not whole.
+
+    ONNX places the new pixels by the scale. NvInfer.h, up to 11.1, places them by the ratio of the two sizes.
+    """
+    scales, given = constant_of(input_of(node, 2)), node.attributes
+    if scales is None or given.get_string("coordinate_transformation_mode") == "align_corners":
+        return {}
+    axes = given.get_ints("axes") or range(scales.size)
+    return {axis: scale for axis, scale in zip(axes, scales.tolist(), strict=False) if scale % 1}
 
 
-def _uneven_as_maps(build: Builder, node: ir.Node) -> Results:
-    sizes = fixed_sizes(operands(node, 1)[0])
+def is_whole(size: int, scale: float) -> bool:
+    """Within the rounding of a float32 scale."""
+    return abs(size * scale - round(size * scale)) < 1e-3
+
+
+def _may_be_uneven(target: Target, node: ir.Node) -> bool:
+    return bool(fractional_scales(node))
+
+
+@_lowers(when=_may_be_uneven, detail="Resize to a size that is not whole")
+def _uneven_as_maps(build: Builder, node: ir.Node, x: ir.Value) -> Results:
+    sizes = fixed_sizes(x)
     if not sizes or all(is_whole(sizes[axis] or 0, scale) for axis, scale in fractional_scales(node).items()):
         return None
-    return _as_maps(build, node)
+    return _as_maps(build, node, x)
 
 
-def _extended(build: Builder, node: ir.Node) -> Results:
+@_lowers(when=_may_be_uneven, detail="Resize to a size that is not whole")
+def _extended(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """Every mode reads past the end as the last pixel, so more copies of that pixel change nothing."""
-    (x,), given, scales = operands(node, 1), node.attributes, constant_of(input_of(node, 2))
+    given, scales = node.attributes, constant_of(input_of(node, 2))
     transform = given.get_string("coordinate_transformation_mode", "half_pixel")
     sizes = sizes_of(build, x)
     if scales is None or len(scales) != len(sizes) or "axes" in given or given.get_int("exclude_outside"):
@@ -142,7 +186,7 @@ def _extended(build: Builder, node: ir.Node) -> Results:
     for axis, (size, ratio) in enumerate(zip(sizes, ratios, strict=True)):
         up, down = ratio.numerator, ratio.denominator
         if down == 1:
-            whole.append(size * up if isinstance(size, int) else build.op("Mul", size, up))
+            whole.append(on_sizes(build, "Mul", size, up))
             continue
         blocks = build.op("Div", build.op("Add", size, down - 1), down)
         places = counting(build, build.op("Mul", blocks, down))
@@ -155,14 +199,15 @@ def _extended(build: Builder, node: ir.Node) -> Results:
     return [build.op("Slice", resized, [0] * len(uneven), shape_of(build, ends), uneven)]
 
 
-def _may_be_uneven(target: Target, node: ir.Node) -> bool:
-    return bool(fractional_scales(node))
+def _names_axes(target: Target, node: ir.Node) -> bool:
+    """Older opsets have no `axes`, and parsers that do read it fail beside a dynamic batch."""
+    changes_meaning = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
+    return "axes" in node.attributes and not changes_meaning and not _crops(node)
 
 
-def _on_all_axes(build: Builder, node: ir.Node) -> Results:
-    (x,) = operands(node, 1)
-    axes, rank = node.attributes["axes"].as_ints(), len(fixed_sizes(x))
-    if not rank:
+@_lowers(when=_names_axes, detail="Resize's `axes` written out")
+def _on_all_axes(build: Builder, node: ir.Node, x: ir.Value, *, axes: Sequence[int]) -> Results:
+    if not (rank := len(fixed_sizes(x))):
         return None
     order = list(range(rank))
     for place, axis in enumerate(axes):
@@ -175,19 +220,3 @@ def _on_all_axes(build: Builder, node: ir.Node) -> Results:
         return [build.op("Resize", x, None, np.concatenate([ones, scales])[order], **settings)]
     whole = build.op("Gather", build.op("Concat", ones, node.inputs[2], axis=0), order)
     return [build.op("Resize", x, None, whole, **settings)]
-
-
-def _names_axes(target: Target, node: ir.Node) -> bool:
-    """Older opsets have no `axes`, and parsers that do read it fail beside a dynamic batch."""
-    changes_meaning = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
-    return "axes" in node.attributes and not changes_meaning and not _crops(node)
-
-
-REWRITES = (
-    Rewrite(("Resize",), _as_maps, _refused, "Resize in a form that the release has", "lower_resize"),
-    Rewrite(
-        ("Resize",), _uneven_as_maps, _may_be_uneven, "Resize to a size that is not whole", "lower_resize"
-    ),
-    Rewrite(("Resize",), _extended, _may_be_uneven, "Resize to a size that is not whole", "lower_resize"),
-    Rewrite(("Resize",), _on_all_axes, _names_axes, "Resize's `axes` written out", "lower_resize"),
-)

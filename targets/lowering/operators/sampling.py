@@ -1,4 +1,4 @@
-"""GridSample and AffineGrid, and the reading of a tensor between its pixels.
+"""These lowerings write GridSample and AffineGrid, by reading a tensor between its pixels.
 
     grid ─ to pixels ─ Floor ─ to integers ─ flat index ─ Gather, for each corner ─ weighted sum
 
@@ -9,21 +9,22 @@ integers, so they stay whole even where a builder overrules that.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder
-from targets.lowering.indices import Size, counting, flat_index, product, reshaped, sizes_of
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, keep_in_fp32, like, operands
+from converters.graph.editing import Builder, required
+from converters.graph.shapes import fixed_sizes
+from targets.lowering.indices import Size, counting, flat_index, on_sizes, product, reshaped, sizes_of
+from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers
 
 T = ir.DataType
 
 
 @dataclass(frozen=True)
-class _Tap:
-    """One of the pixels, along one axis, that each point reads."""
+class _Neighbour:
+    """A neighbour is one of the pixels, along one axis, that each point reads."""
 
     index: ir.Value
     weight: ir.Value
@@ -35,25 +36,24 @@ def as_float(build: Builder, value: Size) -> ir.Value:
     return value if value.dtype == T.FLOAT else build.cast(value, T.FLOAT)
 
 
-def _taps(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: bool) -> list[_Tap]:
+def _neighbours(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: bool) -> list[_Neighbour]:
     # Bounded first, because a point far outside would overflow the integers.
     at = build.op("Min", build.op("Max", at, -2.0), build.op("Add", as_float(build, size), 1.0))
     whole = keep_in_fp32(build.op("Round" if nearest else "Floor", keep_in_fp32(at)))
     first = build.cast(whole, T.INT64)
     if nearest:
-        taps = [_Tap(first, build.constant(1.0))]
-    else:
-        fraction = keep_in_fp32(build.op("Sub", at, whole))
-        taps = [_Tap(first, build.op("Sub", 1.0, fraction)), _Tap(build.op("Add", first, 1), fraction)]
-    return [_inside(build, tap, size, zeros) for tap in taps]
+        return [_inside(build, first, build.constant(1.0), size, zeros)]
+    fraction = keep_in_fp32(build.op("Sub", at, whole))
+    pixels = (first, build.op("Sub", 1.0, fraction)), (build.op("Add", first, 1), fraction)
+    return [_inside(build, index, weight, size, zeros) for index, weight in pixels]
 
 
-def _inside(build: Builder, tap: _Tap, size: Size, zeros: bool) -> _Tap:
-    last = size - 1 if isinstance(size, int) else build.op("Sub", size, 1)
-    index = build.op("Min", build.op("Max", tap.index, 0), last)
-    if not zeros:
-        return _Tap(index, tap.weight)
-    return _Tap(index, build.op("Where", build.op("Equal", index, tap.index), tap.weight, 0.0))
+def _inside(build: Builder, index: ir.Value, weight: ir.Value, size: Size, zeros: bool) -> _Neighbour:
+    last = on_sizes(build, "Sub", size, 1)
+    bounded = build.op("Min", build.op("Max", index, 0), last)
+    if zeros:
+        weight = build.op("Where", build.op("Equal", bounded, index), weight, 0.0)
+    return _Neighbour(bounded, weight)
 
 
 def sampled(
@@ -74,17 +74,17 @@ def sampled(
     batch, channels, *space = sizes_of(build, x)
     pixels = build.op("Transpose", x, perm=[0, *range(2, len(space) + 2), 1])
     rows = reshaped(build, pixels, [product(build, [batch, *space]), channels])
-    axes = [_taps(build, at, size, nearest, zeros) for at, size in zip(points, space, strict=True)]
+    axes = [_neighbours(build, at, size, nearest, zeros) for at, size in zip(points, space, strict=True)]
     terms = []
     for corner in itertools.product(*axes):
-        index = flat_index(build, [image, *(tap.index for tap in corner)], [batch, *space])
+        index = flat_index(build, [image, *(each.index for each in corner)], [batch, *space])
         term = build.op("Gather", rows, index)
         if zeros or not nearest:
-            weight = reduce(lambda one, other: build.op("Mul", one, other), (tap.weight for tap in corner))
+            weight = reduce(partial(build.op, "Mul"), (each.weight for each in corner))
             weight = weight if x.dtype == T.FLOAT else build.cast(weight, x.dtype or T.FLOAT)
             term = build.op("Mul", term, build.along("Unsqueeze", weight, [rank]))
         terms.append(term)
-    return reduce(lambda one, other: build.op("Add", one, other), terms)
+    return reduce(partial(build.op, "Add"), terms)
 
 
 def _in_pixels(build: Builder, unit: ir.Value, size: ir.Value, corners: bool) -> ir.Value:
@@ -105,12 +105,16 @@ def _reflected(build: Builder, at: ir.Value, size: ir.Value, corners: bool) -> i
     return build.op("Add", build.op("Sub", span, build.op("Abs", build.op("Sub", within, span))), low)
 
 
-def _grid_sample(build: Builder, node: ir.Node) -> Results:
-    x, grid = operands(node, 2)
-    mode, padding = (
-        node.attributes.get_string("mode", "linear"),
-        node.attributes.get_string("padding_mode", "zeros"),
-    )
+def _lacks_sampling(target: Target, node: ir.Node) -> bool:
+    is_volume = len(fixed_sizes(required(node))) == 5
+    return target.lacks(node) or (is_volume and not target.platform.at_least("11.2"))
+
+
+@lowers("GridSample", when=_lacks_sampling)
+def _grid_sample(
+    build: Builder, node: ir.Node, x: ir.Value, grid: ir.Value, *, mode: str = "linear"
+) -> Results:
+    padding = node.attributes.get_string("padding_mode", "zeros")
     sizes, corners = sizes_of(build, x), bool(node.attributes.get_int("align_corners"))
     if not sizes or not (x.dtype and x.dtype.is_floating_point()) or mode.endswith("cubic"):
         return None
@@ -124,8 +128,8 @@ def _grid_sample(build: Builder, node: ir.Node) -> Results:
     return [build.op("Transpose", result, perm=[0, last, *range(1, last)])]
 
 
-def _affine_grid(build: Builder, node: ir.Node) -> Results:
-    (theta,) = operands(node, 1)
+@lowers("AffineGrid")
+def _affine_grid(build: Builder, node: ir.Node, theta: ir.Value) -> Results:
     sizes = [size or 0 for size in fixed_sizes(node.outputs[0])[1:-1]]
     if not sizes or not all(sizes):
         return None
@@ -137,14 +141,3 @@ def _affine_grid(build: Builder, node: ir.Node) -> Results:
     flat = like(theta, base.reshape(1, -1, len(sizes) + 1))
     moved = build.op("MatMul", flat, build.op("Transpose", theta, perm=[0, 2, 1]))
     return [keep_in_fp32(build.op("Reshape", moved, [-1, *sizes, len(sizes)]))]
-
-
-def _lacks_sampling(target: Target, node: ir.Node) -> bool:
-    is_volume = len(fixed_sizes(operands(node, 1)[0])) == 5
-    return target.lacks(node) or (is_volume and not target.platform.at_least("11.2"))
-
-
-REWRITES = (
-    Rewrite(("GridSample",), _grid_sample, _lacks_sampling),
-    Rewrite(("AffineGrid",), _affine_grid),
-)

@@ -1,4 +1,4 @@
-"""ScatterND and ScatterElements, before 8.2.
+"""These lowerings write ScatterND and ScatterElements for releases before 8.2.
 
 PyTorch writes `y[..., 0:2] = new` as a scatter whose indices list every element of the slice. Such indices
 are worked out here, and the scatter becomes
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
+from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import (
     Size,
     columns,
@@ -26,7 +27,7 @@ from targets.lowering.indices import (
     shape_of,
     sizes_of,
 )
-from targets.lowering.rewrite import Results, Rewrite, Target, fixed_sizes, operands
+from targets.lowering.rewrite import Results, Target, lowers
 from targets.tracing.annotation import traced_shapes
 from targets.tracing.folding import folded
 
@@ -67,8 +68,12 @@ def _block(points: np.ndarray, shape: Sequence[int], merged: int) -> _Block | No
     return {axis: each for axis, each in enumerate(places) if each != list(range(sizes[axis]))}
 
 
-def _assignment(build: Builder, node: ir.Node) -> Results:
-    x, indices, updates = operands(node, 3)
+def _overwrites(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) and node.attributes.get_string("reduction", "none") == "none"
+
+
+@lowers("ScatterElements", "ScatterND", when=_overwrites, detail="{op} as a slice assignment")
+def _assignment(build: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value) -> Results:
     shapes, fixed = traced_shapes(node.outputs[0]), fixed_sizes(x)
     known = folded(indices, build.opset) if shapes and fixed else None
     if known is None or not all(each.size for each in known):
@@ -122,8 +127,10 @@ def _sources(build: Builder, index: ir.Value, size: Size, count: Size, axis: int
     return build.along("ReduceMax", offers, [axis + 1], keepdims=0)
 
 
-def _searched_rows(build: Builder, node: ir.Node) -> Results:
-    x, indices, updates = operands(node, 3)
+@lowers("ScatterND", when=_overwrites)
+def _searched_rows(
+    build: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value
+) -> Results:
     sizes, picked, shapes = sizes_of(build, x), sizes_of(build, indices), traced_shapes(node.outputs[0])
     if not sizes or not picked or not isinstance(depth := picked[-1], int) or not shapes:
         return None
@@ -139,9 +146,11 @@ def _searched_rows(build: Builder, node: ir.Node) -> Results:
     return [reshaped(build, result, sizes)]
 
 
-def _searched_elements(build: Builder, node: ir.Node) -> Results:
+@lowers("ScatterElements", when=_overwrites)
+def _searched_elements(
+    build: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value
+) -> Results:
     """Only where the indices are as large as the tensor along every other axis."""
-    x, indices, updates = operands(node, 3)
     shapes, picked = traced_shapes(node.outputs[0]), traced_shapes(indices)
     if not shapes or not picked or not fixed_sizes(x) or not fixed_sizes(indices):
         return None
@@ -156,14 +165,3 @@ def _searched_elements(build: Builder, node: ir.Node) -> Results:
     size, count = sizes_of(build, x)[axis], sizes_of(build, indices)[axis]
     sources = _sources(build, from_start(build, indices, size), size, count, axis, rank)
     return [build.op("GatherElements", build.op("Concat", x, updates, axis=axis), sources, axis=axis)]
-
-
-def _overwrites(target: Target, node: ir.Node) -> bool:
-    return target.lacks(node) and node.attributes.get_string("reduction", "none") == "none"
-
-
-REWRITES = (
-    Rewrite(("ScatterElements", "ScatterND"), _assignment, _overwrites, "{op} as a slice assignment"),
-    Rewrite(("ScatterND",), _searched_rows, _overwrites),
-    Rewrite(("ScatterElements",), _searched_elements, _overwrites),
-)

@@ -11,10 +11,11 @@ from converters.graph.interface import Interface
 from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
 from targets.lowering import lower
-from targets.lowering.operators import activations, nms, nms_plugins
+from targets.lowering.operators import nms, nms_plugins
 from targets.lowering.proof import crowded_scene
-from targets.lowering.rewrite import Rewrite
+from targets.lowering.rewrite import Rewrite, Target
 from targets.prepared import Prepared
+from targets.tracing.sizes import Sizes
 from tests.converters.cleanup.graphs import build_engine
 from tests.targets.graphs import platform, prepared
 from tests.targets.lowering.cases import case, detector, detectors, operators
@@ -202,7 +203,8 @@ def test_operators_inside_a_loop_are_lowered(tmp_path):
 
 
 def test_a_wrong_lowering_fails_the_stage(tmp_path, monkeypatch):
-    monkeypatch.setattr(lower, "_REWRITES", [Rewrite(("Gelu",), activations._hard_swish)])
+    wrong = Rewrite(Target.lacks, lambda build, node: [build.op("Relu", *node.inputs)], "Gelu as Relu")
+    monkeypatch.setattr(lower, "LOWERINGS", [wrong])
     with pytest.raises(EngineryError, match="'lowered graph' failed"):
         prepared(tmp_path, operators()["gelu"], "8.5")
 
@@ -290,3 +292,15 @@ def test_a_plugin_is_taken_only_if_it_looks_at_enough_scores(anchors, most, form
 def test_a_jetson_nano_looks_at_fewer_scores():
     model = detector(classes=2, anchors=6000)
     assert "best 2000" in nms.lower_nms(model, find_nms(model), platform(board="jetson-nano"), "auto").detail
+
+
+def test_an_operator_that_is_newer_than_its_graph_is_lowered_by_its_definition():
+    model = case("m = Mish(x)  h = local.HardSwish(m)  y = CastLike(h, x)", opset=11)
+    lower.lower(model, platform("8.2"), Sizes.of_bare_graph(model, None))
+    assert [node.op_type for node in model.graph] == ["Softplus", "Tanh", "Mul", "HardSigmoid", "Mul", "Cast"]
+
+
+def test_a_cast_to_an_unknown_type_is_left_for_the_check():
+    model = case("u = local.Unknown(x)  y = CastLike(x, u)")
+    lower.lower(model, platform("8.6"), Sizes.of_bare_graph(model, None))
+    assert [node.op_type for node in model.graph] == ["Unknown", "CastLike"]
