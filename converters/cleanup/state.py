@@ -1,54 +1,51 @@
-"""A model on its way through cleanup, with the recorded results that every rewrite must reproduce."""
+"""The state is a model on its way through cleanup, with the results that every rewrite must reproduce."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.runs import Run, sample_feeds, together
+from converters.cleanup.runs import Run, batch_of, batched_feeds, sample_feeds, together
 from converters.evaluate.compare import TOLERANCE, compare
 from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check, Findings, Repair
-from converters.graph.cutting import prune
+from converters.graph.cutting import add_outputs, prune
+from converters.graph.editing import Builder
 from converters.graph.files import describe
 from converters.graph.interface import BATCH, Interface
 from converters.graph.lineage import Lineage
+from converters.graph.names import key, name_of
+from converters.graph.operators import RANDOM
 from converters.graph.shapes import Dims, infer_shapes, static_shape
-from converters.graph.structure import ragged
+from converters.graph.structure import downstream, ragged
 from converters.progress import report
 from converters.settings.cleanup import CleanSettings
 
+if TYPE_CHECKING:
+    from converters.cleanup.passes.pending_nms import PendingNms
+
+T = TypeVar("T", bound=Hashable)
 _HALF_TOLERANCE = 1e-2
-_RANDOM = {
-    "RandomNormal",
-    "RandomUniform",
-    "RandomNormalLike",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-}
 _MOST_NODES_LISTED = 50
-
-
-def _same(arrays: Arrays) -> Arrays:
-    return arrays
 
 
 @dataclass(frozen=True)
 class Change:
-    """What a pass did. If it changed the graph's ends, it says how old feeds and results translate."""
+    """A change says what a rewrite did and, if the ends changed, how old feeds and results translate."""
 
     detail: str
     nodes: Sequence[ir.Node] = ()
-    feeds: Callable[[Arrays], Arrays] = _same
-    outputs: Callable[[Arrays], Arrays] = _same
+    feeds: Callable[[Arrays], Arrays] = dict
+    outputs: Callable[[Arrays], Arrays] = dict
     moved: Mapping[str, str] = field(default_factory=dict)
     """Tensors whose values now go by another name."""
 
 
 @dataclass
-class Work:
+class State:
     model: ir.Model
     interface: Interface
     settings: CleanSettings
@@ -61,37 +58,55 @@ class Work:
     """Why there are no runs."""
     batchable: bool = False
     """Whether the graph is taken to keep images apart, so that checks also run a batch of two."""
-    uint8_pixels: Collection[str] = ()
+    uint8_pixels: tuple[str, ...] = ()
     """The float inputs that `preprocess.fold` is to turn into uint8."""
     unpadded: str = ""
     """Why the sizes that depend on the image were not made fixed."""
-    scenes: list[Run] | None = None
+    selection_runs: list[Run] | None = None
     """Once they are: runs of the graph's last part in which something is selected."""
+    exported: "State | None" = None
+    """The state before any rewrite, kept only for a graph that selects rows."""
+    before_padding: ir.Model | None = None
+    """What a padded graph is proved against."""
+    nms: "PendingNms | None" = None
+    """The NMS that is to end the graph."""
     _loaded: Session | None = None
 
-    def fork(self) -> "Work":
+    @property
+    def graph(self) -> ir.Graph:
+        return self.model.graph
+
+    def run(self, passes: Iterable["Pass"]) -> "State":
+        for each in passes:
+            each(self)
+        return self
+
+    def fork(self) -> "State":
         """A copy to try a rewrite on. The weights are shared."""
         return replace(self, model=self.model.clone(), findings=copy.deepcopy(self.findings), _loaded=None)
+
+    def adopt(self, fork: "State") -> None:
+        vars(self).update(vars(fork))
+
+    def warn(self, warning: str) -> None:
+        self.findings.warnings.append(warning)
 
     def record(self) -> None:
         """Takes what the graph computes now as the truth."""
         self.runs, self.unchecked = [], ""
-        nodes = ir.traversal.RecursiveGraphIterator(self.model.graph)
-        if drawn := next((node for node in nodes if node.op_type in _RANDOM), None):
+        if drawn := next((node for node in self.graph.all_nodes() if node.op_type in RANDOM), None):
             self.unchecked = f"{self.cite(drawn)} draws random numbers"
             return
         try:
-            session = self.session()
-            self.runs = [
-                Run(feeds, session.run(feeds)) for feeds in sample_feeds(self.interface, self.batch_axes)
-            ]
+            samples = sample_feeds(self.interface, self.batch_axes)
+            self.runs = [Run(feeds, self.session().run(feeds)) for feeds in samples]
         except CannotRun as error:
             self.unchecked = error.cause
 
-    def apply(self, name: str, rewrite: "Pass") -> bool:
-        """Runs a pass. If it changed anything, lists the repair and checks the result."""
+    def apply(self, name: str, edit: "Edit") -> bool:
+        """Runs a rewrite. If it changed anything, lists the repair and checks the result."""
         lineage = Lineage(self.model)
-        change = rewrite(self)
+        change = edit(self)
         if change is None:
             return False
         self._loaded = None
@@ -111,9 +126,13 @@ class Work:
     def refresh(self, **changes: object) -> None:
         """Brings the interface's inputs up to date with the graph's."""
         known = {spec.name: spec for spec in self.interface.inputs}
-        tensors = map(describe, self.model.graph.inputs)
+        tensors = map(describe, self.graph.inputs)
         inputs = tuple(known[tensor.name].model_copy(update=dict(tensor)) for tensor in tensors)
         self.interface = self.interface.model_copy(update={"inputs": inputs} | changes)
+
+    def update_input(self, name: str, **changes: object) -> None:
+        inputs = (s.model_copy(update=changes) if s.name == name else s for s in self.interface.inputs)
+        self.interface = self.interface.model_copy(update={"inputs": tuple(inputs)})
 
     def check(self, name: str) -> Check:
         """Compares the graph with the runs. If it passes, its own results are the truth from now on."""
@@ -121,23 +140,28 @@ class Work:
             reason = self.unchecked
             self.record()  # the pass may have removed the obstacle
             return Check.not_run(name, reason)
-        trials = self.trials()
-        try:
-            session = self.session()
-            results = [session.run(run.feeds) for run in trials]
-        except CannotRun as error:
-            return Check(name=name, status="failed", detail=error.cause)
-        check = compare(name, zip((run.outputs for run in trials), results, strict=True), self.tolerance)
+        check, results = self.reproduce(name, self.runs_to_check())
         if check.status != "failed":
             self.runs = [Run(run.feeds, result) for run, result in zip(self.runs, results, strict=False)]
         return check
 
-    def trials(self) -> list[Run]:
-        return (
-            [*self.runs, together(self.runs, self.interface, 2)]
-            if self.batchable and self.runs
-            else self.runs
-        )
+    def reproduce(self, name: str, runs: Sequence[Run]) -> tuple[Check, list[Arrays]]:
+        """Whether the graph gives what these runs hold, and what it does give."""
+        try:
+            results = [self.session().run(run.feeds) for run in runs]
+        except CannotRun as error:
+            return Check(name=name, status="failed", detail=error.cause), []
+        pairs = zip((run.outputs for run in runs), results, strict=True)
+        return compare(name, pairs, self.tolerance), results
+
+    def runs_to_check(self) -> list[Run]:
+        """The recorded runs, and a batch of two of them if the graph takes one."""
+        pair = [together(self.runs, self.interface, 2)] if self.batchable and self.runs else []
+        return self.runs + pair
+
+    def batch_feeds(self, *counts: int) -> list[Arrays]:
+        """A batch of different images for each of these sizes."""
+        return [batched_feeds(batch_of(self.runs, count), self.interface) for count in counts]
 
     def session(self) -> Session:
         """The graph as the last pass left it, loaded once."""
@@ -145,32 +169,52 @@ class Work:
         self._loaded = self._loaded or Session(self.model, optimize=False)
         return self._loaded
 
-    def observe(self, values: Sequence[ir.Value], feeds: Iterable[Arrays]) -> list[Arrays]:
-        """What these tensors of the main graph hold, for each set of feeds."""
-        graph = self.model.graph
-        outputs = list(graph.outputs)
-        graph.outputs.extend(value for value in dict.fromkeys(values) if not value.is_graph_output())
+    def observe(self, values: Sequence[ir.Value], feeds: Iterable[Arrays] | None = None) -> list[Arrays]:
+        """What these tensors of the main graph hold for each set of feeds, by default the recorded ones."""
+        outputs = list(self.graph.outputs)
+        add_outputs(self.graph, values)
         try:
             session = Session(self.model, optimize=False)
         finally:
-            graph.outputs[:] = outputs
-        names = list(dict.fromkeys(value.name or "" for value in values))
-        return [session.run(one, names) for one in feeds]
+            self.graph.outputs[:] = outputs
+        names = list(dict.fromkeys(map(name_of, values)))
+        return [session.run(one, names) for one in feeds or (run.feeds for run in self.runs)]
+
+    def observe_shapes(
+        self, values: Iterable[ir.Value], feeds: Iterable[Arrays]
+    ) -> dict[ir.Value, list[np.ndarray]]:
+        """Each tensor's shape for each set of feeds. It spares the memory that their values would take."""
+        build = Builder(self.graph, "measure")
+        nodes = {value: build.node("Shape", value) for value in dict.fromkeys(values)}
+        try:
+            seen = self.observe([node.outputs[0] for node in nodes.values()], feeds)
+        finally:
+            self.graph.remove(nodes.values(), safe=True)
+        return {value: [arrays[key(node)] for arrays in seen] for value, node in nodes.items()}
+
+    def invariants(self, values: Sequence[ir.Value], of: Callable[[np.ndarray], T]) -> dict[ir.Value, T]:
+        """What `of` makes of each tensor, for those where that is the same in every run."""
+        feeds = [run.feeds for run in self.runs_to_check()]
+        seen = self.observe(values, feeds) if values and feeds else []
+        found = {value: {of(arrays[name_of(value)]) for arrays in seen} for value in values}
+        return {value: answers.pop() for value, answers in found.items() if len(answers) == 1}
 
     def shapes(self, values: Sequence[ir.Value]) -> dict[ir.Value, Dims]:
         """The shapes that never vary, inferred or else measured. Other tensors are left out."""
         if any(static_shape(value) is None for value in values):
             infer_shapes(self.model)
         known = {value: shape for value in values if (shape := static_shape(value)) is not None}
-        varying = ragged(self.model.graph)
+        varying = ragged(self.graph)
         unknown = [value for value in values if value not in known and value not in varying and value.name]
-        if unknown and self.runs:
-            seen = self.observe(unknown, (run.feeds for run in self.trials()))
-            for value in unknown:
-                sizes = {getattr(arrays[value.name or ""], "shape", None) for arrays in seen}
-                if len(sizes) == 1 and (shape := sizes.pop()) is not None:
-                    known[value], value.shape = shape, ir.Shape(shape)
+        for value, shape in self.invariants(unknown, lambda array: getattr(array, "shape", None)).items():
+            if shape is not None:
+                known[value], value.shape = shape, ir.Shape(shape)
         return known
+
+    def image_values(self) -> set[ir.Value]:
+        """The tensors that an image's values can affect."""
+        inputs = [value for value in self.graph.inputs if value.name in self.batch_axes]
+        return downstream(self.graph, inputs, values_only=True)
 
     def cite(self, node: ir.Node) -> str:
         """A node as messages name it: with its source layer, where that has another name."""
@@ -181,26 +225,36 @@ class Work:
 
     @property
     def tolerance(self) -> float:
-        half = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-        graph = self.model.graph
-        halves = any(value.dtype in half for value in (*graph.inputs, *graph.initializers.values()))
-        return _HALF_TOLERANCE if halves else TOLERANCE
+        ends = (*self.graph.inputs, *self.graph.initializers.values())
+        half = any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in ends)
+        return _HALF_TOLERANCE if half else TOLERANCE
 
     @property
     def fixed_batch(self) -> int | None:
-        sizes = (
-            spec.shape[self.batch_axes[spec.name]]
-            for spec in self.interface.inputs
-            if spec.name in self.batch_axes
-        )
+        sizes = (s.shape[self.batch_axes[s.name]] for s in self.interface.inputs if s.name in self.batch_axes)
         return next((size for size in sizes if isinstance(size, int)), None)
 
     @property
     def has_other_axes(self) -> bool:
         """Whether an input has a dynamic axis besides the batch."""
-        return any(
-            isinstance(dim, str) and dim != BATCH for spec in self.interface.inputs for dim in spec.shape
-        )
+        return any(isinstance(dim, str) and dim != BATCH for s in self.interface.inputs for dim in s.shape)
 
 
-Pass = Callable[[Work], Change | None]
+Pass = Callable[[State], bool | None]
+"""A pass changes the state in place. A rewrite also says whether it found anything to do."""
+Edit = Callable[[State], Change | None]
+
+
+def rewrite(name: str, edit: Edit) -> Pass:
+    """A pass that is listed among the repairs under this name, and checked against the recorded runs."""
+    return lambda state: state.apply(name, edit)
+
+
+def until_stable(*rewrites: Pass) -> Pass:
+    """A pass that repeats these, since one of them may uncover work for another."""
+
+    def repeat(state: State) -> None:
+        while [each for each in rewrites if each(state)]:
+            pass
+
+    return repeat

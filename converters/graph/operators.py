@@ -14,6 +14,9 @@ SHAPE_ONLY = frozenset({"Shape", "Size"})
 """Operators that read their input's shape and none of its values."""
 DATA_DEPENDENT = frozenset({"NonZero", "Compress", "NonMaxSuppression", "Unique"})
 """Operators whose output's size depends on their input's values."""
+RANDOM = frozenset(
+    {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial", "Bernoulli"}
+)
 
 
 def op(node: ir.Node | None) -> str:

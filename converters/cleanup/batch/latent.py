@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batched_feeds
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, integers, required
 from converters.graph.shapes import infer_shapes
@@ -24,13 +24,6 @@ _DEFAULT_AXIS = {
 }
 
 
-def image_values(work: Work) -> set[ir.Value]:
-    """The tensors that an image's values can affect."""
-    graph = work.model.graph
-    inputs = [value for value in graph.inputs if value.name in work.batch_axes]
-    return downstream(graph, inputs, values_only=True)
-
-
 def decides(node: ir.Node, from_values: set[ir.Value]) -> bool:
     """Whether the node is an If or a Loop whose course depends on these tensors."""
     if node.op_type == "Loop":
@@ -38,18 +31,18 @@ def decides(node: ir.Node, from_values: set[ir.Value]) -> bool:
     return node.op_type == "If" and required(node) in from_values
 
 
-def across_images(work: Work) -> ir.Node | None:
+def across_images(state: State) -> ir.Node | None:
     """The first node that works along an axis which grows with the batch, in a graph that runs on two."""
-    feeds = [batched_feeds([work.runs[0]] * count, work.interface) for count in (1, 2)]
-    return along_growing_axis(work, feeds)
+    feeds = [batched_feeds([state.runs[0]] * count, state.interface) for count in (1, 2)]
+    return along_growing_axis(state, feeds)
 
 
-def along_growing_axis(work: Work, feeds: Sequence[Arrays]) -> ir.Node | None:
+def along_growing_axis(state: State, feeds: Sequence[Arrays]) -> ir.Node | None:
     """The first node that works along an axis whose size differs between these two sets of feeds."""
-    if not any(map(_works_along_axes, work.model.graph)):
+    if not any(map(_works_along_axes, state.graph)):
         return None
-    measured = work.fork()
-    graph = measured.model.graph
+    measured = state.fork()
+    graph = measured.graph
     from_values = downstream(graph, graph.inputs, values_only=True)
     infer_shapes(measured.model)
     nodes = [node for node in graph if _works_along_axes(node) and required(node) in from_values]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from converters.cleanup.batch import math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lift import RULES
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
@@ -24,9 +24,9 @@ _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _LAST = np.iinfo(np.int32).max
 
 
-def free_leading_axis(work: Work) -> Change:
-    graph, size = work.model.graph, work.fixed_batch or 1
-    inputs = [value for value in graph.inputs if work.batch_axes.get(value.name or "") == 0]
+def free_leading_axis(state: State) -> Change:
+    graph, size = state.graph, state.fixed_batch or 1
+    inputs = [value for value in graph.inputs if state.batch_axes.get(value.name or "") == 0]
     if not inputs:
         raise Unsupported("no input has the batch on axis 0")
     from_values = downstream(graph, inputs, values_only=True)
@@ -34,12 +34,12 @@ def free_leading_axis(work: Work) -> Change:
     # Generated inputs may never take the path on which such a node goes wrong, so no proof would count.
     for node in nodes:
         if node.op_type in DATA_DEPENDENT or decides(node, from_values):
-            raise Unsupported(f"{work.cite(node)} {DECIDES}")
+            raise Unsupported(f"{state.cite(node)} {DECIDES}")
     shaping = [
         node for node in nodes if node.op_type in _SHAPE_INPUT and input_of(node, _SHAPE_INPUT[node.op_type])
     ]
     seen = (
-        work.observe([node.outputs[0] for node in shaping], (run.feeds for run in work.runs))
+        state.observe([node.outputs[0] for node in shaping], (run.feeds for run in state.runs))
         if shaping
         else []
     )
@@ -56,7 +56,7 @@ def free_leading_axis(work: Work) -> Change:
             edited.append(node)
     edited += [node for node in nodes if _free_constants(build.at(node), node, count, size, from_values)]
 
-    forget_shapes(work.model)
+    forget_shapes(state.model)
     custom = [value for node in nodes if not is_standard(node) for value in node.outputs]
     for value in (*inputs, *custom):
         if value.shape is not None and value.shape[:1] == (size,):

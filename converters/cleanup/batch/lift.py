@@ -13,7 +13,7 @@ import onnx_ir as ir
 from converters.cleanup.batch import index_rules, layout_rules, math_rules
 from converters.cleanup.batch.latent import DECIDES, decides
 from converters.cleanup.batch.lifter import STACKED, Lifter
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import Unsupported
 from converters.graph.editing import replace_output
 from converters.graph.interface import BATCH
@@ -73,26 +73,26 @@ _OPERATORS: dict[Rule, str] = {
 RULES = {op_type: rule for rule, op_types in _OPERATORS.items() for op_type in op_types.split()}
 
 
-def lift_batch(work: Work) -> Change:
-    graph = work.model.graph
-    inputs = {value: work.batch_axes[value.name] for value in graph.inputs if value.name in work.batch_axes}
+def lift_batch(state: State) -> Change:
+    graph = state.graph
+    inputs = {value: state.batch_axes[value.name] for value in graph.inputs if value.name in state.batch_axes}
     tensors = [
         *graph.inputs,
         *graph.initializers.values(),
         *(value for node in graph for value in node.outputs),
     ]
-    lift = Lifter(graph, work.shapes(tensors), inputs)
+    lift = Lifter(graph, state.shapes(tensors), inputs)
     for node in list(graph):
         if any(value in lift.axes for value in reads(node)):
             lift.build = lift.build.at(node)
             try:
                 _lift_node(lift, node)
             except Unsupported as reason:
-                raise Unsupported(f"{work.cite(node)} {reason}") from None
+                raise Unsupported(f"{state.cite(node)} {reason}") from None
     shapes = {value.name or "": _batch_first(lift, value) for value in list(graph.outputs)}
-    _declare_batch(work.model, lift, inputs)
-    work.findings.warnings += [f"{work.cite(node)} {note}." for node, note in lift.notes]
-    work.batchable = True
+    _declare_batch(state.model, lift, inputs)
+    state.findings.warnings += [f"{state.cite(node)} {note}." for node, note in lift.notes]
+    state.batchable = True
     edited = list(dict.fromkeys(lift.edited))
     return Change(
         f"made the batch dynamic, changing {len(edited)} nodes",

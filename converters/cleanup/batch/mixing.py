@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import required
 from converters.graph.operators import DATA_DEPENDENT
@@ -22,17 +22,17 @@ class Fault:
     """Whether the graph knows its batch at that node. Otherwise an exporter baked one in before it."""
 
 
-def find_fault(work: Work) -> Fault | None:
+def find_fault(state: State) -> Fault | None:
     """Runs two images alone and together. The fault is where the values first differ, in any order."""
-    graph = work.model.graph
+    graph = state.graph
     from_values = downstream(graph, graph.inputs, values_only=True)
     tensors = [value for node in graph for value in node.outputs if value in from_values and value.name]
-    pair = batch_of(work.runs, 2)
+    pair = batch_of(state.runs, 2)
     try:
-        feeds = [*(run.feeds for run in pair), batched_feeds(pair, work.interface)]
-        first, second, both = work.observe(tensors, feeds)
+        feeds = [*(run.feeds for run in pair), batched_feeds(pair, state.interface)]
+        first, second, both = state.observe(tensors, feeds)
     except CannotRun as error:
-        return Fault(f"{failing_node(work, error.cause)} cannot run on two images", by_design=False)
+        return Fault(f"{failing_node(state, error.cause)} cannot run on two images", by_design=False)
     baked = [value for value in tensors if _loses_batch(value, first, both)]
     after_baked = downstream(graph, baked)
     for value in tensors:
@@ -40,20 +40,20 @@ def find_fault(work: Work) -> Fault | None:
         if (
             node
             and isinstance(both[name], np.ndarray)
-            and not _same_values(first[name], second[name], both[name], work.tolerance)
+            and not _same_values(first[name], second[name], both[name], state.tolerance)
         ):
             deed = "loses the batch axis" if value in baked else "mixes the images of a batch"
-            return Fault(f"{work.cite(node)} {deed}", by_design=value not in after_baked)
+            return Fault(f"{state.cite(node)} {deed}", by_design=value not in after_baked)
     if baked and (node := baked[0].producer()):
-        return Fault(f"{work.cite(node)} loses the batch axis", by_design=False)
+        return Fault(f"{state.cite(node)} loses the batch axis", by_design=False)
     return None
 
 
-def failing_node(work: Work, message: str) -> str:
+def failing_node(state: State, message: str) -> str:
     """The node that a message of ONNX Runtime's names."""
     named = re.search(r"(?:Name:'|Node \()([^')]*)", message)
-    node = next((node for node in work.model.graph if named and node.name == named[1]), None)
-    return work.cite(node) if node else "the graph"
+    node = next((node for node in state.graph if named and node.name == named[1]), None)
+    return state.cite(node) if node else "the graph"
 
 
 def _loses_batch(value: ir.Value, alone: Arrays, both: Arrays) -> bool:

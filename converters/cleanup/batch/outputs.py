@@ -4,17 +4,17 @@
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, replace_output
 from converters.graph.shapes import Dims
 from converters.graph.structure import ragged
 
 
-def batch_to_front(work: Work) -> Change | None:
-    graph = work.model.graph
-    alone = work.runs[-1].outputs
-    both = work.session().run(batched_feeds(batch_of(work.runs, 2), work.interface))
+def batch_to_front(state: State) -> Change | None:
+    graph = state.graph
+    alone = state.runs[-1].outputs
+    both = state.session().run(batched_feeds(batch_of(state.runs, 2), state.interface))
     build, varying = Builder(graph, "batch"), ragged(graph)
     places: dict[str, int | None] = {}
     for value in list(graph.outputs):
@@ -27,8 +27,8 @@ def batch_to_front(work: Work) -> Change | None:
             replace_output(value, build.op("Transpose", value, perm=order))
             places[name] = axis
         elif axis == 0:
-            source = next(item for item in graph.inputs if item.name in work.batch_axes)
-            count = build.op("Gather", build.op("Shape", source), [work.batch_axes[source.name or ""]])
+            source = next(item for item in graph.inputs if item.name in state.batch_axes)
+            count = build.op("Gather", build.op("Shape", source), [state.batch_axes[source.name or ""]])
             rest = build.slice(build.op("Shape", value), 0, 1, len(shape))
             replace_output(value, build.op("Reshape", value, build.op("Concat", count, [-1], rest, axis=0)))
             places[name] = None

@@ -1,18 +1,18 @@
-"""Chooses how a graph gets its batch, and runs the repairs that depend on knowing its shapes."""
+"""This module chooses how a graph gets its batch, and runs the passes that must know its shapes."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
 
-from converters.cleanup.batch.latent import DECIDES, across_images, decides, image_values
+from converters.cleanup.batch.latent import DECIDES, across_images, decides
 from converters.cleanup.batch.leading import free_leading_axis
 from converters.cleanup.batch.lift import lift_batch
 from converters.cleanup.batch.mixing import failing_node, find_fault
+from converters.cleanup.batch.nms_advice import nms_advice
 from converters.cleanup.batch.outputs import batch_to_front
 from converters.cleanup.batch.proof import prove_batch
-from converters.cleanup.passes.own_nms import nms_advice
-from converters.cleanup.state import Work
+from converters.cleanup.state import Pass, State
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun
 from converters.graph.interface import BATCH
@@ -21,91 +21,94 @@ from converters.graph.structure import ragged
 from converters.heads.nms.suppression import is_nms_loop
 from converters.settings.shapes import Span
 
-Repairs = Callable[[Work], Work]
-
 _OWN_ROWS = (
     "The export declares a dynamic batch, but selects rows by their values. Cleanup went by its batch-1 "
     "result, so each image has its own rows, and a column that numbers the images holds 0."
 )
 
 
-def make_batchable(work: Work, repair: Repairs) -> Work:
+def settling_batch(*passes: Pass) -> Pass:
+    """A pass that settles the batch and runs these, once for each way of getting a batch that it tries."""
+    return lambda state: state.adopt(_settled(state, passes))
+
+
+def _settled(state: State, passes: Sequence[Pass]) -> State:
     """The repaired graph with a dynamic batch; or with the fixed one that was asked for, if need be."""
-    advice = nms_advice(work)  # while the tensors have the names that the user knows
-    if any(BATCH in spec.shape for spec in work.interface.inputs):
-        pinned = _pinned(work)
-        if ragged(work.model.graph) and (single := repair(pinned.fork())).scenes is not None:
+    advice = nms_advice(state)  # while the tensors have the names that the user knows
+    if any(BATCH in spec.shape for spec in state.interface.inputs):
+        pinned = _pinned(state)
+        if ragged(state.graph) and (single := pinned.fork().run(passes)).selection_runs is not None:
             # Its rows may be those of all images in one list, and generated inputs may select none.
             with suppress(Unsupported):
                 single = _from_fixed(single)
-                single.findings.warnings.append(_OWN_ROWS)
+                single.warn(_OWN_ROWS)
                 return single
         try:
-            return _without_subgraphs(repair(_confirmed(work)), pinned, repair)
+            return _without_subgraphs(_confirmed(state).run(passes), pinned, passes)
         except _Mixes as reason:
-            return _left_fixed(repair(pinned), str(reason), advice)
+            return _left_fixed(pinned.run(passes), str(reason), advice)
         except Unsupported as reason:
-            work = pinned
-            work.findings.warnings.append(
+            state = pinned
+            state.warn(
                 f"The export declares a dynamic batch, but {reason}. Cleanup went by its batch-1 result."
             )
-    work = repair(work)
+    state.run(passes)
     try:
-        return _from_fixed(work)
+        return _from_fixed(state)
     except Unsupported as reason:
-        return _left_fixed(work, str(reason), advice)
+        return _left_fixed(state, str(reason), advice)
 
 
 class _Mixes(Unsupported):
     """The graph's own meaning at a larger batch is to mix images, which is not ours to change."""
 
 
-def _confirmed(work: Work) -> Work:
+def _confirmed(state: State) -> State:
     """A graph that declares a dynamic batch, once it has shown that it keeps images apart."""
-    if not work.runs:
-        _refuse_static_outputs(work)
-    elif prove_batch(work, (2,)).status == "failed":
+    if not state.runs:
+        _refuse_static_outputs(state)
+    elif prove_batch(state, 2).status == "failed":
         try:
-            work.apply("batch", batch_to_front)
-            failed = prove_batch(work, (2,)).status == "failed"
+            state.apply("batch", batch_to_front)
+            failed = prove_batch(state, 2).status == "failed"
         except CannotRun:
             failed = True
         if failed:
-            fault = find_fault(work)
+            fault = find_fault(state)
             kind = _Mixes if fault and fault.by_design else Unsupported
             raise kind(fault.reason if fault else "the outputs do not keep the images of a batch apart")
-    if work.runs and (node := across_images(work)):
-        raise Unsupported(f"{work.cite(node)} mixes the images of a batch")
-    work.batchable = True
-    return work
+    if state.runs and (node := across_images(state)):
+        raise Unsupported(f"{state.cite(node)} mixes the images of a batch")
+    state.batchable = True
+    return state
 
 
-def _refuse_static_outputs(work: Work) -> None:
+def _refuse_static_outputs(state: State) -> None:
     """All that can be told of a graph that cannot run."""
-    infer_shapes(work.model)
-    for value in work.model.graph.outputs:
+    infer_shapes(state.model)
+    for value in state.graph.outputs:
         if value.shape is not None and (value.shape.rank() == 0 or isinstance(value.shape[0], int)):
             raise Unsupported(f"output '{value.name}' has no batch on axis 0")
 
 
-def _without_subgraphs(work: Work, pinned: Work, repair: Repairs) -> Work:
+def _without_subgraphs(state: State, pinned: State, passes: Sequence[Pass]) -> State:
     """A loop over the batch, such as TensorFlow's map_fn, or an If on its size, is gone for one image."""
-    if _has_subgraphs(work) and not _has_subgraphs(pinned := repair(pinned)):
+    if _has_subgraphs(state) and not _has_subgraphs(pinned := pinned.fork().run(passes)):
         with suppress(Unsupported):
             return _from_fixed(pinned)
-    from_values = image_values(work)
-    if node := next((node for node in work.model.graph if decides(node, from_values)), None):
-        raise _Mixes(f"{work.cite(node)} {DECIDES}")
-    return work
+    from_values = state.image_values()
+    if node := next((node for node in state.graph if decides(node, from_values)), None):
+        raise _Mixes(f"{state.cite(node)} {DECIDES}")
+    return state
 
 
-def _has_subgraphs(work: Work) -> bool:
-    return any(node.op_type in ("Loop", "If") and not is_nms_loop(node) for node in work.model.graph)
+def _has_subgraphs(state: State) -> bool:
+    return any(node.op_type in ("Loop", "If") and not is_nms_loop(node) for node in state.graph)
 
 
-def _pinned(work: Work) -> Work:
-    pinned = work.fork()
-    graph = pinned.model.graph
+def _pinned(state: State) -> State:
+    pinned = state.fork()
+    graph = pinned.graph
     forget_shapes(pinned.model)
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if value.shape is not None and BATCH in value.shape.dims:
@@ -114,53 +117,53 @@ def _pinned(work: Work) -> Work:
     return pinned
 
 
-def _from_fixed(work: Work) -> Work:
-    size = work.fixed_batch
+def _from_fixed(state: State) -> State:
+    size = state.fixed_batch
     if size is None:
         raise Unsupported("no input has a batch axis")
-    if not work.runs and (size > 1 or work.has_other_axes or work.interface.batch.max == 1):
-        raise Unsupported(f"that cannot be proved, as {work.unchecked}")
-    routes = (_lifted, _freed) if size == 1 and not work.has_other_axes else (_freed,)
+    if not state.runs and (size > 1 or state.has_other_axes or state.interface.batch.max == 1):
+        raise Unsupported(f"that cannot be proved, as {state.unchecked}")
+    methods = (_lifted, _freed) if size == 1 and not state.has_other_axes else (_freed,)
     reasons = []
-    for route in routes if work.runs else routes[:1]:
+    for method in methods if state.runs else methods[:1]:
         try:
-            return route(work.fork())
+            return method(state.fork())
         except Unsupported as reason:
             reasons.append(reason)
     raise reasons[0]
 
 
-def _lifted(work: Work) -> Work:
+def _lifted(state: State) -> State:
     try:
-        work.apply("batch", lift_batch)
+        state.apply("batch", lift_batch)
     except EngineryError as error:
-        fault = find_fault(work)
+        fault = find_fault(state)
         raise Unsupported(fault.reason if fault else error.cause) from error
-    return work
+    return state
 
 
-def _freed(work: Work) -> Work:
+def _freed(state: State) -> State:
     """The freed graph is checked at the old batch; from then on it stands for the original."""
-    size = work.fixed_batch
+    size = state.fixed_batch
     try:
-        work.apply("batch", free_leading_axis)
+        state.apply("batch", free_leading_axis)
     except EngineryError as error:
         raise Unsupported(
-            f"{failing_node(work, error.cause)} has the batch on another axis than 0"
+            f"{failing_node(state, error.cause)} has the batch on another axis than 0"
         ) from error
-    work.record()
-    if not work.runs:
-        raise Unsupported(f"{failing_node(work, work.unchecked)} is written for a batch of {size}")
-    work = _confirmed(work)
-    if (proof := prove_batch(work, (2,))).status != "passed":
+    state.record()
+    if not state.runs:
+        raise Unsupported(f"{failing_node(state, state.unchecked)} is written for a batch of {size}")
+    state = _confirmed(state)
+    if (proof := prove_batch(state, 2)).status != "passed":
         raise Unsupported(f"that cannot be proved, as {proof.detail}")
-    return work
+    return state
 
 
-def _left_fixed(work: Work, reason: str, advice: str) -> Work:
-    advice = advice if work.scenes is None else ""
-    size, wanted = work.fixed_batch or 1, work.interface.batch
-    reason += f": {work.unpadded}" if work.unpadded else ""
+def _left_fixed(state: State, reason: str, advice: str) -> State:
+    advice = advice if state.selection_runs is None else ""
+    size, wanted = state.fixed_batch or 1, state.interface.batch
+    reason += f": {state.unpadded}" if state.unpadded else ""
     if wanted != Span(min=size, opt=size, max=size):
         asked = f"{wanted.min}..{wanted.max}" if wanted.min < wanted.max else wanted.max
         raise EngineryError(
@@ -168,7 +171,7 @@ def _left_fixed(work: Work, reason: str, advice: str) -> Work:
             advice
             or f"Set `batch: {size}`, name tensors from before that node in `outputs`, or export the model "
             "again, at batch 1 and with each image computed on its own.",
-            findings=work.findings,
+            findings=state.findings,
         )
-    work.findings.warnings.append(f"The batch stays fixed at {size}: {reason}. {advice}".rstrip())
-    return work
+    state.warn(f"The batch stays fixed at {size}: {reason}. {advice}".rstrip())
+    return state

@@ -5,32 +5,34 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.latent import image_values
 from converters.cleanup.padding.tail import ENOUGH_SCENES, NOTHING_SELECTED, cut_at, noisy
 from converters.cleanup.runs import Run, batch_of, batched_feeds
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
 from converters.graph.names import tensors_of
-from converters.graph.structure import ragged, reads
+from converters.graph.operators import WEIGHTED
+from converters.graph.structure import ragged, reads, selects
 
 BATCH_PROOF = "padded batch"
 BODY_PROOF = "before the selection"
 _REPLACED = "a later repair replaced a layer at which the graph is cut"
-_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_OUR_FAULT = (
+    "Name the tensors from before the selection in `outputs`, and report the model to Enginery's maintainers."
+)
 
 
-def seam_of(work: Work, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
+def seam_of(state: State, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
     """The inputs, and the results of weighted layers, that are nearest to these outputs."""
-    graph, shared = work.model.graph, tensors_of(source)
-    varying, from_image = ragged(graph), image_values(work)
+    graph, shared = state.graph, tensors_of(source)
+    varying, from_image = ragged(graph), state.image_values()
     needed, seam = {value for value in graph.outputs if value.name in outputs}, []
     for node in reversed(graph):
         result = node.outputs[0]
         if needed.isdisjoint(node.outputs):
             continue
-        if node.op_type in _WEIGHTED and result.name in shared and result not in varying:
+        if node.op_type in WEIGHTED and result.name in shared and result not in varying:
             seam.append(result)
         else:
             needed.update(reads(node))
@@ -38,7 +40,7 @@ def seam_of(work: Work, source: ir.Model, outputs: Collection[str]) -> list[ir.V
 
 
 def prove_padding(
-    work: Work,
+    state: State,
     source: ir.Model,
     seen: Sequence[Arrays],
     outputs: Sequence[str],
@@ -50,11 +52,11 @@ def prove_padding(
     `seen` is the seam for each run, `counts` the tensors that count selected rows, and `padded` gives the
     source's results in their new form.
     """
-    own = [value.name or "" for value in work.model.graph.outputs if value.name not in tensors_of(source)]
+    own = [value.name or "" for value in state.graph.outputs if value.name not in tensors_of(source)]
     before = cut_at(source, seen[0], outputs)
-    after = cut_at(work.model, seen[0], [*outputs, *own, *counts])
+    after = cut_at(state.model, seen[0], [*outputs, *own, *counts])
     scenes, pairs, rows = [], [], 0
-    for feeds in noisy([run.feeds for run in work.runs], seen):
+    for feeds in noisy([run.feeds for run in state.runs], seen):
         try:
             expected = padded(before(feeds))
         except CannotRun:  # some exports fail on too few rows
@@ -68,8 +70,8 @@ def prove_padding(
             rows += selected
         if len(scenes) == ENOUGH_SCENES:
             break
-    work.scenes = scenes
-    check = compare("padding", pairs, work.tolerance)
+    state.selection_runs = scenes
+    check = compare("padding", pairs, state.tolerance)
     if check.status == "failed":
         return check
     if not rows:
@@ -77,19 +79,23 @@ def prove_padding(
     return check.model_copy(update={"figures": check.figures | {"selected_rows": rows}})
 
 
-def prove_padded_batch(work: Work, sizes: Collection[int]) -> Check:
-    """Different scenes in one batch must each give what the source gives for them alone."""
-    scenes = work.scenes or []
+def prove_padded_batch(state: State) -> None:
+    """Different selections in one batch must each give what the source gives for them alone."""
+    if state.selection_runs is not None and state.batchable:
+        sizes = (1, max(state.interface.batch.max, 2))
+        state.findings.require(_check_batch(state, state.selection_runs, sizes), _OUR_FAULT)
+
+
+def _check_batch(state: State, scenes: Sequence[Run], sizes: Collection[int]) -> Check:
     if len(scenes) < 2:
         return Check.not_run(BATCH_PROOF, NOTHING_SELECTED)
-    tensors, first = tensors_of(work.model), scenes[0]
+    tensors, first = tensors_of(state.model), scenes[0]
     if any(name not in tensors for name in first.feeds):
         return Check.not_run(BATCH_PROOF, _REPLACED)
     pairs = []
     try:
-        feeds = [batched_feeds(batch_of(work.runs, count), work.interface) for count in (1, 2)]
-        one, two = work.observe([tensors[name] for name in first.feeds], feeds)
-        tail = cut_at(work.model, one, list(first.outputs))
+        one, two = state.observe([tensors[name] for name in first.feeds], state.batch_feeds(1, 2))
+        tail = cut_at(state.model, one, list(first.outputs))
         for size in sizes:
             members = [scenes[-1 - place % len(scenes)] for place in range(size)]
             actual = tail(
@@ -98,35 +104,42 @@ def prove_padded_batch(work: Work, sizes: Collection[int]) -> Check:
             expected = {
                 name: np.stack([run.outputs[name] for run in members]).reshape(size, *shape[1:])
                 for name in first.outputs
-                for shape in [work.runs[0].outputs[name].shape]
+                for shape in [state.runs[0].outputs[name].shape]
             }
             pairs.append((expected, actual))
     except CannotRun as error:
         return Check(name=BATCH_PROOF, status="failed", detail=error.cause)
-    check = compare(BATCH_PROOF, pairs, work.tolerance)
+    check = compare(BATCH_PROOF, pairs, state.tolerance)
     return check.model_copy(update={"figures": check.figures | {"largest_batch": max(sizes)}})
 
 
-def prove_body(work: Work, opened: Work, seam: Sequence[str]) -> Check:
-    """Every repair ahead of the seam, at the largest batch. `opened` is the work before any of them.
+def remember_export(state: State) -> None:
+    state.exported = state.fork() if selects(state.graph) else None
 
-    Their own checks look at the outputs, which may hold only padding.
-    """
-    old, new = tensors_of(opened.model), tensors_of(work.model)
+
+def prove_body(state: State) -> None:
+    """Checks every repair ahead of the cut: their own checks look at outputs that may hold only padding."""
+    inputs, padding = {spec.name for spec in state.interface.inputs}, state.interface.padding
+    if state.exported and padding and (layers := [name for name in padding.seam if name not in inputs]):
+        state.findings.require(_check_body(state, state.exported, layers), _OUR_FAULT)
+
+
+def _check_body(state: State, opened: State, seam: Sequence[str]) -> Check:
+    old, new = tensors_of(opened.model), tensors_of(state.model)
     if any(name not in old or name not in new for name in seam):
         return Check.not_run(BODY_PROOF, _REPLACED)
-    if not opened.runs or (work.batchable and (opened.fixed_batch or 1) > 1):
+    if not opened.runs or (state.batchable and (opened.fixed_batch or 1) > 1):
         return Check.not_run(BODY_PROOF, "the export does not run on single images")
-    seen = opened.observe([old[name] for name in seam], (run.feeds for run in opened.runs))
-    runs = [Run(run.feeds, arrays) for run, arrays in zip(work.runs, seen, strict=True)]
-    largest = max(work.interface.batch.max, 2)
-    batches = [batch_of(runs, count) for count in ((1, 2, largest) if work.batchable else (1, 1, 1))]
-    feeds = [batched_feeds(members, work.interface) for members in batches]
-    one, two, actual = work.observe([new[name] for name in seam], feeds)
+    seen = opened.observe([old[name] for name in seam])
+    runs = [Run(run.feeds, arrays) for run, arrays in zip(state.runs, seen, strict=True)]
+    largest = max(state.interface.batch.max, 2)
+    batches = [batch_of(runs, count) for count in ((1, 2, largest) if state.batchable else (1, 1, 1))]
+    feeds = [batched_feeds(members, state.interface) for members in batches]
+    one, two, actual = state.observe([new[name] for name in seam], feeds)
     expected = {
         name: _joined([run.outputs[name] for run in batches[-1]], one[name], two[name]) for name in seam
     }
-    return compare(BODY_PROOF, [(expected, actual)], work.tolerance)
+    return compare(BODY_PROOF, [(expected, actual)], state.tolerance)
 
 
 def _joined(arrays: list[np.ndarray], one: np.ndarray, two: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from converters.cleanup.padding.proof import prove_padding, seam_of
 from converters.cleanup.padding.rows import counted_rows, self_padded_rows
 from converters.cleanup.padding.sizes import Size, room
 from converters.cleanup.padding.walk import walk
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import Arrays
 from converters.graph.cutting import prune
@@ -26,7 +26,7 @@ from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
 from converters.graph.lineage import Lineage
 from converters.graph.shapes import forget_shapes, infer_shapes
-from converters.graph.structure import downstream, ragged, reads
+from converters.graph.structure import downstream, ragged, reads, selects
 
 
 @dataclass(frozen=True)
@@ -50,31 +50,36 @@ class _Outputs:
         return results
 
 
-def padded(work: Work, source: ir.Model) -> Work:
-    """The work with fixed sizes, proved against `source`; or as it was, with the reason in `unpadded`."""
-    if not work.runs or work.batchable or not ragged(work.model.graph):
-        return work
-    if work.has_other_axes:
-        work.unpadded = "rows get a fixed size only if the inputs have no dynamic axis besides the batch"
-        return work
-    if work.settings.detection and any(
+def remember_unpadded(state: State) -> None:
+    """Keeps the graph from before onnxsim and the unrolling, so that the padding's proof covers them too."""
+    state.before_padding = state.model.clone() if selects(state.graph) else None
+
+
+def pad_selections(state: State) -> None:
+    """Leaves the graph with fixed sizes, or else as it was, with the reason in `unpadded`."""
+    source = state.before_padding or state.model
+    if not state.runs or state.batchable or not ragged(state.graph):
+        return
+    if state.has_other_axes:
+        state.unpadded = "rows get a fixed size only if the inputs have no dynamic axis besides the batch"
+        return
+    if state.settings.detection and any(
         node.op_type == "NonMaxSuppression" for node in source.graph.all_nodes()
     ):
-        return work  # its padded rows could pass for a raw head
+        return  # its padded rows could pass for a raw head
     try:
-        attempt, pad = _walked(work, {})
+        attempt, pad = _walked(state, {})
         if limits := pad.rows_read():
-            attempt, pad = _walked(work, limits)
-        return _finished(attempt, pad, work, source)
+            attempt, pad = _walked(state, limits)
+        state.adopt(_finished(attempt, pad, state, source))
     except Unsupported as reason:
-        work.unpadded = f"{'what follows' if reason.node is None else work.cite(reason.node)} {reason}"
+        state.unpadded = f"{'what follows' if reason.node is None else state.cite(reason.node)} {reason}"
     except EngineryError as error:
-        work.unpadded = f"with a fixed number of rows it gave other results ({error.cause.rstrip('.')})"
-    return work
+        state.unpadded = f"with a fixed number of rows it gave other results ({error.cause.rstrip('.')})"
 
 
-def _walked(work: Work, limits: Mapping[str | None, int]) -> tuple[Work, Padder]:
-    attempt = work.fork()
+def _walked(state: State, limits: Mapping[str | None, int]) -> tuple[State, Padder]:
+    attempt = state.fork()
     model = attempt.model
     forget_shapes(model)
     infer_shapes(model)
@@ -85,7 +90,7 @@ def _walked(work: Work, limits: Mapping[str | None, int]) -> tuple[Work, Padder]
         for value in dict.fromkeys(value for node in nodes for value in reads(node))
         if value not in inside and value.graph is model.graph and constant_of(value) is None
     ]
-    (seen,) = attempt.observe(entering, [work.runs[-1].feeds])
+    (seen,) = attempt.observe(entering, [state.runs[-1].feeds])
     forget_shapes(model)
     pad = Padder(model, {value: seen[value.name or ""] for value in entering}, limits)
     walk(pad, nodes)
@@ -103,11 +108,11 @@ def _affected(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if not needed.isdisjoint(node.outputs)]
 
 
-def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
-    varying = ragged(work.model.graph)
-    behind = [value.name or "" for value in work.model.graph.outputs if value in varying]
-    seen = work.observe(seam_of(work, source, behind), (run.feeds for run in work.runs))
-    rows = list(self_padded_rows(pad, work.model.graph))
+def _finished(attempt: State, pad: Padder, state: State, source: ir.Model) -> State:
+    varying = ragged(state.graph)
+    behind = [value.name or "" for value in state.graph.outputs if value in varying]
+    seen = state.observe(seam_of(state, source, behind))
+    rows = list(self_padded_rows(pad, state.graph))
     outputs = _blank_outputs(pad)
     for count, (name, axis) in outputs.counts.items():
         rows.append(counted_rows(count, outputs.shapes[name][axis], outputs.shapes))
@@ -116,12 +121,12 @@ def _finished(attempt: Work, pad: Padder, work: Work, source: ir.Model) -> Work:
         outputs=(*behind, *outputs.counts),
         rows=tuple(row for row in rows if row.outputs),
     )
-    for run in work.runs:
+    for run in state.runs:
         if outputs.padded(run.outputs) is None:
             raise Unsupported("keeps more rows than TensorRT can sort", next(reversed(pad.selections)))
     prune(attempt.model)
     forget_shapes(attempt.model)
-    attempt.refresh(layers=Lineage(work.model).carry(work.interface.layers, attempt.model), padding=padding)
+    attempt.refresh(layers=Lineage(state.model).carry(state.interface.layers, attempt.model), padding=padding)
 
     detail = _described(outputs, behind)
     change = Change(detail, list(pad.selections), outputs=lambda arrays: outputs.padded(arrays) or {})

@@ -7,16 +7,16 @@ The branches differ in rank, which TensorRT refuses. Any If that sizes alone dec
 
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.graph.cutting import remove_node
 from converters.graph.editing import Builder, constant_of, replace_value, required, splice
 from converters.graph.structure import downstream, subgraphs_of
 
 
-def resolve_branches(work: Work) -> Change | None:
+def resolve_branches(state: State) -> Change | None:
     resolved: list[ir.Node] = []
-    while decided := _decided(work):  # a branch may hold the next If
-        build = Builder(work.model.graph, "if")
+    while decided := _decided(state):  # a branch may hold the next If
+        build = Builder(state.graph, "if")
         for node, taken in decided.items():
             here = build.at(node)
             results = splice(here, node.attributes["then_branch" if taken else "else_branch"].as_graph(), [])
@@ -25,15 +25,12 @@ def resolve_branches(work: Work) -> Change | None:
                 replace_value(old, here.op("Identity", new))
             remove_node(node)
         resolved += decided
-    return (
-        Change(f"replaced {len(resolved)} If nodes by the branch they always take", resolved)
-        if resolved
-        else None
-    )
+    detail = f"replaced {len(resolved)} If nodes by the branch they always take"
+    return Change(detail, resolved) if resolved else None
 
 
-def _decided(work: Work) -> dict[ir.Node, bool]:
-    graph = work.model.graph
+def _decided(state: State) -> dict[ir.Node, bool]:
+    graph = state.graph
     branches = [node for node in graph if node.op_type == "If"]
     if not branches:
         return {}
@@ -44,14 +41,10 @@ def _decided(work: Work) -> dict[ir.Node, bool]:
     }
     # Sizes grow with the inputs', so a comparison that holds at both ends of their range holds between them.
     # A test for equality with any size but 1 could hold in the middle only.
-    varies = work.batchable or work.has_other_axes
+    varies = state.batchable or state.has_other_axes
     open_ones = [node for node in by_size if node not in known and (not varies or _is_squeeze(node))]
-    if open_ones and work.runs:
-        seen = work.observe([required(node) for node in open_ones], (run.feeds for run in work.trials()))
-        for node in open_ones:
-            if len(answers := {bool(arrays[required(node).name or ""].item()) for arrays in seen}) == 1:
-                known[node] = answers.pop()
-    return known
+    answers = state.invariants(list(map(required, open_ones)), lambda test: bool(test.item()))
+    return known | {node: answers[required(node)] for node in open_ones if required(node) in answers}
 
 
 def _only_squeezes(node: ir.Node) -> bool:

@@ -3,20 +3,20 @@
 DeepStream takes axis 0 of every output for the batch, and aborts on one that is empty.
 """
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.structure import downstream, ragged
 
 
-def drop_dead_outputs(work: Work) -> Change | None:
-    graph = work.model.graph
+def drop_dead_outputs(state: State) -> Change | None:
+    graph = state.graph
     alive, varying = downstream(graph, graph.inputs, values_only=True), ragged(graph)
     dead = {}
-    for value in graph.outputs if work.settings.outputs is None else ():
+    for value in graph.outputs if state.settings.outputs is None else ():
         name = value.name or ""
         if value not in alive:
             dead[name] = "no input's values affect it"
-        elif value not in varying and work.runs and not any(run.outputs[name].size for run in work.runs):
+        elif value not in varying and state.runs and not any(run.outputs[name].size for run in state.runs):
             dead[name] = "it is empty"
     kept = [value for value in dict.fromkeys(graph.outputs) if value.name not in dead]
     if len(kept) == len(graph.outputs):
@@ -28,22 +28,20 @@ def drop_dead_outputs(work: Work) -> Change | None:
         )
     graph.outputs[:] = kept
     for name, reason in dead.items():
-        work.findings.warnings.append(
-            f"Output '{name}' was dropped, as {reason}. List it in `outputs` to keep it."
-        )
+        state.warn(f"Output '{name}' was dropped, as {reason}. List it in `outputs` to keep it.")
     return Change(
         f"dropped the outputs {', '.join(dead)}" if dead else "dropped an output that was listed twice",
         outputs=lambda arrays: {name: array for name, array in arrays.items() if name not in dead},
     )
 
 
-def drop_unread_inputs(work: Work) -> Change | None:
-    graph = work.model.graph
+def drop_unread_inputs(state: State) -> Change | None:
+    graph = state.graph
     unread = [value.name or "" for value in graph.inputs if not value.uses() and not value.is_graph_output()]
     if not unread or len(unread) == len(graph.inputs):
         return None
     graph.inputs[:] = [value for value in graph.inputs if value.name not in unread]
-    work.findings.warnings += [f"Input '{name}' was dropped, as nothing reads it." for name in unread]
+    state.findings.warnings += [f"Input '{name}' was dropped, as nothing reads it." for name in unread]
     return Change(
         f"dropped the inputs {', '.join(unread)}",
         feeds=lambda arrays: {name: array for name, array in arrays.items() if name not in unread},

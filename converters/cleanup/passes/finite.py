@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import sample_feeds
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import constant_of
@@ -19,6 +19,10 @@ _ARITHMETIC = _LAYERS | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather", "Quanti
 _MOVES = frozenset({"Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Concat"})
 # A logarithm or a root of the input is NaN on the default range of -1..1, with no fault in the model.
 _OTHER_RANGES = ((0.01, 1.0), (1.0, 255.0))
+
+
+def check_weights(state: State) -> None:
+    refuse_broken_weights(state.model)
 
 
 def refuse_broken_weights(model: ir.Model) -> None:
@@ -41,15 +45,15 @@ def refuse_broken_weights(model: ir.Model) -> None:
                 )
 
 
-def refuse_broken_results(work: Work) -> None:
+def check_results(state: State) -> None:
     """Raises if a result is NaN, or infinite throughout, on every generated input that the model may take."""
-    if not work.runs:
+    if not state.runs:
         return
-    if not all(map(_is_float, work.model.graph.outputs)):
-        work = work.fork()
-        infer_shapes(work.model)
-    results = _float_results(work.model.graph)
-    fills_with_nan = any(np.isnan(array.min()) for _, array in _float_constants(work.model))
+    if not all(map(_is_float, state.graph.outputs)):
+        state = state.fork()
+        infer_shapes(state.model)
+    results = _float_results(state.graph)
+    fills_with_nan = any(np.isnan(array.min()) for _, array in _float_constants(state.model))
 
     def broken_in(runs: Iterable[Arrays]) -> set[str]:
         return set.intersection(
@@ -58,18 +62,18 @@ def refuse_broken_results(work: Work) -> None:
 
     try:
         if all(value.is_graph_output() for value in results):
-            broken = broken_in(run.outputs for run in work.runs)
+            broken = broken_in(run.outputs for run in state.runs)
         else:
-            broken = broken_in(work.observe(results, [run.feeds for run in work.runs]))
-        for interface in _with_other_ranges(work.interface):
+            broken = broken_in(state.observe(results))
+        for interface in _with_other_ranges(state.interface):
             if broken:
-                broken &= broken_in(work.observe(results, sample_feeds(interface, work.batch_axes)))
+                broken &= broken_in(state.observe(results, sample_feeds(interface, state.batch_axes)))
     except CannotRun:  # a NaN that decides a size; the comparisons report a graph that does not run
         return
     if broken:
         raise EngineryError(
             f"The model's result '{min(broken)}' is NaN or infinite for every generated input"
-            f"{_origin(work, min(broken))}.",
+            f"{_origin(state, min(broken))}.",
             "Check the checkpoint and `preprocess`. If the model is defined only for some input values, "
             "state them as that input's `range` under `inputs`.",
         )
@@ -123,16 +127,16 @@ def _with_other_ranges(interface: Interface) -> Iterator[Interface]:
         yield interface.model_copy(update={"inputs": tuple(inputs)})
 
 
-def _origin(work: Work, name: str) -> str:
+def _origin(state: State, name: str) -> str:
     """The node at which the fault begins, found by following it upstream."""
-    made = {value.name: value for node in work.model.graph for value in node.outputs}
+    made = {value.name: value for node in state.graph for value in node.outputs}
     sources: Sequence[ir.Value] = [made[name]] if name in made else []
-    feeds = work.runs[0].feeds
+    feeds = state.runs[0].feeds
     try:
-        (seen,) = work.observe([value for value in made.values() if value.name], [feeds])
+        (seen,) = state.observe([value for value in made.values() if value.name], [feeds])
     except CannotRun:
         return ""
     culprit = None
     while sources and (culprit := sources[0].producer()):
         sources = [v for v in reads(culprit) if _is_broken(seen.get(v.name or "", np.empty(0)), False)]
-    return f", from the {work.cite(culprit)} on" if culprit else ""
+    return f", from the {state.cite(culprit)} on" if culprit else ""

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.evaluate.runtime import Arrays
 from converters.graph.retyping import as_float32, to_float32
 
 
-def narrow_float64(work: Work) -> Change | None:
-    nodes, tensors = to_float32(work.model, ir.DataType.DOUBLE)
+def narrow_float64(state: State) -> Change | None:
+    nodes, tensors = to_float32(state.model, ir.DataType.DOUBLE)
     if not nodes and not tensors:
         return None
     return Change("computes in float32 what was float64", nodes, feeds=_all_narrowed, outputs=_all_narrowed)

@@ -4,19 +4,17 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.cleanup.passes.tidy import name_nodes
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.heads.nms.node import DOMAIN
 
 
-def inline_functions(work: Work) -> Change | None:
+def inline_functions(state: State) -> Change | None:
     def wanted(function: ir.Function) -> bool:
-        return function.domain != DOMAIN and function.name not in work.settings.plugin_ops
+        return function.domain != DOMAIN and function.name not in state.settings.plugin_ops
 
-    model = work.model
+    model = state.model
     inlined = {key for key, function in model.functions.items() if wanted(function)}
-    calls = [
-        node for node in ir.traversal.RecursiveGraphIterator(model.graph) if node.op_identifier() in inlined
-    ]
+    calls = [node for node in model.graph.all_nodes() if node.op_identifier() in inlined]
     if not calls:
         return None
     common.InlinePass(criteria=wanted)(model)

@@ -7,7 +7,7 @@ calibration sees no tensor inside a loop.
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.graph.cutting import remove_node
 from converters.graph.editing import (
     Builder,
@@ -25,11 +25,11 @@ _MOST_UNROLLED_NODES = 4000
 _FIRST_STATE = 2
 
 
-def unroll_loops(work: Work) -> Change | None:
+def unroll_loops(state: State) -> Change | None:
     unrolled: list[ir.Node] = []
     counted: list[ir.Node] = []
-    while counts := _counts(work, counted):  # a body may hold the next loop
-        build = Builder(work.model.graph, "loop")
+    while counts := _counts(state, counted):  # a body may hold the next loop
+        build = Builder(state.graph, "loop")
         for node, count in counts.items():
             if count * len(_body(node)) <= _MOST_UNROLLED_NODES:
                 _unroll(build.at(node), node, count)
@@ -37,7 +37,7 @@ def unroll_loops(work: Work) -> Change | None:
             else:
                 _state_count(build.at(node), node, count)
                 counted.append(node)
-        forget_shapes(work.model)
+        forget_shapes(state.model)
     if not unrolled and not counted:
         return None
     return Change(f"unrolled {len(unrolled)} loops, and gave {len(counted)} a trip count", unrolled + counted)
@@ -47,23 +47,23 @@ def _body(node: ir.Node) -> ir.Graph:
     return node.attributes["body"].as_graph()
 
 
-def _counts(work: Work, settled: list[ir.Node]) -> dict[ir.Node, int]:
+def _counts(state: State, settled: list[ir.Node]) -> dict[ir.Node, int]:
     """Counts the rounds of each loop whose count no input's values can change, at every size."""
-    graph = work.model.graph
+    graph = state.graph
     loops = [
         node for node in graph if node.op_type == "Loop" and node not in settled and not _has_count(node)
     ]
-    if not loops or not work.runs:
+    if not loops or not state.runs:
         return {}
     from_values = downstream(graph, graph.inputs, values_only=True)
     loops = [node for node in loops if not stops_on(node, from_values)]
     if not loops:
         return {}
-    counting = work.fork()
-    twins = {node.name: node for node in counting.model.graph}
-    build = Builder(counting.model.graph, "rounds")
+    counting = state.fork()
+    twins = {node.name: node for node in counting.graph}
+    build = Builder(counting.graph, "rounds")
     turns = [_scan_turns(build, twins[node.name]) for node in loops]
-    seen = counting.observe(turns, (run.feeds for run in work.trials()))
+    seen = counting.observe(turns, (run.feeds for run in state.runs_to_check()))
     counts = [{len(arrays[value.name or ""]) for arrays in seen} for value in turns]
     return {
         node: max(found) for node, found in zip(loops, counts, strict=True) if len(found) == 1 and max(found)

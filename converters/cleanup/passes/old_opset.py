@@ -3,24 +3,24 @@
 import onnx_ir as ir
 
 from converters.cleanup.passes.tidy import name_nodes
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.editing import Builder, constant_of
 from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.heads.nms.node import LOWEST_OPSET
 
 
-def raise_opset(work: Work) -> Change | None:
-    opset = work.model.opset_imports.setdefault("", LOWEST_OPSET)
+def raise_opset(state: State) -> Change | None:
+    opset = state.model.opset_imports.setdefault("", LOWEST_OPSET)
     if opset >= LOWEST_OPSET:
         return None
-    convert_opset(work.model, LOWEST_OPSET)
-    build = Builder(work.model.graph, "opset")
-    for node in ir.traversal.RecursiveGraphIterator(work.model.graph):
+    convert_opset(state.model, LOWEST_OPSET)
+    build = Builder(state.graph, "opset")
+    for node in state.graph.all_nodes():
         if node.op_type == "Resize":
             _keep_old_resize(build.at(node), node)
-    name_nodes(work.model)
-    forget_shapes(work.model)
+    name_nodes(state.model)
+    forget_shapes(state.model)
     return Change(f"raised the opset from {opset} to {LOWEST_OPSET}")
 
 

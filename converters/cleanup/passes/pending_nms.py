@@ -9,9 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import Run
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
+from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.findings import Check
+from converters.graph.files import describe
 from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.nms.greedy import greedy_nms
 from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
@@ -29,29 +31,37 @@ class PendingNms:
     """The graph's outputs, in order, once NMS is on."""
 
 
-def detach_nms(model: ir.Model) -> PendingNms | None:
+def detach_nms(state: State) -> None:
     """Makes the NMS node's inputs outputs of the graph. A node that other nodes read stays where it is."""
+    if state.settings.detection and state.interface.detects:
+        raise EngineryError("The model already ends in NMS.", "Remove `detection` from its config.")
+    model = state.model
     found = find_nms(model)
     if found is None or any(value.uses() for value in found.node.outputs):
-        return None
+        return
     graph = model.graph
     names = tuple(value.name or "" for value in graph.outputs)
     if tuple(value.name for value in found.node.outputs) != DETECTION_OUTPUTS:
-        return None
+        return
     kept = [value for value in graph.outputs if value.producer() is not found.node]
     graph.outputs[:] = dict.fromkeys([*kept, found.boxes, found.scores])
     graph.remove(found.node, safe=True)
     del model.functions[DOMAIN, OP_TYPE, ""], model.opset_imports[DOMAIN]
-    return PendingNms(found.nms, found.boxes.name or "", found.scores.name or "", names)
+    state.nms = PendingNms(found.nms, found.boxes.name or "", found.scores.name or "", names)
+    # Priors that are the same for every image are no dead output here.
+    state.settings = state.settings.model_copy(update={"outputs": names})
+    state.refresh(outputs=tuple(map(describe, graph.outputs)))
 
 
-def attach_nms(work: Work, pending: PendingNms) -> None:
+def attach_nms(state: State) -> None:
     """Appends NMS to a graph whose outputs have their shapes, and checks it against greedy NMS."""
-    trials = work.trials()
-    checked, easier = work.fork(), _with_detections(pending, trials) if trials else pending
+    if not (pending := state.nms):
+        return
+    trials = state.runs_to_check()
+    checked, easier = state.fork(), _with_detections(pending, trials) if trials else pending
     _append(checked.model, easier)
-    _append(work.model, pending)
-    work.findings.require(
+    _append(state.model, pending)
+    state.findings.require(
         _check(checked, easier, trials),
         "The boxes or scores may hold NaN or infinity. Leave `detection` out and look at the raw outputs.",
     )
@@ -75,12 +85,12 @@ def _with_detections(pending: PendingNms, trials: list[Run]) -> PendingNms:
     return replace(pending, nms=nms)
 
 
-def _check(work: Work, pending: PendingNms, trials: list[Run]) -> Check:
+def _check(state: State, pending: PendingNms, trials: list[Run]) -> Check:
     if not trials:
-        return Check.not_run(CHECK, work.unchecked)
-    found = find_nms(work.model)
+        return Check.not_run(CHECK, state.unchecked)
+    found = find_nms(state.model)
     assert found is not None
-    seen = work.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in trials))
+    seen = state.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in trials))
     boxes, scores = found.boxes.name or "", found.scores.name or ""
     pairs = ((greedy_nms(arrays[boxes], arrays[scores], pending.nms), arrays) for arrays in seen)
     return compare(CHECK, pairs, nms=pending.nms)

@@ -4,30 +4,30 @@ A twin becomes a function of the model, so ONNX Runtime runs clean.onnx as it is
 that function in place of the plugin, so lowering calls `drop_twins` last.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.cleanup.passes.old_opset import convert_opset
+from converters.cleanup.state import State
 from converters.errors import EngineryError, suggest
 from converters.graph.cutting import prune
 from converters.graph.editing import Builder, splice
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH
 from converters.graph.operators import is_standard
-from converters.settings.cleanup import PluginOp
 
 # ONNX Runtime looks for no function in the default domain, and TensorRT finds a plugin by op type alone.
 PLUGIN_DOMAIN = "trt.plugins"
 _FUNCTIONS_SINCE_IR = 8
 
 
-def declare_plugins(model: ir.Model, plugin_ops: Mapping[str, PluginOp], batch: int | None) -> None:
-    """Gives the declared operators their twins and shapes. `batch` is the graph's, if that is fixed."""
-    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
-    for op_type, declared in plugin_ops.items():
+def declare_plugins(state: State) -> None:
+    """Gives the declared operators their twins and shapes."""
+    nodes = list(state.graph.all_nodes())
+    for op_type, declared in state.settings.plugin_ops.items():
         uses = [node for node in nodes if node.op_type == op_type]
         if not uses:
             custom = dict.fromkeys(node.op_type for node in nodes if not is_standard(node))
@@ -35,9 +35,9 @@ def declare_plugins(model: ir.Model, plugin_ops: Mapping[str, PluginOp], batch: 
                 f"plugin_ops: the model has no operator '{op_type}'.", suggest(op_type, custom)
             )
         if declared.shapes:
-            _set_shapes(uses, declared.shapes, batch or BATCH)
+            _set_shapes(uses, declared.shapes, state.fixed_batch or BATCH)
         if declared.twin and not is_standard(uses[0]):
-            _define(model, uses, declared.twin)
+            _define(state.model, uses, declared.twin)
 
 
 def drop_twins(model: ir.Model, plugin_ops: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays
 from converters.frontends.ends import adapter_name
@@ -18,69 +18,50 @@ _UNIT = (0.0, 1.0)
 _A_FACTOR = 0.05
 
 
-def defer_uint8(
-    model: ir.Model, interface: Interface, asked: Preprocess | None
-) -> tuple[Interface, set[str]]:
+def defer_uint8(state: State) -> None:
     """Gives a float model that is to take uint8 pixels its float inputs back, and names them.
 
     Until the fold it takes normalised values, which uint8 cannot hold.
     """
-    inputs, deferred = list(interface.inputs), set()
-    values = {value.name: value for value in model.graph.inputs}
-    for index, spec in enumerate(inputs):
+    values = {value.name: value for value in state.graph.inputs}
+    for spec in state.interface.inputs:
         value = values[spec.name]
         casts = [node for node in value.consumers() if node.name == adapter_name(spec.name, "Cast")]
-        if not (
-            asked and asked.fold and _normalises(asked) and spec.layout and spec.dtype == "uint8" and casts
-        ):
-            continue
-        own = ir.DataType(casts[0].attributes["to"].as_int())
-        if own.is_floating_point():
-            value.type = ir.TensorType(own)
-            inputs[index] = spec.model_copy(update={"dtype": own.numpy().name, "range": None})
-            deferred.add(spec.name)
-    return interface.model_copy(update={"inputs": tuple(inputs)}), deferred
+        if _folds(state.settings.preprocess) and spec.layout and spec.dtype == "uint8" and casts:
+            own = ir.DataType(casts[0].attributes["to"].as_int())
+            if own.is_floating_point():
+                value.type = ir.TensorType(own)
+                state.update_input(spec.name, dtype=own.numpy().name, range=None)
+                state.uint8_pixels += (spec.name,)
 
 
-def settle_preprocess(interface: Interface, asked: Preprocess | None) -> Interface:
+def settle_preprocess(state: State) -> None:
     """Records `preprocess` on each picture input. Unasked, only an input of plain pixels gets one."""
-    if asked and not any(spec.layout for spec in interface.inputs):
+    asked, interface = state.settings.preprocess, state.interface
+    pictures = [spec for spec in interface.inputs if spec.layout]
+    if asked and not pictures:
         shown = ", ".join(f"'{spec.name}' is {list(spec.shape)}" for spec in interface.inputs)
         raise EngineryError(
             f"`preprocess` is for pictures, but the model takes none: {shown}.",
             "Remove it and give the data as .npy arrays, or set `layout` on the input that is a picture.",
         )
-    inputs = tuple(
-        spec.model_copy(update={"preprocess": _settled(spec, asked, interface)}) if spec.layout else spec
-        for spec in interface.inputs
-    )
-    return interface.model_copy(update={"inputs": inputs})
+    for spec in pictures:
+        state.update_input(spec.name, preprocess=_settled(spec, asked, interface))
 
 
-def fold_preprocess(work: Work) -> Change | None:
+def fold_preprocess(state: State) -> Change | None:
     """input ─ model     →     input ─ Sub(mean) ─ Mul(1 / std) ─ model
 
     They stay out of the first Conv's weights: its padding would then be black, not the mean.
     """
-    graph = work.model.graph
-    folded = {
-        spec.name: spec
-        for spec in work.interface.inputs
-        if _normalises(spec.preprocess) and spec.preprocess and spec.preprocess.fold
-    }
+    folded = {spec.name: spec for spec in state.interface.inputs if _folds(spec.preprocess)}
     if not folded:
         return None
-    build, moved = Builder(graph, "preprocess", before=graph[0]), {}
-    for value in graph.inputs:
+    build, moved = Builder(state.graph, "preprocess", before=state.graph[0]), {}
+    for value in state.graph.inputs:
         if spec := folded.get(value.name or ""):
-            moved[spec.name] = _normalise(build, value, spec, spec.name in work.uint8_pixels).name or ""
-    work.interface = work.interface.model_copy(
-        update={
-            "inputs": tuple(
-                _taking_pixels(spec) if spec.name in folded else spec for spec in work.interface.inputs
-            )
-        }
-    )
+            moved[spec.name] = _normalise(build, value, spec, spec.name in state.uint8_pixels).name or ""
+            state.update_input(spec.name, preprocess=_left_to_the_caller(spec), range=None)
 
     def as_pixels(feeds: Arrays) -> Arrays:
         pixels = dict(feeds)
@@ -88,7 +69,7 @@ def fold_preprocess(work: Work) -> Change | None:
             mean, std = _mean_and_std(spec)
             values = feeds[name] * std + mean
             pixels[name] = (
-                np.rint(values).astype(np.uint8) if name in work.uint8_pixels else values.astype(spec.dtype)
+                np.rint(values).astype(np.uint8) if name in state.uint8_pixels else values.astype(spec.dtype)
             )
         return pixels
 
@@ -165,8 +146,12 @@ def _refuse_unit_scale(asked: Preprocess) -> None:
     )
 
 
-def _normalises(preprocess: Preprocess | None) -> bool:
-    return preprocess is not None and (any(preprocess.mean) or set(preprocess.std) != {1})
+def _normalises(preprocess: Preprocess) -> bool:
+    return any(preprocess.mean) or set(preprocess.std) != {1}
+
+
+def _folds(preprocess: Preprocess | None) -> bool:
+    return preprocess is not None and preprocess.fold and _normalises(preprocess)
 
 
 def _mean_and_std(spec: Input) -> tuple[np.ndarray, np.ndarray]:
@@ -190,8 +175,7 @@ def _normalise(build: Builder, pixels: ir.Value, spec: Input, as_uint8: bool) ->
     return result
 
 
-def _taking_pixels(spec: Input) -> Input:
+def _left_to_the_caller(spec: Input) -> Preprocess:
     assert spec.preprocess is not None
     std = 255.0 if _folds_unit_input(spec, spec.preprocess) else 1.0
-    left = spec.preprocess.model_copy(update={"mean": (0.0,), "std": (std,)})
-    return spec.model_copy(update={"preprocess": left, "range": None})
+    return spec.preprocess.model_copy(update={"mean": (0.0,), "std": (std,)})

@@ -8,17 +8,17 @@ PyTorch writes them for `split`, `unbind` and a list that a loop appends to.
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
 
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 
 
-def dissolve_sequences(work: Work) -> Change | None:
-    graph = work.model.graph
+def dissolve_sequences(state: State) -> Change | None:
+    graph = state.graph
     if not any(node.op_type in _READERS for node in graph):
         return None
-    shapes = work.shapes([required(node) for node in graph if node.op_type == "SplitToSequence"])
+    shapes = state.shapes([required(node) for node in graph if node.op_type == "SplitToSequence"])
     build = Builder(graph, "sequence")
     lists: dict[ir.Value | None, list[ir.Value]] = {}
     replaced = []

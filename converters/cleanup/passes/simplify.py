@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from converters.cleanup.passes.fused_names import can_absorb, settle_names
 from converters.cleanup.passes.tidy import name_nodes
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.cutting import prune
 from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
@@ -45,33 +45,30 @@ _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
 _SHIELD = "enginery.shield"
 
 
-def simplified(work: Work) -> Work:
-    """The work after onnxsim. A result that fails its check is dropped for a more cautious one."""
+def simplify(state: State) -> None:
+    """Runs onnxsim. A result that fails its check is dropped for a more cautious one."""
     # Fusions change weights, which is too much to take on trust from a graph that cannot run.
-    for fuse in (True, False) if work.runs else (False,):
-        attempt = work.fork()
+    for fuse in (True, False) if state.runs else (False,):
+        attempt = state.fork()
         try:
-            changed = attempt.apply("simplify", partial(_simplify, fuse=fuse))
+            if attempt.apply("simplify", partial(_simplify, fuse=fuse)):
+                state.adopt(attempt)
+            return
         except EngineryError as error:
             print(error.cause)
             done = "only folded constants" if fuse else "was left out"
-            work.findings.warnings.append(
-                f"onnxsim {done}, as it failed on this graph or changed its results."
-            )
-        else:
-            return attempt if changed else work
-    return work
+            state.warn(f"onnxsim {done}, as it failed on this graph or changed its results.")
 
 
-def _simplify(work: Work, fuse: bool) -> Change | None:
-    before = work.model
+def _simplify(state: State, fuse: bool) -> Change | None:
+    before = state.model
     if before.functions:
         infer_shapes(before)
-    after = _run_onnxsim(work, fuse, shielded=())
+    after = _run_onnxsim(state, fuse, shielded=())
     if weight_bytes(after) - weight_bytes(before) > _LARGEST_NEW_CONSTANT:
-        after = _run_onnxsim(work, fuse, shielded=_inflating(work))
+        after = _run_onnxsim(state, fuse, shielded=_inflating(state))
     moved = settle_names(before, after)
-    work.model = after
+    state.model = after
     gone = {value.name for node in before.graph for value in node.outputs}
     gone -= {value.name for node in after.graph for value in node.outputs}
     if not gone and _wiring(before) == _wiring(after):
@@ -81,16 +78,16 @@ def _simplify(work: Work, fuse: bool) -> Change | None:
 
 
 def _wiring(model: ir.Model) -> list[object]:
-    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+    nodes = model.graph.all_nodes()
     return [(node.op_type, [value and value.name for value in node.inputs]) for node in nodes]
 
 
-def _inflating(work: Work) -> set[str | None]:
+def _inflating(state: State) -> set[str | None]:
     """The nodes that make a large constant of small ones, such as a mask from two ranges."""
-    graph = work.model.graph
+    graph = state.graph
     from_values = downstream(graph, graph.inputs, values_only=True)
     nodes = [node for node in graph if node.outputs[0] not in from_values and node.op_type not in SHAPE_ONLY]
-    shapes = work.shapes([value for node in nodes for value in (*node.inputs, *node.outputs) if value])
+    shapes = state.shapes([value for node in nodes for value in (*node.inputs, *node.outputs) if value])
 
     def size(values: Collection[ir.Value | None]) -> int:
         return sum(int(np.prod(shapes[value])) for value in values if value in shapes)
@@ -99,9 +96,9 @@ def _inflating(work: Work) -> set[str | None]:
     return {node.name for node in nodes if size(node.outputs) > max(floor, 2 * size(node.inputs))}
 
 
-def _run_onnxsim(work: Work, fuse: bool, shielded: Collection[str | None]) -> ir.Model:
-    model, shown = work.model, work.model.clone()
-    _state_ranks(shown, work)
+def _run_onnxsim(state: State, fuse: bool, shielded: Collection[str | None]) -> ir.Model:
+    model, shown = state.model, state.model.clone()
+    _state_ranks(shown, state)
     shown.functions.clear()
     hidden = _hide_weights(shown)
     ir.external_data.load_to_model(shown)
@@ -141,13 +138,13 @@ def _run_onnxsim(work: Work, fuse: bool, shielded: Collection[str | None]) -> ir
     return result
 
 
-def _state_ranks(model: ir.Model, work: Work) -> None:
+def _state_ranks(model: ir.Model, state: State) -> None:
     """ONNX's checker, which onnxsim calls, wants a shape on every output."""
-    stated = {tensor.name: len(tensor.shape) for tensor in work.interface.outputs}
+    ranks = {tensor.name: len(tensor.shape) for tensor in state.interface.outputs}
     for value in model.graph.outputs:
-        name = value.name or ""
         if value.shape is None:
-            value.shape = ir.Shape([None] * (work.runs[-1].outputs[name].ndim if work.runs else stated[name]))
+            rank = state.runs[-1].outputs[value.name or ""].ndim if state.runs else ranks[value.name or ""]
+            value.shape = ir.Shape([None] * rank)
 
 
 def _hide_weights(model: ir.Model) -> dict[str | None, ir.TensorProtocol]:

@@ -3,14 +3,17 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.cleanup.state import State
 from converters.graph.cutting import prune
 from converters.graph.editing import names_in, unique_name
+from converters.graph.lineage import Lineage
 from converters.graph.shapes import forget_shapes
 
 _INITIALIZERS_APART_SINCE_IR = 4
 
 
-def tidy(model: ir.Model) -> None:
+def tidy(state: State) -> None:
+    model, lineage = state.model, Lineage(state.model)
     # Old exporters list every weight as an input too, which makes it a default that no tool may fold.
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _INITIALIZERS_APART_SINCE_IR)
@@ -18,12 +21,13 @@ def tidy(model: ir.Model) -> None:
     name_nodes(model)
     prune(model)
     forget_shapes(model)
+    state.refresh(layers=lineage.carry(state.interface.layers, model))
 
 
 def name_nodes(model: ir.Model) -> None:
     """Messages and per-layer settings need every node to have a name of its own."""
     taken, seen = names_in(model.graph), set()
-    for index, node in enumerate(ir.traversal.RecursiveGraphIterator(model.graph)):
+    for index, node in enumerate(model.graph.all_nodes()):
         if not node.name or node.name in seen:
             node.name = unique_name(node.name or f"{node.op_type}_{index}", taken)
         seen.add(node.name)

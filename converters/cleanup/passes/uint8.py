@@ -8,7 +8,7 @@ TensorRT has uint8 only as an input or output, next to a Cast. Quantized tensors
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.graph.editing import Builder, constant_of, replace_value, required
 from converters.graph.shapes import infer_shapes
 
@@ -24,13 +24,13 @@ _SAME_IN_FLOAT = {
 _WRAPPING = {"Add", "Sub", "Mul", "Div", "Mod"}
 
 
-def widen_uint8(work: Work) -> Change | None:
-    graph = work.model.graph
+def widen_uint8(state: State) -> Change | None:
+    graph = state.graph
     ends = (*graph.inputs, *graph.initializers.values())
     casts = (node.attributes.get_int("to") for node in graph if node.op_type == "Cast")
     if UINT8 not in (*(value.dtype for value in ends), *casts):
         return None
-    infer_shapes(work.model)
+    infer_shapes(state.model)
     quantized = _quantized(graph)
     nodes = [node for node in graph if _widens(node) and quantized.isdisjoint(node.inputs)]
     if not nodes:

@@ -4,7 +4,7 @@ import json
 
 import onnx_ir as ir
 
-from converters.cleanup.state import Work
+from converters.cleanup.state import State
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.structure import downstream, ragged
 from converters.heads.nms.rules import TOPK_LIMIT
@@ -12,16 +12,16 @@ from converters.heads.nms.rules import TOPK_LIMIT
 _START = "To replace the model's NonMaxSuppression by an NMS of fixed size, which every target has,"
 
 
-def nms_advice(work: Work) -> str:
+def nms_advice(state: State) -> str:
     """The config that cuts the node off and appends Enginery's NMS. Empty for a graph with no such node."""
-    graph = work.model.graph
+    graph = state.graph
     nodes = [node for node in graph.all_nodes() if node.op_type == "NonMaxSuppression"]
     if not nodes:
         return ""
-    if work.has_other_axes:  # `detection` needs a fixed size too
+    if state.has_other_axes:  # `detection` needs a fixed size too
         return "Give the inputs' sizes as numbers under `inputs`, so that the NMS can get a fixed size."
     node, start = nodes[0], _START
-    if work.interface.framework != "onnx":  # only there does `outputs` take the names of ONNX tensors
+    if state.interface.framework != "onnx":  # only there does `outputs` take the names of ONNX tensors
         start += " take its exported.onnx as the `source`, and"
     if len(nodes) > 1 or node.graph is not graph or not _reads_the_whole_head(graph, node):
         return (

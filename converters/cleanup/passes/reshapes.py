@@ -6,25 +6,25 @@ TensorRT reports the size behind a -1 as dynamic when the batch is, and DeepStre
 """
 
 from converters.cleanup.runs import batch_of, batched_feeds
-from converters.cleanup.state import Change, Work
+from converters.cleanup.state import Change, State
 from converters.graph.editing import Builder, constant_of, required
 from converters.graph.structure import downstream, ragged
 
 
-def settle_reshapes(work: Work) -> Change | None:
-    if not work.batchable or not work.runs or work.has_other_axes:
+def settle_reshapes(state: State) -> Change | None:
+    if not state.batchable or not state.runs or state.has_other_axes:
         return None
-    graph = work.model.graph
+    graph = state.graph
     steady = downstream(graph, graph.inputs, values_only=True) - ragged(graph)
     reshapes = [node for node in graph if node.op_type == "Reshape" and node.outputs[0] in steady]
     nodes = [node for node in reshapes if (target := constant_of(required(node, 1))) is None or 0 in target]
     if not nodes:
         return None
-    measured = work.fork()
-    build = Builder(measured.model.graph, "measure")
-    twins = {node.name: node for node in measured.model.graph}
+    measured = state.fork()
+    build = Builder(measured.graph, "measure")
+    twins = {node.name: node for node in measured.graph}
     sizes = [build.op("Shape", twins[node.name].outputs[0]) for node in nodes]
-    feeds = (batched_feeds(batch_of(work.runs, count), work.interface) for count in (1, 2))
+    feeds = (batched_feeds(batch_of(state.runs, count), state.interface) for count in (1, 2))
     one, two = measured.observe(sizes, feeds)
 
     build, settled = Builder(graph, "reshape"), []
