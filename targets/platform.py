@@ -1,4 +1,4 @@
-"""A target's board and TensorRT, as looked up in the catalogue."""
+"""A platform is a target's board and TensorRT, as looked up in the catalogue."""
 
 from typing import Literal
 
@@ -7,6 +7,7 @@ from converters.records import Record
 
 OLDEST_TENSORRT = (7, 0)
 """Earlier ONNX parsers have neither dynamic shapes nor the operators of opset 11."""
+_DEEPSTREAM_SINCE = (("10.9", "8.0"), ("10.0", "7.1"), ("8.0", "6.0"), ("7.2", "5.1"))
 
 
 def numbers(version: str) -> tuple[int, ...]:
@@ -14,7 +15,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 class Platform(Record):
-    """All that the stages know of a target's machine. It is part of their cache keys."""
+    """This is all that the stages know of a target's machine. It is part of their cache keys."""
 
     builder: Literal["tensorrt", "rtx", "nvdla"]
     tensorrt: str | None
@@ -53,6 +54,12 @@ class Platform(Record):
             return numbers(self.compute_capability) >= (8, 9)
         # Thor, the first board with FP8, came after the releases that have TensorRT 10.7.
         return False if self.shared_memory and not self.at_least("10.8") else None
+
+    @property
+    def deepstream_release(self) -> tuple[int, ...]:
+        """The target's own or, if it names only a TensorRT, the oldest that may come with that."""
+        fitting = (release for tensorrt, release in _DEEPSTREAM_SINCE if self.at_least(tensorrt))
+        return (*numbers(self.deepstream or next(fitting, "5.0")), 0)[:2]
 
     @property
     def too_old(self) -> bool:

@@ -11,7 +11,6 @@ from converters.graph.interface import Interface
 from converters.graph.lineage import Lineage
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
-from targets.bundles.servers import deepstream_release
 from targets.catalogue.operators import QDQ
 from targets.check.blocker import refuse_errors
 from targets.check.report import check_traced
@@ -93,7 +92,7 @@ class _Stage:
         repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
         if settings.deepstream:
-            repairs += lower_types_for_nvinfer(model, deepstream_release(self.platform))
+            repairs += lower_types_for_nvinfer(model, self.platform.deepstream_release)
         if found := find_nms(model):
             assert found.scores.shape is not None
             self._record(nms=found.nms, class_count=found.scores.shape[-1] + found.nms.class_offset)
@@ -178,7 +177,7 @@ class _Stage:
 
     def shape_for_nvinfer(self) -> None:
         """After the proofs, which compare shapes. It only adds axes of size 1."""
-        release = deepstream_release(self.platform)
+        release = self.platform.deepstream_release
         if self.reference is not self.model:
             lower_shapes_for_nvinfer(self.reference, self.interface, release)
         if repairs := lower_shapes_for_nvinfer(self.model, self.interface, release):

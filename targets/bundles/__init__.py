@@ -1,1 +1,1 @@
-"""Configurations for the programs that serve an engine."""
+"""This package writes the configurations of the programs that serve an engine."""

@@ -1,5 +1,6 @@
-"""All that a bundle is derived from."""
+"""This module holds what a bundle is planned from, and what its planner gives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,20 +8,31 @@ import onnx_ir as ir
 
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface, Tensor
-from converters.precision.structure import upstream
+from converters.graph.operators import DATA_DEPENDENT, op
+from converters.graph.structure import ancestors
 from converters.settings.shapes import Span
 from targets.bundles.labels import read_labels
-from targets.bundles.servers import deepstream_release
 from targets.kit.script import files
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
 from targets.settings.bundles import BundleSettings
 
-_SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+@dataclass(frozen=True)
+class Bundle:
+    """A bundle is a server's folder. Planning it needs no engine, and raises every refusal."""
+
+    files: Mapping[str, bytes | Path]
+    """By its path in the folder, each file's content or the file to copy."""
+    engine: str
+    """The engine's path in the folder."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """A deployment is a prepared graph with its settings and labels: all that a bundle is derived from."""
+
     folder: Path
     """What `prepare_target` wrote."""
     prepared: Prepared
@@ -38,7 +50,7 @@ class Deployment:
     @property
     def deepstream(self) -> tuple[int, ...]:
         """The major and minor number of the target's DeepStream."""
-        return deepstream_release(self.settings.platform)
+        return self.settings.platform.deepstream_release
 
     def span(self, dim: int | str) -> Span | None:
         """The sizes that an axis can take, or None if only a run can tell."""
@@ -52,8 +64,7 @@ class Deployment:
             return False
         if not any(isinstance(dim, str) for spec in self.interface.inputs for dim in spec.shape[1:]):
             return True
-        makers = (value.producer() for value in upstream([self.value_of(output)], lambda node: True))
-        return any(node and node.op_type in _SELECTIONS for node in makers)
+        return any(op(each.producer()) in DATA_DEPENDENT for each in ancestors([self.value_of(output)]))
 
     def value_of(self, output: Tensor) -> ir.Value:
         graph = load_graph(self.folder / files.MODEL).graph

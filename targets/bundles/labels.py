@@ -1,11 +1,13 @@
-"""Reads a file of class names."""
+"""This module reads a file of class names."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.text import decode_text
 
+LABELS = "labels.txt"
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s*([:,;=\t]|[.)](?!\d)|\s-\s)\s*|\s+)(\S.*)")
 
 
@@ -27,6 +29,10 @@ def read_labels(path: Path) -> tuple[str, ...]:
     names = _by_number([line for line in lines if line], path) or lines
     # Servers skip an empty line, which would give every later class its neighbour's name.
     return tuple(name or f"class {index}" for index, name in enumerate(names))
+
+
+def text_file(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _by_number(lines: list[str], path: Path) -> list[str] | None:

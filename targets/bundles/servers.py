@@ -1,20 +1,27 @@
-"""What a server demands of the config itself, which is known before any work."""
+"""This is the table of bundles, with what each server demands of the config itself.
+
+The settings read it, so it names each bundle's planner and imports none. A new bundle is a file with a
+function from a `Deployment` to a `Bundle`, and a line here.
+"""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from converters.errors import EngineryError
 from converters.settings.preprocess import Preprocess
-from targets.platform import Platform, numbers
+from targets.platform import Platform
 from targets.settings.build import BuilderOptions
 
-_TITLES = {"deepstream": "DeepStream", "triton": "Triton"}
-_DEEPSTREAM_SINCE = (("10.9", "8.0"), ("10.0", "7.1"), ("8.0", "6.0"), ("7.2", "5.1"))
+
+class Server(NamedTuple):
+    title: str
+    planner: str
 
 
-def deepstream_release(platform: Platform) -> tuple[int, ...]:
-    """The target's own or, if it names only a TensorRT, the oldest that may come with that."""
-    fitting = (release for tensorrt, release in _DEEPSTREAM_SINCE if platform.at_least(tensorrt))
-    return (*numbers(platform.deepstream or next(fitting, "5.0")), 0)[:2]
+SERVERS = {
+    "deepstream": Server("DeepStream", "targets.bundles.deepstream.bundle:plan_deepstream"),
+    "triton": Server("Triton", "targets.bundles.triton:plan_triton"),
+}
 
 
 def as_nvinfer_pads(preprocess: Preprocess | None) -> Preprocess | None:
@@ -26,7 +33,7 @@ def as_nvinfer_pads(preprocess: Preprocess | None) -> Preprocess | None:
 
 def require_loadable(bundles: Collection[str], platform: Platform, builder: BuilderOptions) -> None:
     for name in sorted(bundles):
-        server, without = _TITLES[name], f"remove '{name}' from this target's bundles"
+        server, without = SERVERS[name].title, f"remove '{name}' from this target's bundles"
         if platform.builder == "nvdla":
             raise EngineryError(f"NVDLA gets no engine for {server} to serve.", f"To build it, {without}.")
         if platform.builder == "rtx" or platform.version[:1] == (9,):

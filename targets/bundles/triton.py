@@ -1,18 +1,15 @@
-"""A model repository that `tritonserver --model-repository` serves."""
+"""This bundle is a model repository that `tritonserver --model-repository` serves."""
 
 import shlex
-import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
 
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Tensor
-from targets.bundles.deployment import Deployment
+from targets.bundles.deployment import Bundle, Deployment
+from targets.bundles.labels import LABELS, text_file
 from targets.kit.specs import plugin_names
-
-LABELS = "labels.txt"
 
 _TYPES = {
     "float32": "FP32",
@@ -27,28 +24,8 @@ _TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class TritonBundle:
-    deployment: Deployment
-    config: str
-    warnings: list[str]
-
-    def write(self, engine: Path | None, out: Path) -> None:
-        settings = self.deployment.settings
-        model = out / settings.name
-        version = model / str(settings.model.triton.version)
-        version.mkdir(parents=True)
-        (model / "config.pbtxt").write_bytes(self.config.encode())
-        if self.deployment.labels:
-            (model / LABELS).write_bytes("".join(f"{label}\n" for label in self.deployment.labels).encode())
-        for library in settings.builder.plugin_files:
-            shutil.copyfile(library, model / library.name)
-        if engine:
-            shutil.copyfile(engine, version / "model.plan")
-
-
-def plan_triton(deployment: Deployment) -> TritonBundle:
-    settings, interface = deployment.settings, deployment.interface
+def plan_triton(deployment: Deployment) -> Bundle:
+    settings, interface, options = deployment.settings, deployment.interface, deployment.settings.model.triton
     batched = _batches(deployment)
     _require_bindings(deployment)
     lines = [f"# Start the server with {option}" for option in _server_options(deployment)]
@@ -62,15 +39,18 @@ def plan_triton(deployment: Deployment) -> TritonBundle:
     for output in interface.outputs:
         labelled = [f"label_filename: {_quoted(LABELS)}"] * deployment.is_class_vector(output)
         lines += _block("output", _fields(deployment, output, batched) + labelled)
-    instances = ["kind: KIND_GPU", f"count: {settings.model.triton.instances}"]
+    instances = ["kind: KIND_GPU", f"count: {options.instances}"]
     if deployment.prepared.dla is not None:
         instances.append(f"secondary_devices {{ kind: KIND_NVDLA device_id: {deployment.prepared.dla} }}")
     lines += _block("instance_group", instances)
     if batched:
-        lines += _block(
-            "dynamic_batching", [f"max_queue_delay_microseconds: {settings.model.triton.queue_delay_us}"]
-        )
-    return TritonBundle(deployment, "\n".join(lines) + "\n", deployment.unused_labels())
+        lines += _block("dynamic_batching", [f"max_queue_delay_microseconds: {options.queue_delay_us}"])
+    files: dict[str, bytes | Path] = {"config.pbtxt": text_file(lines)}
+    if deployment.labels:
+        files[LABELS] = text_file(deployment.labels)
+    files |= {library.name: library for library in settings.builder.plugin_files}
+    in_repository = {f"{settings.name}/{name}": content for name, content in files.items()}
+    return Bundle(in_repository, f"{settings.name}/{options.version}/model.plan", deployment.unused_labels())
 
 
 def _require_bindings(deployment: Deployment) -> None:

@@ -1,1 +1,1 @@
-"""The boards, releases and TensorRT versions that Enginery knows, as data. No ML library is imported."""
+"""This package holds the known boards, releases and TensorRT versions as data. It imports no ML library."""

@@ -1,4 +1,4 @@
-"""Turns the names in a target into the facts about its machine."""
+"""This module turns the names in a target into the facts about its machine."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The operators that a TensorRT release has, and what it asks of each."""
+"""This module says which operators a TensorRT release has, and what it asks of each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 @dataclass(frozen=True)
 class Versions:
-    """A span of TensorRT versions. RTX counts as the newest, unless `rtx` says otherwise."""
+    """This is a span of TensorRT versions. RTX counts as the newest, unless `rtx` says otherwise."""
 
     since: str = "7.0"
     before: str | None = None
@@ -30,7 +30,7 @@ class Versions:
 
 @dataclass(frozen=True)
 class Restriction(Versions):
-    """One demand on some operators. A name that starts with `@` is a group of them."""
+    """A restriction is one demand on some operators. A name that starts with `@` is a group of them."""
 
     operators: Sequence[str] = ()
     constant: Sequence[int] = ()
@@ -61,7 +61,7 @@ class Restriction(Versions):
 
 @dataclass(frozen=True)
 class Operators:
-    """One platform's view of the tables."""
+    """These are the operators and restrictions of one platform."""
 
     native: frozenset[str]
     plugins: frozenset[str]
@@ -72,13 +72,8 @@ class Operators:
 
 
 @cache
-def _table(name: str) -> dict[str, Any]:
-    return read_table(name)
-
-
-@cache
 def operators_of(platform: Platform) -> Operators:
-    table = _table("operators")
+    table = read_table("operators")
     native = {name for since, names in table["since"].items() if platform.at_least(since) for name in names}
     if platform.builder == "rtx":
         native = (native - set(table["rtx"]["lacks"])) | set(table["rtx"]["adds"])
@@ -87,7 +82,7 @@ def operators_of(platform: Platform) -> Operators:
 
 
 def _restrictions(platform: Platform) -> dict[str, list[Restriction]]:
-    table = _table("restrictions")
+    table = read_table("restrictions")
     found: dict[str, list[Restriction]] = {}
     for restriction in (Restriction(**row) for row in table["restriction"]):
         if restriction.include(platform):
@@ -98,11 +93,26 @@ def _restrictions(platform: Platform) -> dict[str, list[Restriction]]:
 
 
 def first_version_with(op_type: str) -> str | None:
-    table = _table("operators")
+    table = read_table("operators")
     if op_type in table["plugins"]:
         return str(table["plugins"][op_type]["since"])
     return next((since for since, names in table["since"].items() if op_type in names), None)
 
 
 def advice_for(op_type: str) -> str | None:
-    return next((row["fix"] for row in _table("operators")["advice"] if op_type in row["operators"]), None)
+    return next(
+        (row["fix"] for row in read_table("operators")["advice"] if op_type in row["operators"]), None
+    )
+
+
+@dataclass(frozen=True)
+class Dla:
+    """This is what the DLA runs. dla.toml describes the fields."""
+
+    operators: Sequence[str]
+    later: Sequence[str]
+    orin_only: Sequence[str]
+    free: Sequence[str]
+    most_batch: int
+    most_size: int
+    limits: Mapping[str, Mapping[str, Sequence[int]]]

@@ -1,4 +1,4 @@
-"""Reads the packaged tables, and lays a config's own rows over them."""
+"""This module reads the packaged tables, and lays a config's own rows over them."""
 
 import tomllib
 from collections.abc import Mapping
@@ -18,7 +18,8 @@ class Catalogue:
     tensorrt: Mapping[str, TensorrtVersion]
 
 
-def read_table(name: str) -> dict[str, Any]:
+@cache
+def read_table(name: str) -> Mapping[str, Any]:
     return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
 
 

@@ -1,1 +1,1 @@
-"""Says, with no GPU, what would stop a target from building a graph."""
+"""This package finds what would stop a TensorRT release from building a graph, without running it."""

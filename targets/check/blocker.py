@@ -1,4 +1,4 @@
-"""What the check finds."""
+"""A blocker is something that the check finds, with its cause and its fix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from converters.errors import EngineryError
 from converters.findings import Findings
 
 MOST_NAMED = 3
+Severity = Literal["error", "warning"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Blocker:
     """The node, input or output at fault. Empty where the fault is the target's or the whole graph's."""
     cause: str
     fix: str
-    severity: Literal["error", "warning"] = "error"
+    severity: Severity = "error"
     """An error stops the build, or makes the engine wrong. With a warning, the engine builds."""
     rule: str = ""
     """The kind of fault, such as `operator` or `volume`."""

@@ -1,4 +1,4 @@
-"""A graph under check: the model, its target, and what tracing it showed."""
+"""A traced graph is what every rule reads: a model, its target, and its tensors' types and shapes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import onnx_ir as ir
 
 from converters.graph.names import label
 from targets.catalogue.operators import Operators, operators_of
-from targets.check.blocker import Blocker
+from targets.check.blocker import Blocker, Severity
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
-from targets.tracing.sizes import Sizes, is_dynamic
+from targets.tracing.sizes import Sizes, declared_shapes, is_dynamic
 from targets.tracing.trace import Trace, trace
 
 
-def fault(node: ir.Node, rule: str, cause: str, fix: str) -> Blocker:
-    return Blocker(label(node), cause, fix, rule=rule)
+def fault(node: ir.Node, rule: str, cause: str, fix: str, severity: Severity = "error") -> Blocker:
+    return Blocker(label(node), cause, fix, severity, rule)
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,7 @@ class TracedGraph:
     @cached_property
     def _open(self) -> Trace:
         """As the parser sees the graph: its dynamic axes have no size yet."""
-        declared = {value.name: value.shape for value in self.model.graph.inputs}
-        return trace(
-            self.model,
-            {
-                name or "": tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in shape)
-                for name, shape in declared.items()
-                if shape is not None
-            },
-        )
+        return trace(self.model, declared_shapes(self.model))
 
     @property
     def operators(self) -> Operators:

@@ -1,1 +1,1 @@
-"""Finds the cause and the fix in the log of a failed build."""
+"""This package finds the cause and the fix in the log of a failed build."""

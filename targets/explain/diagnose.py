@@ -1,4 +1,4 @@
-"""Matches a log against the table of known errors."""
+"""This module matches a log against the table of known errors."""
 
 import re
 import tomllib
@@ -29,8 +29,8 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class _Known:
-    """A row of errors.toml, which describes the fields."""
+class _KnownError:
+    """A known error is a row of errors.toml, which describes the fields."""
 
     name: str
     signs: Sequence[str]
@@ -43,11 +43,11 @@ class _Known:
 
 
 @cache
-def _known() -> list[_Known]:
+def _known() -> list[_KnownError]:
     table = tomllib.loads(Path(__file__).with_name("errors.toml").read_text(encoding="utf-8"))
     for name, signs in _SHARED_SIGNS.items():
         table[name]["signs"][:0] = signs
-    return [_Known(name, **row) for name, row in table.items()]
+    return [_KnownError(name, **row) for name, row in table.items()]
 
 
 def _lines(log: str) -> list[str]:
@@ -97,7 +97,7 @@ def explain(log: str) -> list[Diagnosis]:
     return diagnoses
 
 
-def _facts(known: _Known, match: re.Match[str], text: str) -> dict[str, str]:
+def _facts(known: _KnownError, match: re.Match[str], text: str) -> dict[str, str]:
     """Of a detail that the log has several times, the last counts, since a build ends at its fault."""
     details = (each for pattern in known.details for each in re.finditer(pattern, text, re.IGNORECASE))
     facts: dict[str, str] = {}

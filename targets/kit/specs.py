@@ -1,6 +1,5 @@
 """Derives what the builder is asked to do from a prepared graph and its target."""
 
-import shutil
 from pathlib import Path
 
 from converters.errors import EngineryError
@@ -55,14 +54,11 @@ def engine_interface(prepared: Path) -> Interface:
     return interface.model_copy(update={"axes": largest})
 
 
-def copy_inputs(prepared: Path, options: BuilderOptions, out: Path) -> None:
-    """Copies the files that a builder reads: the graph with its weights, the cache and the plugins."""
-    for name in (files.MODEL, files.MODEL + ".data", files.CALIBRATION):
-        if (prepared / name).exists():
-            shutil.copyfile(prepared / name, out / name)
-    for source, name in zip(options.plugin_files, plugin_names(options), strict=True):
-        (out / PLUGINS).mkdir(exist_ok=True)
-        shutil.copyfile(source, out / name)
+def input_files(prepared: Path, options: BuilderOptions) -> dict[str, Path]:
+    """The files that a builder reads, by their paths in a kit: the graph, the cache and the plugins."""
+    names = (files.MODEL, files.MODEL + ".data", files.CALIBRATION)
+    found = {name: prepared / name for name in names if (prepared / name).exists()}
+    return found | dict(zip(plugin_names(options), options.plugin_files, strict=True))
 
 
 def plugin_names(options: BuilderOptions) -> list[str]:

@@ -8,7 +8,7 @@ from targets.kit.identity import runs_identity, source_identity
 from targets.kit.recording import record_runs, why_unjudged
 from targets.kit.script import files, main
 from targets.kit.script.spec import BuildSpec
-from targets.kit.specs import build_spec, copy_inputs
+from targets.kit.specs import build_spec, input_files
 from targets.kit.trtexec import trtexec_gaps, trtexec_line
 from targets.platform import Platform
 from targets.settings.build import KitSettings
@@ -52,7 +52,9 @@ That engine is not checked, and cannot be imported.{gaps}
 def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: bool = False) -> Findings:
     """A kit `for_release` builds the same engine, and holds none of the samples."""
     spec = build_spec(prepared, settings.platform, settings.builder)
-    copy_inputs(prepared, settings.builder, out)
+    for name, source in input_files(prepared, settings.builder).items():
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, out / name)
     files.write_json(out / files.BUILD_SPEC, spec)
     check = record_runs(prepared, settings, out, for_release)
     files.write_json(out / files.CHECK_SPEC, check)

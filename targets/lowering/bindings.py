@@ -1,4 +1,4 @@
-"""Inputs and outputs in a type and a shape that the release, and its DeepStream, can bind.
+"""This module gives inputs and outputs a type and a shape that the release, and its DeepStream, can bind.
 
 Before 9.0 the parser silently narrows int64 to int32, so a caller who trusted the graph would fill buffers
 of twice the size. Before 8.5 there is no uint8 at all.
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from converters.findings import Repair
-from converters.graph.editing import Builder, replace_output, replace_value
+from converters.graph.editing import Builder, replace_output
 from converters.graph.interface import Interface
 from targets.lowering.rewrite import drop_unused
 from targets.platform import Platform
@@ -98,7 +98,5 @@ def _output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
     if value.dtype == T.UINT8 and producer.op_type == "Cast" and not value.uses() and producer.inputs[0]:
         source = build.cast(producer.inputs[0], T.INT32)  # drops the fraction, as the cast to uint8 did
     result = build.cast(source, dtype)
-    readers = value.uses()
-    replace_value(value, result)
-    for node, index in readers:
-        node.replace_input_with(index, value)
+    result.shape = value.shape
+    replace_output(value, result)

@@ -1,4 +1,4 @@
-"""A float16 model for a builder that picks each layer's precision itself.
+"""This module widens a float16 model for a builder that picks each layer's precision itself.
 
 Such a builder refuses float16 types in an FP32 build, and old parsers read some float16 constants, such as a
 Clip's bounds, as float32. So the graph gets float32 types. An FP16 build still computes in FP16.

@@ -1,4 +1,4 @@
-"""Arithmetic on sizes and positions. It is all in integers, which no precision rounds."""
+"""This module computes sizes and positions. It is all in integers, which no precision rounds."""
 
 import operator
 from collections.abc import Sequence

@@ -112,28 +112,23 @@ def call(function: Callable[..., Results], build: Builder, node: ir.Node) -> Res
 
 def apply_rewrites(model: ir.Model, target: Target, rewrites: Sequence[Rewrite]) -> list[Repair]:
     """Goes round until nothing changes, since a replacement may itself hold an operator that is lacking."""
-    changed: dict[tuple[str, str], list[str]] = {}
+    changed: dict[tuple[str, str], list[str]] = defaultdict(list)
     for _ in range(_MOST_ROUNDS):
-        work = {
+        candidates = {
             node: [each for each in rewrites if each.applies(target, node)]
             for node in model.graph.all_nodes()
             if node.op_type not in target.plugin_ops
         }
-        if not any(work.values()):
+        if not any(candidates.values()):
             break
         annotate(model, target.sizes)
-        build = Builder(model.graph, "lowered")
-        done = [
-            (node, next((each for each in options if _replaced(build, node, each)), None))
-            for node, options in work.items()
-        ]
-        for node, rewrite in done:
-            if rewrite:
-                changed.setdefault((rewrite.name, rewrite.detail.format(op=node.op_type)), []).append(
-                    node.name or node.op_type
-                )
+        build, progress = Builder(model.graph, "lowered"), False
+        for node, options in candidates.items():
+            if rewrite := next((each for each in options if _replaced(build, node, each)), None):
+                changed[rewrite.name, rewrite.detail.format(op=node.op_type)].append(label(node))
+                progress = True
         drop_unused(model)
-        if not any(rewrite for _, rewrite in done):
+        if not progress:
             break
     return [Repair(name=name, detail=detail, nodes=tuple(nodes)) for (name, detail), nodes in changed.items()]
 

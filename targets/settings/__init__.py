@@ -1,1 +1,1 @@
-"""The settings of a target, in slices by the stage that reads them. Nothing here imports an ML library."""
+"""This package holds a target's settings, by the stage that reads them. It imports no ML library."""

@@ -1,4 +1,4 @@
-"""How a target's engines are built, and how its machine is reached."""
+"""These settings say how a target's engines are built, and how its machine is reached."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

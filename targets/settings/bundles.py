@@ -1,10 +1,11 @@
-"""What is written around an engine for the program that will serve it."""
+"""These settings say what is written around an engine for the program that will serve it."""
 
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings
+from targets.bundles.servers import SERVERS
 from targets.platform import Platform
 from targets.settings.build import BuilderOptions, Word
 
@@ -38,7 +39,7 @@ class Triton(Settings):
 class BundleOptions(Settings):
     """The target's side of a bundle."""
 
-    bundles: Many[Choice[Literal["deepstream", "triton"]]] = ()
+    bundles: Many[Choice[Literal[*SERVERS]]] = ()  # type: ignore[valid-type]
     """The servers to write a configuration for."""
 
 

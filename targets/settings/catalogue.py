@@ -1,4 +1,4 @@
-"""The rows of the catalogue. The packaged tables and a config's `catalogue:` key have the same form."""
+"""These are the catalogue's rows. The packaged tables and a config's `catalogue:` key have the same form."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""Which TensorRT a target has, and how graphs are prepared for it."""
+"""These settings say which TensorRT a target has, and how graphs are prepared for it."""
 
 from typing import Literal
 

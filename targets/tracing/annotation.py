@@ -1,10 +1,11 @@
-"""Writes the types and shapes that tracing finds onto a graph's tensors, for rewrites to read."""
+"""This module writes the types and shapes that tracing finds onto a graph's tensors, for lowerings."""
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
 from converters.graph.operators import SHAPE_ONLY
+from converters.graph.shapes import fixed_sizes, rank_of
 from targets.tracing.sizes import Sizes, is_dynamic
 from targets.tracing.trace import Known, Shape, Trace, trace
 
@@ -78,12 +79,7 @@ def _larger(model: ir.Model, sizes: Sizes) -> dict[str, Shape]:
     shapes = dict(sizes.largest)
     for value in model.graph.inputs:
         shape = shapes.get(name := value.name or "")
-        if (
-            shape
-            and value.shape
-            and not isinstance(value.shape[0], int)
-            and shape[0] == sizes.smallest[name][0]
-        ):
+        if shape and fixed_sizes(value)[:1] == [None] and shape[0] == sizes.smallest[name][0]:
             shapes[name] = ((shape[0] or 1) + 1, *shape[1:])
     return shapes
 
@@ -112,18 +108,10 @@ def _shared_shape(value: ir.Value, one: Trace, other: Trace) -> ir.Shape | None:
     first, second = one[value].shape, other[value].shape
     if first is None or second is None or len(first) != len(second):
         return value.shape
-    declared = (
-        value.shape.dims
-        if value.shape is not None and len(value.shape) == len(first)
-        else [None] * len(first)
-    )
-    return ir.Shape(
-        [
-            size
-            if size is not None and size == again
-            else None
-            if isinstance(name, int) and size != again
-            else name
-            for size, again, name in zip(first, second, declared, strict=True)
-        ]
-    )
+    shape = ir.Shape(list(value.shape or ()) if rank_of(value) == len(first) else [None] * len(first))
+    for axis, (size, again) in enumerate(zip(first, second, strict=True)):
+        if size == again and size is not None:
+            shape[axis] = size
+        elif size != again and isinstance(shape[axis], int):
+            shape[axis] = None
+    return shape

@@ -1,4 +1,4 @@
-"""Works out indices that depend on the sizes of the inputs, but not on their values."""
+"""This module works out indices that depend on the sizes of the inputs, but not on their values."""
 
 import numpy as np
 import onnx_ir as ir

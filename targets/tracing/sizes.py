@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
-from converters.graph.interface import Interface
+from converters.graph.interface import Interface, Size
+from converters.graph.names import name_of
 from converters.settings.shapes import Span
-from targets.tracing.trace import Shape
+from targets.tracing.trace import Shape, declared
 
 GUESSED_SIZE = 224
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """The input shapes that the engine must take."""
+    """These are the input shapes that the engine must take."""
 
     smallest: Mapping[str, Shape]
     largest: Mapping[str, Shape]
@@ -25,7 +25,7 @@ class Sizes:
 
     @classmethod
     def of_interface(cls, interface: Interface) -> "Sizes":
-        def at(size: Literal["min", "max"]) -> dict[str, Shape]:
+        def at(size: Size) -> dict[str, Shape]:
             return {spec.name: interface.shape_at(spec, size) for spec in interface.inputs}
 
         return cls(at("min"), at("max"))
@@ -33,27 +33,26 @@ class Sizes:
     @classmethod
     def of_bare_graph(cls, model: ir.Model, batch: Span | None) -> "Sizes":
         """The first axis is the batch. If one is asked for, it is tried even where the file fixes another."""
-        declared = {
-            value.name or "": value.shape for value in model.graph.inputs if not value.is_initializer()
-        }
-        shapes = {name: shape.dims for name, shape in declared.items() if shape is not None}
-        has_dynamic_batch = any(dims and not _fixed(dims[0]) for dims in shapes.values())
+        shapes = declared_shapes(model)
+        has_dynamic_batch = any(dims[:1] == (None,) for dims in shapes.values())
 
         def at(count: int) -> dict[str, Shape]:
-            def size(axis: int, dim: object) -> int:
-                if axis == 0 and (not _fixed(dim) or (batch and not has_dynamic_batch)):
+            def size(axis: int, dim: int | None) -> int:
+                if axis == 0 and (dim is None or (batch and not has_dynamic_batch)):
                     return count
-                return dim if isinstance(dim, int) and dim >= 0 else GUESSED_SIZE
+                return GUESSED_SIZE if dim is None else dim
 
             return {name: tuple(size(*item) for item in enumerate(dims)) for name, dims in shapes.items()}
 
-        guessed = tuple(name for name, dims in shapes.items() if not all(map(_fixed, dims[1:])))
+        guessed = tuple(name for name, dims in shapes.items() if None in dims[1:])
         return cls(at(batch.min if batch else 1), at(batch.max if batch else 1), batch, guessed)
 
 
-def _fixed(dim: object) -> bool:
-    return isinstance(dim, int) and dim >= 0
-
-
 def is_dynamic(value: ir.Value) -> bool:
-    return value.shape is None or not all(map(_fixed, value.shape))
+    return declared(value).volume is None
+
+
+def declared_shapes(model: ir.Model) -> dict[str, Shape]:
+    """Of each input that has a shape, with None for a dynamic axis."""
+    shapes = {name_of(each): declared(each).shape for each in model.graph.inputs if not each.is_initializer()}
+    return {name: shape for name, shape in shapes.items() if shape is not None}

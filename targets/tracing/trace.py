@@ -1,4 +1,4 @@
-"""Follows a graph at given input sizes as TensorRT's parser would, without computing on its data.
+"""This module follows a graph at given input sizes as TensorRT's parser would, without any data.
 
 ONNX's own inference gives each node's types and shapes. It is driven a node at a time so that shape
 arithmetic can be evaluated on the way, and so that a loop's outputs get the sizes that TensorRT gives them.
@@ -27,7 +27,7 @@ _NO_TRIP_COUNT = 2**31 - 1
 
 @dataclass(frozen=True)
 class Known:
-    """What is known of a tensor before any data arrives."""
+    """This is what is known of a tensor before any data arrives."""
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None
@@ -58,7 +58,7 @@ class Trace:
         if value is None:
             return Known()
         if value not in self.tensors:
-            self.tensors[value] = _constant(value) or _declared(value)
+            self.tensors[value] = _constant(value) or declared(value)
         return self.tensors[value]
 
     def input(self, node: ir.Node, index: int) -> Known:
@@ -108,7 +108,7 @@ def _dtype(value: ir.Value) -> ir.DataType | None:
     return value.dtype if isinstance(value.type, ir.TensorType) else None
 
 
-def _declared(value: ir.Value) -> Known:
+def declared(value: ir.Value) -> Known:
     if value.shape is None:
         return Known(_dtype(value))
     return Known(_dtype(value), tuple(n if isinstance(n, int) and n >= 0 else None for n in value.shape))
@@ -118,9 +118,8 @@ def _completed(known: Known, value: ir.Value) -> Known:
     """Where inference says nothing, what the file says stands in."""
     if known.dtype is not None and known.shape is not None:
         return known
-    declared = _declared(value)
-    shape = declared.shape if known.shape is None else known.shape
-    return replace(known, dtype=known.dtype or declared.dtype, shape=shape)
+    shape = declared(value).shape if known.shape is None else known.shape
+    return replace(known, dtype=known.dtype or _dtype(value), shape=shape)
 
 
 def _constant(value: ir.Value) -> Known | None:

@@ -1,1 +1,1 @@
-"""The ways to run a kit: here, over ssh, and in Docker."""
+"""This package runs a kit: here, over ssh, or in Docker."""

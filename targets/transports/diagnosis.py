@@ -1,4 +1,4 @@
-"""Says why a builder ended without its result."""
+"""This module says why a builder ended without its result."""
 
 from converters.errors import EngineryError
 from converters.isolation.call import crash_fix

@@ -1,4 +1,4 @@
-"""The command line that runs a kit in a container."""
+"""This module writes the command line that runs a kit in a container."""
 
 from targets.kit.script import files
 from targets.kit.script.supervision import LOCKS

@@ -1,4 +1,4 @@
-"""One run of a kit, as every transport sees it."""
+"""A job is one run of a kit, as every transport sees it."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs a kit on this machine: in this interpreter, in another, or in a container."""
+"""This transport runs a kit on this machine: in this interpreter, in another, or in a container."""
 
 import math
 import subprocess

@@ -1,4 +1,4 @@
-"""Calls the user's own OpenSSH client, and tells its failures apart."""
+"""This module calls the user's own OpenSSH client, and tells its failures apart."""
 
 import re
 import shlex

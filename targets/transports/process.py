@@ -1,4 +1,4 @@
-"""Runs the command that starts a builder, passing its log on as it comes."""
+"""This module runs the command that starts a builder, and passes its log on as it comes."""
 
 import subprocess
 import sys

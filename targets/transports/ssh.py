@@ -1,4 +1,4 @@
-"""Runs a kit on another machine.
+"""This transport runs a kit on another machine.
 
 That machine keeps every file that it was sent under its hash, in `enginery/files`, so a second build
 sends only what is new. Each build gets a folder of hard links to them, in `enginery/jobs`.

@@ -1,4 +1,4 @@
-"""The shapes and types that nvinfer can allocate buffers for. `targets.lowering.bindings` repairs most."""
+"""This module refuses what nvinfer cannot allocate buffers for. `targets.lowering.bindings` repairs most."""
 
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Tensor

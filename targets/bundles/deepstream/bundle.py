@@ -1,4 +1,4 @@
-"""A folder that `deepstream-app -c app.txt` runs.
+"""This bundle is a folder that `deepstream-app -c app.txt` runs.
 
 DeepStream rebuilds, without a word, an engine that it cannot load. So the config describes the whole
 build, and the graph and its cache lie beside it: a rebuild then comes as near as nvinfer can.
@@ -6,39 +6,22 @@ build, and the graph and its cache lie beside it: a rebuild then comes as near a
 
 import math
 import shlex
-import shutil
-from dataclasses import dataclass
-from pathlib import Path
 
 from targets.bundles.deepstream.bindings import require_bindings
 from targets.bundles.deepstream.inputs import input_properties
 from targets.bundles.deepstream.keyfile import Group, key_file
 from targets.bundles.deepstream.outputs import parsing_for
-from targets.bundles.deployment import Deployment
+from targets.bundles.deployment import Bundle, Deployment
+from targets.bundles.labels import LABELS, text_file
 from targets.kit.script import files
-from targets.kit.specs import copy_inputs, plugin_names
+from targets.kit.specs import input_files, plugin_names
 
-NVINFER, APP, LABELS = "config_infer.txt", "app.txt", "labels.txt"
+NVINFER, APP = "config_infer.txt", "app.txt"
 
 _MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 
 
-@dataclass(frozen=True)
-class DeepStreamBundle:
-    deployment: Deployment
-    texts: dict[str, bytes]
-    warnings: list[str]
-
-    def write(self, engine: Path | None, out: Path) -> None:
-        out.mkdir()
-        copy_inputs(self.deployment.folder, self.deployment.settings.builder, out)
-        for name, text in self.texts.items():
-            (out / name).write_bytes(text)
-        if engine:
-            shutil.copyfile(engine, out / engine_name(self.deployment))
-
-
-def plan_deepstream(deployment: Deployment) -> DeepStreamBundle:
+def plan_deepstream(deployment: Deployment) -> Bundle:
     warnings: list[str] = []
     settings = deployment.settings
     feeding = input_properties(deployment, warnings)
@@ -50,7 +33,7 @@ def plan_deepstream(deployment: Deployment) -> DeepStreamBundle:
     texts = {}
     if parsing.labels:
         properties["labelfile-path"] = LABELS
-        texts[LABELS] = "".join(f"{line}\n" for line in parsing.labels).encode()
+        texts[LABELS] = text_file(parsing.labels)
     groups = {"property": properties | settings.model.deepstream.properties}
     if parsing.class_attributes:
         groups["class-attrs-all"] = parsing.class_attributes
@@ -58,7 +41,7 @@ def plan_deepstream(deployment: Deployment) -> DeepStreamBundle:
     texts[APP] = key_file(
         [f"In this folder, run: {_preload(deployment)}deepstream-app -c {APP}"], _app(deployment)
     )
-    return DeepStreamBundle(deployment, texts, warnings)
+    return Bundle(input_files(deployment.folder, settings.builder) | texts, engine_name(deployment), warnings)
 
 
 def engine_name(deployment: Deployment) -> str:

@@ -1,4 +1,4 @@
-"""How nvinfer must turn a frame into the model's input."""
+"""This module says how nvinfer must turn a frame into the model's input."""
 
 from converters.errors import EngineryError
 from converters.graph.interface import Input

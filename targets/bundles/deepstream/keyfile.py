@@ -1,4 +1,4 @@
-"""Writes GLib key files, the format of DeepStream's configs."""
+"""This module writes GLib key files, the format of DeepStream's configs."""
 
 import re
 from collections.abc import Mapping

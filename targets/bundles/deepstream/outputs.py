@@ -1,4 +1,4 @@
-"""What nvinfer must do with the model's outputs."""
+"""This module says what nvinfer must do with the model's outputs."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""What DeepStream's own parsers need of a classifier's or a segmenter's scores."""
+"""This module holds a classifier's or a segmenter's scores to what DeepStream's own parsers need."""
 
 import numpy as np
 
@@ -90,12 +90,12 @@ def _has_channels_last(deployment: Deployment, output: Tensor, shape: tuple[int,
         return str(stated).lower() in ("1", "true")
     _, height, width = picture_size(deployment)
 
-    def evidence(classes: int, rows: int, columns: int) -> tuple[bool, ...]:
+    def fit(classes: int, rows: int, columns: int) -> tuple[bool, ...]:
         skew = abs(rows * width - columns * height)
         is_labelled = classes == len(deployment.labels)
         return (rows, columns) == (height, width), skew < max(height, width), is_labelled, not skew
 
-    first, last = evidence(*shape), evidence(shape[2], *shape[:2])
+    first, last = fit(*shape), fit(shape[2], *shape[:2])
     if first == last:
         raise EngineryError(
             f"The shape of '{output.name}', {list(output.shape)}, doesn't tell which axis holds the classes.",

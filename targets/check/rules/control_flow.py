@@ -1,4 +1,4 @@
-"""Loops and branches that TensorRT cannot size."""
+"""These rules find loops and branches that TensorRT cannot size."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.names import label
+from converters.graph.structure import is_used
 from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
@@ -39,7 +40,7 @@ def _differ(one: Shape | None, other: Shape | None) -> bool:
 def _loop(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
     found, body = traced.largest, subgraph_of(node, "body")
     carried = len(node.inputs) - 2
-    stacks = any(value.uses() or value.is_graph_output() for value in node.outputs[carried:])
+    stacks = any(map(is_used, node.outputs[carried:]))
     count = found.trip_count(node)
     if stacks and count is None:
         cause = (
@@ -69,7 +70,7 @@ def _ignored_condition(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
         rounds = int(count.value.flat[0]) if count and count.value is not None else "all its"
         cause += f", so the model's NMS runs {rounds} rounds where a few would do. It is right, but slow."
         fix = "Use TensorRT 8, or an NMS plugin, which for a model's own NMS takes `detection:`."
-        yield Blocker(label(node), cause, fix, "warning", "loop")
+        yield fault(node, "loop", cause, fix, "warning")
     elif found[again].from_data or (count is None and constant_of(again) is None):
         fix = "Use TensorRT 8, or export the model with a loop of a fixed count."
         yield fault(node, "loop", f"{cause}, so it would run on.", fix)

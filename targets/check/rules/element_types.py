@@ -1,4 +1,4 @@
-"""Element types that the target lacks, or has only at the edges of a graph."""
+"""These rules find element types that the target lacks, or has only at the edges of a graph."""
 
 from collections.abc import Iterator
 

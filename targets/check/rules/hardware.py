@@ -1,4 +1,4 @@
-"""What a target cannot do whatever the graph: its age, precisions, INT8 forms and DLA. No ML imports."""
+"""These rules need no graph and no ML library. They judge the release, precision, INT8 form and DLA."""
 
 from collections.abc import Iterator
 from typing import Literal

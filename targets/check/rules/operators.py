@@ -1,4 +1,4 @@
-"""Operators that the target lacks, and the restrictions that the catalogue puts on those that it has."""
+"""These rules find operators that the target lacks, and nodes that break the catalogue's restrictions."""
 
 from collections.abc import Iterator
 
@@ -75,10 +75,7 @@ def _unmet(traced: TracedGraph, node: ir.Node, restriction: Restriction) -> Iter
         yield "type", f"takes no {known.dtype.name.lower()} as input {restriction.input}", fix
     if restriction.ranks and known.shape is not None and len(known.shape) not in restriction.ranks:
         ranks = " or ".join(map(str, restriction.ranks))
-        yield (
-            "rank",
-            f"takes {ranks} axes, not {len(known.shape)}",
-            "Reshape the tensor around it in the model.",
-        )
+        fix = "Reshape the tensor around it in the model."
+        yield "rank", f"takes {ranks} axes, not {len(known.shape)}", fix
     if restriction.static and traced.varies(input_of(node, restriction.input)):
         yield "dynamic", "needs an input of fixed shape", "Fix the batch and every other axis."

@@ -1,11 +1,10 @@
-"""What a target asks of a graph's own Q/DQ nodes, and of a graph that is built from a calibration cache."""
+"""These rules judge a graph's own Q/DQ nodes, and a graph that is built from a calibration cache."""
 
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from converters.graph.editing import input_of
-from converters.graph.names import label
 from converters.precision.quantization.exclusions import quantized_clips
 from targets.catalogue.operators import QDQ
 from targets.check.blocker import Blocker
@@ -73,4 +72,4 @@ def calibrated_topk(traced: TracedGraph) -> Iterator[Blocker]:
                 f"{platform.title} {'fails' if is_known else 'can fail'} in checkLinks when it builds a "
                 f"graph with {node.op_type} from an INT8 cache."
             )
-            yield Blocker(label(node), cause, fix, "error" if is_known else "warning", "precision")
+            yield fault(node, "precision", cause, fix, "error" if is_known else "warning")

@@ -1,4 +1,4 @@
-"""Shapes that don't fit, that depend on the data, or that are too large."""
+"""These rules find shapes that don't fit, that depend on the data, or that are too large."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from converters.graph.editing import constant_of, input_of
 from converters.graph.files import weight_bytes
 from converters.graph.names import label
 from converters.graph.operators import SHAPE_ONLY
+from converters.graph.structure import ancestors
 from targets.check.blocker import Blocker
 from targets.check.rules.control_flow import LOOP_FIX
 from targets.check.traced_graph import TracedGraph, fault
@@ -19,21 +20,12 @@ MOST_AXES = 8
 _LARGEST_SHAPE_TENSOR = 64
 
 _SHAPE_INPUTS = {
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "OneHot": (1,),
-    "Pad": (1,),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("Unsqueeze", "Upsample"), (1,)),
     "Range": (0, 1, 2),
-    "Reshape": (1,),
     "Resize": (2, 3),
     "Slice": (1, 2, 3, 4),
-    "Split": (1,),
-    "Squeeze": (1,),
-    "Tile": (1,),
-    "TopK": (1,),
-    "Unsqueeze": (1,),
-    "Upsample": (1,),
 }
 _FREE_THE_BATCH = "`enginery build` with `batch:` in the config frees a batch that was fixed at export."
 
@@ -65,9 +57,8 @@ def misfits(traced: TracedGraph) -> Iterator[Blocker]:
             continue
         found = traced.largest if node in traced.largest.faults else traced.smallest
         if node in traced.smallest.faults and node in traced.largest.faults and not traced.sizes.batch:
-            yield fault(
-                node, "shape", _misfit(found, node), "Check the sizes of the inputs against the model."
-            )
+            fix = "Check the sizes of the inputs against the model."
+            yield fault(node, "shape", _misfit(found, node), fix)
         else:
             yield fault(node, "batch", _misfit(found, node), f"A size is baked into it. {_FREE_THE_BATCH}")
 
@@ -80,25 +71,24 @@ def _misfit(found: Trace, node: ir.Node) -> str:
     return f"{node.op_type} cannot take {' and '.join(map(str, shapes))}: {found.faults[node].rstrip('.')}."
 
 
+def _size_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for index in _SHAPE_INPUTS.get(node.op_type, ()) if (value := input_of(node, index))]
+
+
 def shapes_from_data(traced: TracedGraph) -> Iterator[Blocker]:
     found = traced.largest
     for node in traced.nodes:
-        sizes = [input_of(node, index) for index in _SHAPE_INPUTS.get(node.op_type, ())]
-        if not (sizes := [value for value in sizes if found[value].from_data]):
+        if not (sizes := [value for value in _size_inputs(node) if found[value].from_data]):
             continue
         cause = f"The shape of this {node.op_type}'s result depends on the data."
         fix = "Keep a fixed size in the model, with a mask or padding."
         if source := _shape_input(traced, sizes):
             cause = f"This {node.op_type} takes a shape from the values of the input '{source.name}'."
-            yield fault(
-                node, "data-shape", cause, "Make that input a constant, or use another input's shape."
-            )
-        elif not traced.platform.at_least("8.5"):
+            fix = "Make that input a constant, or use another input's shape."
+        if source or not traced.platform.at_least("8.5"):
             yield fault(node, "data-shape", cause, fix)
         else:
-            yield Blocker(
-                label(node), f"{cause} TensorRT builds only some such graphs.", fix, "warning", "data-shape"
-            )
+            yield fault(node, "data-shape", f"{cause} TensorRT builds only some such graphs.", fix, "warning")
 
 
 def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
@@ -108,9 +98,7 @@ def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
     found = traced.largest
     through_floats: set[ir.Value | None] = set()
     for node in traced.nodes:
-        if through_floats.intersection(
-            input_of(node, index) for index in _SHAPE_INPUTS.get(node.op_type, ())
-        ):
+        if through_floats.intersection(_size_inputs(node)):
             cause = f"A size of this {node.op_type} is computed in floats, which needs TensorRT 8.4."
             fix = "Fix the axes that it comes from, or compute it in integers in the model."
             yield fault(node, "float-shape", cause, fix)
@@ -124,24 +112,15 @@ def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
                 through_floats.add(value)
 
 
-def _shape_input(traced: TracedGraph, values: list[ir.Value | None]) -> ir.Value | None:
+def _shape_input(traced: TracedGraph, values: list[ir.Value]) -> ir.Value | None:
     """The input that these come from by way of small tensors alone, which makes it a shape tensor."""
-    pending, seen = list(values), set(values)
-    while pending:
-        known = traced.largest[value := pending.pop()]
-        if (
-            value is None
-            or not known.from_data
-            or known.volume is None
-            or known.volume > _LARGEST_SHAPE_TENSOR
-        ):
-            continue
-        if value in traced.model.graph.inputs:
-            return value
-        sources = producer.inputs if (producer := value.producer()) else ()
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return None
+
+    def is_small(value: ir.Value) -> bool:
+        known = traced.largest[value]
+        return known.from_data and known.volume is not None and known.volume <= _LARGEST_SHAPE_TENSOR
+
+    sources = ancestors(values, lambda node: any(map(is_small, node.outputs)))
+    return next((value for value in traced.model.graph.inputs if value in sources and is_small(value)), None)
 
 
 def oversized(traced: TracedGraph) -> Iterator[Blocker]:

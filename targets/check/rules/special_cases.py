@@ -1,4 +1,4 @@
-"""Restrictions that a row of the catalogue can't state, because they join several facts about a node."""
+"""These rules join several facts about a node, which a row of the catalogue can't do."""
 
 from collections.abc import Callable, Iterator
 
@@ -31,11 +31,8 @@ def _top_k(traced: TracedGraph, node: ir.Node) -> Found:
     given = traced.largest.input(node, 1).value
     k = node.attributes.get_int("k") if given is None else int(given.flat[0])
     if k is not None and k > TOPK_LIMIT:
-        yield (
-            "topk",
-            f"TopK keeps {k} values; TensorRT's limit is {TOPK_LIMIT}.",
-            f"Keep at most {TOPK_LIMIT}.",
-        )
+        cause = f"TopK keeps {k} values; TensorRT's limit is {TOPK_LIMIT}."
+        yield "topk", cause, f"Keep at most {TOPK_LIMIT}."
 
 
 def uneven_resizes(traced: TracedGraph) -> Iterator[Blocker]:
@@ -57,17 +54,11 @@ def uneven_resizes(traced: TracedGraph) -> Iterator[Blocker]:
 def _resize(traced: TracedGraph, node: ir.Node) -> Found:
     title = traced.platform.title
     if traced.model.opset_imports[""] >= 11 and (modes := resize_mode_refused(traced.platform, node)):
-        yield (
-            "attribute",
-            f"{title}'s Resize does not take {modes}.",
-            "Give its input a fixed height and width.",
-        )
+        cause = f"{title}'s Resize does not take {modes}."
+        yield "attribute", cause, "Give its input a fixed height and width."
     if "axes" in node.attributes and input_of(node, 3) is not None and traced.varies(node.inputs[0]):
-        yield (
-            "attribute",
-            f"{title}'s Resize takes `axes` with sizes only on an input of fixed shape.",
-            LOWERED,
-        )
+        cause = f"{title}'s Resize takes `axes` with sizes only on an input of fixed shape."
+        yield "attribute", cause, LOWERED
     before, after = traced.largest.input(node, 0).shape, traced.largest[node.outputs[0]].shape
     inner = {"linear": 3, "cubic": 2}.get(node.attributes.get_string("mode") or "")
     if inner and before and after and None not in before + after and before[:-inner] != after[:-inner]:
@@ -96,11 +87,8 @@ def _reshape(traced: TracedGraph, node: ir.Node) -> Found:
 
 def _axes_as_input(traced: TracedGraph, node: ir.Node) -> Found:
     if input_of(node, 1) is not None and not traced.platform.at_least("8.0"):
-        yield (
-            "opset",
-            f"{traced.platform.title}'s {node.op_type} is that of opset 11, with one input.",
-            LOWERED,
-        )
+        cause = f"{traced.platform.title}'s {node.op_type} is that of opset 11, with one input."
+        yield "opset", cause, LOWERED
 
 
 def _convolution(traced: TracedGraph, node: ir.Node) -> Found:

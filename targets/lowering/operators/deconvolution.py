@@ -44,7 +44,7 @@ def _overlaps(node: ir.Node) -> list[tuple[int, int]]:
     )
     strides, steps = (given.get_ints(name) or [1] * len(kernel) for name in ("strides", "dilations"))
     axes = zip(kernel, strides, steps, strict=False)
-    return [(stride, (taps - 1) * step + 1 - stride) for taps, stride, step in axes]
+    return [(stride, (cells - 1) * step + 1 - stride) for cells, stride, step in axes]
 
 
 def _implied_totals(node: ir.Node) -> list[int] | None:

@@ -12,6 +12,7 @@ from converters.graph.editing import Builder, constant_of, required
 from converters.graph.names import label
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import from_start
+from targets.lowering.operators.parser_bugs import NEGATIVE_INDEX
 from targets.lowering.rewrite import drop_unused
 from targets.platform import Platform
 from targets.tracing.annotation import annotate, traced
@@ -25,9 +26,7 @@ _AS_ALL = {"Add", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Range"}
 
 
 def count_from_start(model: ir.Model, platform: Platform, sizes: Sizes) -> list[Repair]:
-    if platform.at_least("8.2"):
-        return []
-    nodes = (node for node in model.graph.all_nodes() if node.op_type == "Gather" and not node.domain)
+    nodes = (node for node in model.graph.all_nodes() if NEGATIVE_INDEX.concerns(platform, node))
     gathers = [node for node in nodes if constant_of(node.inputs[1]) is None]
     if not gathers:
         return []
@@ -39,11 +38,7 @@ def count_from_start(model: ir.Model, platform: Platform, sizes: Sizes) -> list[
     if not doubtful:
         return []
     drop_unused(model)
-    return [
-        Repair(
-            name="lower_operator", detail="Gather counts from the start", nodes=tuple(map(label, doubtful))
-        )
-    ]
+    return [Repair(name="lower_operator", detail=NEGATIVE_INDEX.detail, nodes=tuple(map(label, doubtful)))]
 
 
 def _counted(build: Builder, node: ir.Node) -> ir.Value:

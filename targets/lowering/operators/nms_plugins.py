@@ -1,4 +1,4 @@
-"""TensorRT's two NMS plugins: how each is called, and its twin in plain operators.
+"""This module calls TensorRT's two NMS plugins, and writes the twin of each in plain operators.
 
 A twin is made from the plugin's node alone, so it proves the attributes and wiring that TensorRT reads.
 """
@@ -22,7 +22,7 @@ BATCHED_CANDIDATES = 4096
 
 @dataclass(frozen=True)
 class Detections:
-    """[N,K,4], [N,K] and [N,K], all float32, best first. Classes are columns of the scores."""
+    """A plugin gives [N,K,4], [N,K] and [N,K], all float32, best first. Classes are columns of the scores."""
 
     boxes: ir.Value
     scores: ir.Value

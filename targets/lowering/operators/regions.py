@@ -48,14 +48,14 @@ def _roi_align(build: Builder, node: ir.Node, x: ir.Value, regions: ir.Value, im
 
 
 def _undeformed(node: ir.Node, kernel: list[int], output: list[int], axis: int) -> np.ndarray:
-    """[1, taps, rows or 1, columns or 1]: where a plain convolution reads, along one axis."""
+    """[1, kernel cells, rows or 1, columns or 1]: where a plain convolution reads, along one axis."""
     stride, step, pad = (
         (node.attributes.get_ints(name) or [default] * 2)[axis]
         for name, default in (("strides", 1), ("dilations", 1), ("pads", 0))
     )
-    taps = np.indices(kernel)[axis].reshape(1, -1, 1, 1) * step
+    cells = np.indices(kernel)[axis].reshape(1, -1, 1, 1) * step
     starts = (np.arange(output[axis]) * stride - pad).reshape((1, -1) if axis else (-1, 1))
-    return (taps + starts).astype(np.float32)
+    return (cells + starts).astype(np.float32)
 
 
 @ParserBug(
@@ -67,25 +67,25 @@ def _undeformed(node: ir.Node, kernel: list[int], output: list[int], axis: int) 
 )
 @lowers("DeformConv")
 def _deform_conv(build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value, offsets: ir.Value) -> Results:
-    """What each tap reads becomes a channel, and a 1×1 convolution weighs them. Needs fixed sizes."""
+    """What each kernel cell reads becomes a channel, weighed by a 1×1 convolution. Needs fixed sizes."""
     shapes = [fixed_sizes(each) for each in (x, weights, offsets)]
     if any(len(shape) != 4 or None in shape[1:] for shape in shapes):
         return None
     (channels, *space), (_, *kernel), (_, *output) = ([size or 0 for size in shape[1:]] for shape in shapes)
-    taps, groups = math.prod(kernel), node.attributes.get_int("offset_group", 1)
+    cells, groups = math.prod(kernel), node.attributes.get_int("offset_group", 1)
     # Each group of channels that shares its offsets is taken as an image of its own.
     parts = build.op("Reshape", x, [-1, channels // groups, *space])
     parts.type, parts.shape = x.type, ir.Shape([None, channels // groups, *space])
-    moves = build.op("Reshape", as_float(build, offsets), [-1, taps, 2, *output])
+    moves = build.op("Reshape", as_float(build, offsets), [-1, cells, 2, *output])
     points = [
         build.op("Add", build.op("Gather", moves, axis, axis=2), _undeformed(node, kernel, output, axis))
         for axis in (0, 1)
     ]
     values = sampled(build, parts, counting(build, sizes_of(build, parts)[0], 3), points, 4, zeros=True)
     if (mask := input_of(node, 4)) is not None:
-        values = build.op("Mul", values, build.op("Reshape", mask, [-1, taps, *output, 1]))
+        values = build.op("Mul", values, build.op("Reshape", mask, [-1, cells, *output, 1]))
     stacked = build.op(
-        "Reshape", build.op("Transpose", values, perm=[0, 4, 1, 2, 3]), [-1, channels * taps, *output]
+        "Reshape", build.op("Transpose", values, perm=[0, 4, 1, 2, 3]), [-1, channels * cells, *output]
     )
     fixed = constant_of(weights)
     flat = (

@@ -1,5 +1,4 @@
 from converters.settings.preprocess import Preprocess
-from targets.bundles.servers import deepstream_release
 from targets.bundles.stage import check_bundles, write_bundles
 from targets.settings.bundles import BundleSettings
 from tests.targets.bundles.nvinfer_rules import assert_nvinfer_loads
@@ -33,5 +32,5 @@ def bundle(folder, kind, platform=None, labels=None, model=None, builder=None, e
     (folder / "out").mkdir()
     findings = write_bundles(prepared, folder / "engine" if engine else None, settings, folder / "out")
     if kind == "deepstream":
-        assert_nvinfer_loads(folder / "out" / kind, "{}.{}".format(*deepstream_release(settings.platform)))
+        assert_nvinfer_loads(folder / "out" / kind, "{}.{}".format(*settings.platform.deepstream_release))
     return folder / "out" / kind, findings.warnings

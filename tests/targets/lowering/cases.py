@@ -166,7 +166,7 @@ def deconvolution(attributes, size, inputs=IMAGE):
     )
 
 
-def misread():
+def parser_bugs():
     """Each with the last release whose parser is known to misread or refuse it."""
     rows, halved = "float[batch,8]", "strides=[2,2], "
     bounds = {"s": [2**63 - 1, 1, -2], "e": [-99, 6, -(2**63)], "a": [1, 2, -1], "k": [-1, 2, -2]}
@@ -226,7 +226,7 @@ def misread():
 def operators():
     transform = "coordinate_transformation_mode"
     heads = {"w": (8, 24), "b": (24,)}
-    others = indexing() | {name: model for name, (_, model) in misread().items()}
+    others = indexing() | {name: model for name, (_, model) in parser_bugs().items()}
     return others | {
         "gelu": case("y = Gelu(x)"),
         "gelu_tanh": case('y = Gelu <approximate="tanh"> (x)'),

@@ -17,7 +17,7 @@ from targets.prepare import prepare_target
 from targets.settings.graph import GraphOptions, PrepareSettings
 from tests.converters.cleanup.graphs import build_engine
 from tests.targets.graphs import platform, prepared, saved
-from tests.targets.lowering.cases import case, deconvolution, misread, operators, resize
+from tests.targets.lowering.cases import case, deconvolution, operators, parser_bugs, resize
 
 HALF = "float16[batch,4,7,8]"
 
@@ -28,16 +28,16 @@ def only(op_type, folder, model, version, **more):
 
 
 @pytest.mark.parametrize(
-    ("name", "op_type", "attribute", "misreading", "reading"),
+    ("name", "op_type", "attribute", "wrong", "right"),
     [
         ("shape_range", "Shape", "end", "8.6", "10.0"),
         ("smallest", "TopK", "largest", "8.2", "8.5"),
         ("constant_integer", "Constant", "value_int", "8.5", "10.0"),
     ],
 )
-def test_an_attribute_is_kept_only_where_it_is_read(name, op_type, attribute, misreading, reading, tmp_path):
-    assert attribute not in only(op_type, tmp_path / "old", operators()[name], misreading).attributes
-    assert attribute in only(op_type, tmp_path / "new", operators()[name], reading).attributes
+def test_an_attribute_is_kept_only_where_it_is_read(name, op_type, attribute, wrong, right, tmp_path):
+    assert attribute not in only(op_type, tmp_path / "old", operators()[name], wrong).attributes
+    assert attribute in only(op_type, tmp_path / "new", operators()[name], right).attributes
 
 
 def scatter(reduction, op_type="ScatterND"):
@@ -80,9 +80,9 @@ def faults(path, version):
     return [each for each in found if each.rule != "opset"]
 
 
-@pytest.mark.parametrize("name", misread())
-def test_what_a_parser_misreads_is_named_and_then_rewritten(name, tmp_path):
-    version, model = misread()[name]
+@pytest.mark.parametrize("name", parser_bugs())
+def test_what_a_parser_gets_wrong_is_named_and_then_rewritten(name, tmp_path):
+    version, model = parser_bugs()[name]
     clean, out, _ = prepared(tmp_path, model, version)
     if name != "flatten_after_last":  # its file has no shapes for the check to see the fault by
         assert [each for each in faults(clean, version) if each.severity == "error"]
@@ -103,7 +103,7 @@ def test_what_cannot_be_rewritten_is_refused(node, inputs, version, tmp_path):
 
 
 def test_an_odd_pixel_is_cut_off_the_start_of_a_deconvolution(tmp_path):
-    node = only("ConvTranspose", tmp_path, misread()["deconvolution_to_shape"][1], "rtx")
+    node = only("ConvTranspose", tmp_path, parser_bugs()["deconvolution_to_shape"][1], "rtx")
     assert list(node.attributes["pads"].value) == [1, 1, 0, 1] and "output_shape" not in node.attributes
 
 
@@ -298,7 +298,7 @@ def test_log_softmax_takes_no_logarithm_of_a_probability(opset, version, tmp_pat
     assert sums.min() >= 1
 
 
-def test_a_bare_softmax_of_opset_13_is_misread_by_7(tmp_path):
+def test_a_bare_softmax_of_opset_13_is_wrong_on_7(tmp_path):
     path = saved(case("y = Softmax <axis=1> (x)", opset=13), tmp_path / "model.onnx")
     assert "spans every axis" in faults(path, "7.2")[0].cause
     assert not faults(path, "8.0")
