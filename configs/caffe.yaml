@@ -1,4 +1,4 @@
-# A Caffe network. Paths are relative to this file. docs/guides/caffe.md has the details.
+# A Caffe network. Paths are relative to this file. docs/guides/caffe.md is the guide.
 models:
   faces:
     source:

@@ -1,4 +1,4 @@
-# An ONNX file. Paths are relative to this file. docs/guides/onnx.md has the details.
+# An ONNX file. Paths are relative to this file. docs/guides/onnx.md is the guide.
 models:
   detector:
     source: model.onnx               # external data is found beside it

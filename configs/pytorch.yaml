@@ -1,4 +1,4 @@
-# PyTorch networks. Paths are relative to this file. docs/guides/pytorch.md has the details.
+# PyTorch networks. Paths are relative to this file. docs/guides/pytorch.md is the guide.
 models:
   classifier:
     source:

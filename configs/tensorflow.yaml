@@ -1,4 +1,4 @@
-# TensorFlow and Keras models. Paths are relative to this file. docs/guides/tensorflow.md has the details.
+# TensorFlow and Keras models. Paths are relative to this file. docs/guides/tensorflow.md is the guide.
 models:
   detector:
     # An SSD of the Object Detection API: a frozen graph, a SavedModel, or what tf2onnx made of either.
