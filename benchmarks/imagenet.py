@@ -6,7 +6,7 @@ from pathlib import Path
 
 from converters.graph.files import load_graph, save_graph
 from converters.graph.interface import BATCH, Input, Interface, Tensor
-from converters.precision.structure import infer_types
+from converters.graph.shapes import infer_shapes
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import Span
 
@@ -39,5 +39,5 @@ def clean_graph(network: str, folder: Path) -> Path:
             subprocess.run([sys.executable, "-m", "benchmarks.resnets", folder, network], check=True)
         clean.parent.mkdir(parents=True, exist_ok=True)
         INTERFACE.write_beside(clean)
-        save_graph(infer_types(load_graph(folder / f"{network}.onnx")), clean)
+        save_graph(infer_shapes(load_graph(folder / f"{network}.onnx")), clean)
     return clean

@@ -20,9 +20,11 @@ from converters.data.dataset import Sample, open_samples
 from converters.data.parallel import over_batches
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph, save_graph
-from converters.precision.apply import apply_plan, cache_text, load_plan
+from converters.precision.apply import apply_plan
 from converters.precision.calibrate import calibrate
 from converters.precision.plan import plan_precision
+from converters.precision.quantization.cache import cache_text
+from converters.precision.record import Plan
 from converters.precision.simulation import simulated
 from converters.predictor.metrics import sqnr_db
 from converters.settings.precision import CalibrateSettings, Calibration, PlanSettings, Scheme
@@ -48,7 +50,7 @@ def prepare(clean: Path, data: Path) -> dict[str, dict]:
             Scheme(precision="int8", form=form),
         )
         facts[form] = plan_precision(clean, folder / "statistics", settings, scheme, folder / form).facts
-        model, plan = load_graph(clean), load_plan(folder / form)
+        model, plan = load_graph(clean), Plan.load(folder / form)
         apply_plan(model, plan, typed=False)
         save_graph(model, folder / form / "model.onnx")
         if form == "cache":
@@ -72,7 +74,7 @@ def build_all(clean: Path, images: Path, python: str, validation: list[Sample]) 
         model = load_graph(clean)
         computed = {"fp32": logits(Session(clean, threads=1), validation)}
         for form in FORMS:
-            variant = simulated(model, load_plan(folder / form))
+            variant = simulated(model, Plan.load(folder / form))
             computed[form] = logits(Session(variant, optimize=False, threads=1), validation)
         first.result()
         builds += [pool.submit(on_device, python, "build", folder, kind) for kind in ("entropy", "cache")]

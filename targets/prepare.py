@@ -1,4 +1,4 @@
-"""The PrepareTarget stage: one clean graph becomes what one target's builder is given."""
+"""The PrepareTarget stage turns one clean graph into what one target's builder is given."""
 
 import shutil
 from pathlib import Path
@@ -11,6 +11,12 @@ from converters.graph.interface import Interface
 from converters.graph.lineage import Lineage
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
+from converters.precision.formats.int8 import INT8
+from converters.precision.formats.table import FORMATS
+from converters.precision.quantization.cache import cache_text
+from converters.precision.quantization.shared_ranges import tied_ranges
+from converters.precision.record import Plan
+from converters.precision.structure import weighted_nodes
 from targets.catalogue.operators import QDQ
 from targets.check.blocker import refuse_errors
 from targets.check.report import check_traced
@@ -30,7 +36,6 @@ from targets.tracing.sizes import Sizes
 
 MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.cache", "prepared.json"
 
-_PER_CHANNEL_QDQ_OPSET = 13
 _OWN_NMS_IN_FP16 = (
     "TensorRT 8.5 has failed to build a model's own NMS with FP16 allowed. If this build fails, use FP32, or "
     "name the boxes and scores under `outputs` and add `detection:`, which takes the release's NMS plugin."
@@ -70,16 +75,12 @@ class _Stage:
         # The float graph of plain operators. It is the model itself until the two part ways.
         self.reference = self.model
         # A builder that picks precisions itself is not allowed FP8, so such a graph carries its own.
-        self.has_fp8 = any(map(is_fp8, self.model.graph.all_nodes()))
-        typed = self.platform.strongly_typed or (self.has_fp8 and self.platform.at_least("10.0"))
+        fmt = FORMATS.get(settings.precision)
+        self.needs_types = bool(fmt and not fmt.is_integer) or any(map(is_fp8, self.model.graph.all_nodes()))
+        typed = self.platform.strongly_typed or (self.needs_types and self.platform.at_least("10.0"))
         self.prepared = Prepared(precision=settings.precision, typed=typed)
-        self.plan = None
-        self.judged: set[str] = set()
-        if plan:
-            from converters.precision.apply import load_plan, weighted_nodes
-
-            self.plan = load_plan(plan)
-            self.judged = weighted_nodes(self.model.graph)
+        self.plan = Plan.load(plan) if plan else None
+        self.planned = weighted_nodes(self.model.graph)
 
     def _record(self, **fields: object) -> None:
         self.prepared = self.prepared.model_copy(update=fields)
@@ -87,7 +88,9 @@ class _Stage:
     def lower(self) -> None:
         model, settings, repairs = self.model, self.settings, self.findings.repairs
         lineage = Lineage(model)
-        lowest = _PER_CHANNEL_QDQ_OPSET if self.plan and self.plan.form == "qdq" else LOWEST_OPSET
+        lowest = (
+            self.plan.number_format.lowest_opset if self.plan and self.plan.form == "qdq" else LOWEST_OPSET
+        )
         repairs += widen_float16(model, self.platform, settings.precision)
         repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
@@ -112,23 +115,24 @@ class _Stage:
     def apply_plan(self) -> None:
         if not self.plan:
             return
-        from converters.precision.apply import apply_plan, cache_text, top_up, without_new_layers
+        from converters.precision.apply import apply_plan
+        from converters.precision.statistics.missing_ranges import with_missing_ranges, without_new_layers
 
         typed = self.prepared.typed
         if self.plan.method == "cache" and self.settings.data is None:
             from converters.data.generated import as_fed
 
             self.interface = as_fed(self.interface, self.plan.ranges)  # for the check on the device
-        plan = without_new_layers(self.plan, self.model.graph, self.judged)
-        plan = top_up(plan, self.reference, self.interface, self.settings.data)
+        plan = without_new_layers(self.plan, self.model.graph, self.planned)
+        plan = with_missing_ranges(plan, self.reference, self.interface, self.settings.data)
         too_fine = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels, or a long sum")
-        self.plan = plan = plan.model_copy(update={"fp32": plan.fp32 | too_fine})
+        self.plan = plan = plan.replace(fp32=plan.fp32 | too_fine)
         if typed or plan.tuned or plan.form == "qdq":
             self._part_ways()
         constraints = apply_plan(self.model, plan, typed=typed)
         if not typed:  # left to itself, the builder would pick a plugin's FP16 kernel, where close scores tie
             constraints |= {node.name or "": "fp32" for node in plugin_nodes(self.model)}
-        self._record(layer_precisions=constraints, int8=plan.form)
+        self._record(layer_precisions=constraints, int8=plan.form if plan.precision == INT8.name else None)
         if plan.form == "cache":
             (self.out / CACHE).write_bytes(cache_text(self.model, plan, self.platform.version).encode())
 
@@ -156,7 +160,7 @@ class _Stage:
         used = dict.fromkeys(node.op_type for node in traced.nodes)
         plugins = tuple(op_type for op_type in used if op_type not in traced.operators.native)
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
-        if not self.has_fp8 and any(op_type in QDQ for op_type in used):
+        if not self.needs_types and any(op_type in QDQ for op_type in used):
             self._record(int8="qdq")
 
     def _risks_own_nms(self) -> bool:
@@ -185,13 +189,11 @@ class _Stage:
             self.interface = refreshed(self.interface, self.model)
 
     def write_nvdla_tables(self, exported: Path | None) -> None:
-        from converters.precision.apply import cache_text
-        from converters.precision.formats.nvdla import tied_ranges
         from targets.nvdla.folder import write_nvdla
 
         assert self.plan is not None, "NVDLA takes only INT8, which has a plan"
         # Measured ranges are tied already, but not those of a user's cache.
-        plan = self.plan.model_copy(update={"ranges": tied_ranges(self.model.graph, self.plan.ranges)})
+        plan = self.plan.replace(ranges=tied_ranges(self.model.graph, self.plan.ranges))
         proof = write_nvdla(
             self.model, self.interface, plan, exported, self.settings.data, self.out / "nvdla"
         )

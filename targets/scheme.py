@@ -1,5 +1,6 @@
-"""How a target computes in a low precision, which decides the plan that it shares with others."""
+"""A target's scheme says how it computes in a low precision, and so which plan it shares with others."""
 
+from converters.precision.formats.table import FORMATS
 from converters.settings.precision import Scheme
 from targets.check.blocker import refuse_errors
 from targets.check.rules.hardware import (
@@ -17,9 +18,10 @@ def scheme_for(platform: Platform, options: GraphOptions, precision: str) -> Sch
     refuse_errors(hardware_blockers(platform, options, precision))
     if precision == "fp32":
         return None
-    if precision == "fp16":
-        return Scheme(precision="fp16")
-    form = int8_form(platform, options)
-    if options.int8 is None and options.dla is None and fails_on_calibrated_topk(platform):
-        return Scheme(precision="int8", form=form, qdq_for=TOPK_OPERATORS)
-    return Scheme(precision="int8", form="nvdla" if platform.builder == "nvdla" else form)
+    if precision not in FORMATS:
+        return Scheme(precision=precision)
+    if platform.builder == "nvdla":
+        return Scheme(precision=precision, form="nvdla")
+    form = int8_form(platform, options) if "cache" in FORMATS[precision].forms else "qdq"
+    avoids_cache = options.int8 is None and options.dla is None and fails_on_calibrated_topk(platform)
+    return Scheme(precision=precision, form=form, qdq_for=TOPK_OPERATORS if avoids_cache else ())

@@ -13,12 +13,14 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.editing import required
 from converters.graph.interface import DETECTION_OUTPUTS, Interface
-from converters.graph.structure import DATA_DEPENDENT
+from converters.graph.names import name_of
+from converters.graph.operators import RESHAPES, WEIGHTED, op
+from converters.graph.structure import DATA_DEPENDENT, ancestors
 from converters.heads.matching import Agreement, match_loosely
 from converters.heads.nms.node import find_nms
 from converters.precision.quantization.qdq import has_qdq
 from converters.precision.statistics.gather import refuse_nan
-from converters.precision.structure import FLOAT, RESHAPES, WEIGHTED, layers, name_of, op, upstream
+from converters.precision.structure import FLOAT, layers
 from converters.predictor.metrics import sqnr_db
 from converters.predictor.runner import Arrays, Runner
 
@@ -243,7 +245,7 @@ def _ranked_scores(output: ir.Value) -> list:
 
 def _head(output: ir.Value) -> set[ir.Value]:
     """The tensors from the last weighted layers to an output."""
-    return upstream([output], lambda node: op(node) not in WEIGHTED | {"Shape"})
+    return ancestors([output], lambda node: op(node) not in WEIGHTED | {"Shape"})
 
 
 def _selected(output: ir.Value) -> bool:
@@ -260,7 +262,7 @@ def _logits_of(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
 
 def _behind_layers(output: ir.Value, graph: ir.Graph) -> set[ir.Value]:
     ends = {layer.node for layer in layers(graph)}
-    return upstream([output], lambda node: node not in ends and op(node) != "Shape")
+    return ancestors([output], lambda node: node not in ends and op(node) != "Shape")
 
 
 def _last_layers(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
@@ -268,7 +270,7 @@ def _last_layers(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     head = _behind_layers(output, graph)
     heads = [layer for layer in layers(graph) if layer.node.outputs[0] in head]
     # A Sigmoid that gates features, as in SiLU, leads back to layers that are not the last.
-    feeding = upstream([layer.input for layer in heads], lambda node: True)
+    feeding = ancestors([layer.input for layer in heads], lambda node: True)
     last = [layer for layer in heads if layer.output not in feeding]
     return [
         [node for node in (layer.node, *layer.tail) if op(node) != "Sigmoid"][-1].outputs[0] for layer in last

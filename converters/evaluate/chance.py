@@ -16,7 +16,9 @@ from converters.evaluate.accuracy import Baseline
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import constant_of
 from converters.graph.interface import Input, Interface
-from converters.precision.structure import key, op, sole_reader
+from converters.graph.names import key
+from converters.graph.operators import op
+from converters.graph.structure import sole_reader
 from converters.settings.preprocess import as_typed
 
 _MOST_SAMPLES = 32

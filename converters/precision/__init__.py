@@ -1,1 +1,1 @@
-"""FP16 and INT8: activation statistics, the plan made from them, and the forms that targets take."""
+"""This package gathers activation statistics, plans precisions from them, and applies the plans."""

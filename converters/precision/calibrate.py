@@ -1,4 +1,4 @@
-"""The Calibrate stage: one pass over the data gives the statistics for every target and method."""
+"""The Calibrate stage passes over the data once, for the statistics of every target, format and method."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from converters.evaluate.splits import TUNING_SAMPLES
 from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.statistics.gather import gather_in_parts
+from converters.precision.statistics.gather import gather
 from converters.precision.statistics.plausibility import data_warnings, refuse_wrong_scale
 from converters.precision.statistics.tables import PARTIAL
 from converters.settings.precision import CalibrateSettings
@@ -31,7 +31,7 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
         try:
             cut = len(used) - min(len(used) // 4, TUNING_SAMPLES)
             cuda = settings.calibration.device == "cuda"
-            counted = gather_in_parts(model, interface, [used[:cut], used[cut:]], cuda)
+            counted = gather(model, interface, used[:cut], used[cut:], cuda=cuda)
             next(counted).write(out, PARTIAL)
             statistics = next(counted)
         except CannotRun as error:

@@ -1,17 +1,20 @@
-"""The plan: every decision about a model's precision, as one file."""
+"""A plan is every decision about a model's precision, as one file."""
 
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from converters.precision.formats.number_format import Form, NumberFormat
+from converters.precision.formats.table import FORMATS, PrecisionName
 from converters.records import Record
 
 PLAN_FILE = "plan.json"
+FOR_THE_BUDGET = "needed for the accuracy budget"
 
 
 class LayerTuning(Record):
-    """How one layer's constants change. Each tuple has a number a channel, or is empty."""
+    """This says how one layer's constants change. Each tuple has a number a channel, or is empty."""
 
     input_gains: tuple[float, ...] = ()
     """What its input was multiplied by, and its weights must undo."""
@@ -20,21 +23,18 @@ class LayerTuning(Record):
     """What was taken off its input, and its bias must undo."""
     output_shift: float = 0
     bias: tuple[float, ...] = ()
-    """Added to the bias, to cancel the mean error of INT8."""
+    """Added to the bias, to cancel the mean error of quantization."""
     rounded: bool = False
-    """Whether its weights are put on the INT8 grid with care."""
-
-    def lossless(self) -> "LayerTuning":
-        """Only the part that leaves the float graph's results as they were."""
-        return self.model_copy(update={"bias": (), "rounded": False})
+    """Whether its weights are rounded with error feedback."""
 
 
 class Plan(Record):
     """Nodes go by the name of their first output."""
 
     format: Literal[1] = 1
-    precision: Literal["fp16", "int8"]
-    form: Literal["cache", "qdq", "nvdla"] | None = None
+    precision: PrecisionName
+    form: Form | None = None
+    """None for FP16."""
     fp16: tuple[str, ...] = ()
     """The nodes that are safe in FP16."""
     fp32: dict[str, str] = Field(default_factory=dict)
@@ -43,9 +43,9 @@ class Plan(Record):
     """Where the ranges came from: a method, `cache` for the user's, or `trained` for the model's own Q/DQ."""
     percentile: float = 99.99
     ranges: dict[str, float] = Field(default_factory=dict)
-    """By tensor: the magnitude that becomes 127."""
+    """By tensor: the magnitude that becomes the format's largest value."""
     in_float: dict[str, str] = Field(default_factory=dict)
-    """The layers and joins that stay out of INT8, each with the reason."""
+    """The layers and joins that are not quantized, each with the reason."""
     raw_pixels: bool = False
     """Whether pictures that the config says nothing of are taken to hold 0..255, and not small values."""
     tuning: dict[str, LayerTuning] = Field(default_factory=dict)
@@ -53,6 +53,18 @@ class Plan(Record):
     @property
     def tuned(self) -> bool:
         return bool(self.tuning)
+
+    @property
+    def number_format(self) -> NumberFormat:
+        """Only a plan with a `form` has one."""
+        return FORMATS[self.precision]
+
+    def replace(self, **fields: object) -> "Plan":
+        return self.model_copy(update=fields)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        return cls.read(folder / PLAN_FILE)
 
     def save(self, folder: Path) -> None:
         self.write(folder / PLAN_FILE)

@@ -1,19 +1,20 @@
-"""What precision needs to know of a graph: its activations, its weighted layers and what fuses with them.
+"""This module finds a graph's activations, its weighted layers and the nodes that TensorRT fuses into them.
 
 A node goes by the name of its first output, which unlike a node's name is unique and survives lowering.
 """
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from converters.graph.editing import constant_of, required
 from converters.graph.interface import Interface, Size
-from converters.graph.structure import reads
+from converters.graph.names import key, name_of, tensors_of
+from converters.graph.operators import SHAPE_ONLY, WEIGHTED, op
+from converters.graph.shapes import fixed_sizes, infer_shapes, static_shape
+from converters.graph.structure import reads, sole_reader
 
 FLOAT = ir.DataType.FLOAT
 
@@ -21,14 +22,12 @@ ACTIVATIONS = frozenset(
     {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Elu", "Softplus"}
 )
 POINTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Sum", "Max", "Min", "BatchNormalization"}
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"})
-WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 AVERAGES = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A node that multiplies an activation by constant weights, and the nodes that TensorRT fuses into it."""
+    """A layer is a node that multiplies an activation by constant weights, with what is fused into it."""
 
     node: ir.Node
     tail: tuple[ir.Node, ...]
@@ -65,19 +64,6 @@ class Layer:
         return self.node.attributes.get_int("group", 1)
 
 
-def key(node: ir.Node) -> str:
-    return next((value.name for value in node.outputs if value.name), "")
-
-
-def name_of(value: ir.Value) -> str:
-    return value.name or ""
-
-
-def op(node: ir.Node | None) -> str:
-    """The standard operator of a node; empty for any other, such as a plugin of the same name."""
-    return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
-
-
 def rectifies(node: ir.Node | None) -> bool:
     """Whether it is a Relu, or a Clip from zero to a constant."""
     if node is None or op(node) != "Clip":
@@ -87,42 +73,17 @@ def rectifies(node: ir.Node | None) -> bool:
     return known and bool(bounds[0] == 0)
 
 
-def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that use a tensor's values, not just its shape."""
-    return [node for node in value.consumers() if op(node) not in ("Shape", "Size")]
-
-
-def sole_reader(value: ir.Value) -> ir.Node | None:
-    nodes = readers(value)
-    alone = len(nodes) == 1 and not value.is_graph_output() and nodes[0].graph is value.graph
-    return nodes[0] if alone else None
-
-
 def activations(graph: ir.Graph) -> dict[str, ir.Value]:
     """The float32 tensors that depend on the values of the inputs, in the order that they are computed."""
     live = dict.fromkeys(value for value in graph.inputs if not value.is_initializer())
     for node in graph:
-        if op(node) not in ("Shape", "Size") and any(value in live for value in reads(node)):
+        if op(node) not in SHAPE_ONLY and any(value in live for value in reads(node)):
             live |= dict.fromkeys(node.outputs)
     return {value.name: value for value in live if value.name and value.dtype == FLOAT}
 
 
-def downstream(start: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
-    return _closure(start, lambda at: [out for node in readers(at) if through(node) for out in node.outputs])
-
-
-def upstream(start: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
-    return _closure(start, lambda at: reads(node) if (node := at.producer()) and through(node) else ())
-
-
-def _closure(start: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
-    found = set(start)
-    pending = list(found)
-    while pending:
-        fresh = set(step(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
+def weighted_nodes(graph: ir.Graph) -> set[str]:
+    return {key(node) for node in graph if op(node) in WEIGHTED}
 
 
 def layers(graph: ir.Graph) -> list[Layer]:
@@ -166,11 +127,6 @@ def _alike(one: ir.Value, other: ir.Value) -> bool:
     return len(one.shape) == len(other.shape) and all((a == 1) == (b == 1) for a, b in list(pairs)[1:])
 
 
-def infer_types(model: ir.Model) -> ir.Model:
-    """Fills in the types and shapes that ONNX can infer, in place."""
-    return ShapeInferencePass(check_type=False, strict_mode=False)(model).model
-
-
 def sizes(model: ir.Model, interface: Interface, size: Size = "opt") -> dict[str, tuple[int, ...]]:
     """The shapes that can be inferred for the smallest batch, with the other dynamic axes at `size`."""
     copy = model.clone()
@@ -180,13 +136,9 @@ def sizes(model: ir.Model, interface: Interface, size: Size = "opt") -> dict[str
     for node in copy.graph:
         for value in node.outputs:
             if value.shape is not None and not value.shape.is_static():
-                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
-    values = ir.convenience.create_value_mapping(infer_types(copy).graph)
-    return {
-        name: value.shape.numpy()
-        for name, value in values.items()
-        if value.shape is not None and value.shape.is_static()
-    }
+                value.shape = ir.Shape(fixed_sizes(value))
+    shapes = {name: static_shape(value) for name, value in tensors_of(infer_shapes(copy)).items()}
+    return {name: shape for name, shape in shapes.items() if shape is not None}
 
 
 def multiply_adds(model: ir.Model, interface: Interface) -> dict[str, int]:

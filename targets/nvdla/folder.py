@@ -1,4 +1,4 @@
-"""Writes nvdla/: a network, its weights and its table, with proof that the network is the clean graph's."""
+"""nvdla/ holds a network, its weights and its table. The network is proved to be the clean graph's."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,13 @@ from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
 from converters.findings import Check
+from converters.graph.cutting import add_outputs
 from converters.graph.interface import Interface
-from converters.precision.formats.nvdla import nvdla_table, table_entry
 from converters.precision.record import Plan
 from converters.precision.structure import activations
 from converters.settings.source import ExportSettings
 from targets.nvdla.network import Layer, caffemodel, prototxt
+from targets.nvdla.table import nvdla_table, table_entry
 from targets.nvdla.translation import translate
 
 NETWORK, WEIGHTS, TABLE = "network.prototxt", "network.caffemodel", "calibration.json"
@@ -30,7 +31,7 @@ def write_nvdla(
     model: ir.Model, interface: Interface, plan: Plan, exported: Path | None, data: Path | None, out: Path
 ) -> Check:
     """The table keeps an entry for every layer of the source too."""
-    table = json.loads(nvdla_table(plan, interface, exported, data))
+    table = nvdla_table(plan, interface, exported, data)
     tensors = _first_sample(model, interface)
     # Of the layers that cleanup fused, only the last has the range of what they became.
     names = {
@@ -50,9 +51,8 @@ def write_nvdla(
 def _first_sample(model: ir.Model, interface: Interface) -> Arrays:
     """Of a generated batch, in every tensor that starts with the batch."""
     copy, feeds = model.clone(), probe(interface)
-    graph, batch = copy.graph, len(next(iter(feeds.values())))
-    ends = {*graph.inputs, *graph.outputs}
-    graph.outputs.extend(value for value in activations(graph).values() if value not in ends)
+    batch = len(next(iter(feeds.values())))
+    add_outputs(copy.graph, (value for value in activations(copy.graph).values() if value.producer()))
     results = feeds | Session(copy, optimize=False).run(feeds)
     return {name: array[:1] for name, array in results.items() if array.shape[:1] == (batch,)}
 

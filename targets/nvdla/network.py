@@ -1,4 +1,4 @@
-"""A Caffe network for NVDLA's compiler, and its two files."""
+"""This module describes a Caffe network for NVDLA's compiler, and writes its two files."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Turns a graph into those Caffe layers that NVDLA's compiler reads as Caffe does, and runs in INT8.
+"""A graph is turned into those Caffe layers that NVDLA's compiler reads as Caffe does, and runs in INT8.
 
 Its parser passes over what it lacks: `negative_slope`, Eltwise's `coeff` and third bottom, every `axis`,
 `transpose` and shared weights. So the layers are written from the graph, and never copied from a prototxt.
@@ -12,13 +12,15 @@ import onnx_ir as ir
 
 from converters.errors import EngineryError, Unsupported
 from converters.graph.editing import constant_of, input_of, required, unique_name
-from converters.precision.structure import name_of, op, sole_reader
+from converters.graph.names import name_of
+from converters.graph.operators import CONVOLUTIONS, MATRIX_PRODUCTS, RESHAPES, op
+from converters.graph.structure import sole_reader
 from targets.nvdla.network import Blob, Layer, Shape
 
 _ATOM = 32
 """Channels lie in memory in groups of this many; nv_small's groups of 8 divide it."""
 _LARGEST_POOL, _LARGEST_DECONVOLUTION_STRIDE = 8, 32
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_RESHAPES = RESHAPES - {"Transpose"}
 _OUTPUT_AXES = {"Convolution": 0, "Deconvolution": 1, "InnerProduct": 0, "Scale": 0}
 _WHY_NOT = {
     "LeakyRelu": "its compiler ignores a ReLU's negative_slope",
@@ -309,8 +311,8 @@ def _picking(
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "ReduceMean")
 _WRITERS = {
-    **dict.fromkeys(("Conv", "ConvTranspose"), _Translation.convolution),
-    **dict.fromkeys(("Gemm", "MatMul"), _Translation.inner_product),
+    **dict.fromkeys(CONVOLUTIONS, _Translation.convolution),
+    **dict.fromkeys(MATRIX_PRODUCTS, _Translation.inner_product),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _Translation.arithmetic),
     **dict.fromkeys(_POOLS, _Translation.pooling),
     "BatchNormalization": _Translation.batch_norm,

@@ -1,4 +1,4 @@
-"""Gives a graph FP16 types. Its inputs and outputs stay float32, and its tensors keep their names."""
+"""This module gives a graph FP16 types. Its inputs and outputs stay float32, and tensors keep their names."""
 
 from collections.abc import Collection
 from functools import cache
@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, names_in, unique_name
+from converters.graph.editing import Builder, constant_of, names_in, required, swap_names, unique_name
+from converters.graph.initializers import drop_if_unused, initializer, set_constant
+from converters.graph.names import name_of, tensors_of
+from converters.graph.operators import SHAPE_ONLY, op
 from converters.graph.structure import subgraphs_of
 from converters.precision.fp16.overflow import LARGEST
 from converters.precision.record import Plan
-from converters.precision.structure import FLOAT, activations, name_of, op
-from converters.precision.tuning.constants import drop_if_unused, initializer, set_constant
+from converters.precision.structure import FLOAT, activations
 
 HALF = ir.DataType.FLOAT16
 
@@ -52,8 +54,7 @@ def computing_nodes(model: ir.Model) -> list[ir.Node]:
         node
         for node in model.graph
         if op(node)
-        and node.op_type not in _NEVER
-        and node.op_type not in ("Shape", "Size")
+        and node.op_type not in _NEVER | SHAPE_ONLY
         and not subgraphs_of(node)
         and all(value.dtype for value in (*node.inputs, *node.outputs) if value and value.name)
         and any(node.inputs[index] in live for index in _half_inputs(node, opset))
@@ -62,16 +63,10 @@ def computing_nodes(model: ir.Model) -> list[ir.Node]:
 
 def to_half(model: ir.Model, nodes: Collection[ir.Node]) -> None:
     """Makes these nodes compute in FP16, with a Cast wherever the types meet."""
-    graph, opset = model.graph, model.opset_imports[""]
-    taken = names_in(graph)
+    taken, opset = names_in(model.graph), model.opset_imports[""]
     wanted = {(node, index) for node in nodes for index in _half_inputs(node, opset)}
     results = {node.outputs[index] for node in nodes for index in _half_outputs(node, opset)}
-    values = [
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(value for node in graph for value in node.outputs),
-    ]
-    for value in values:
+    for value in tensors_of(model).values():
         to_narrow = [use for use in value.uses() if tuple(use) in wanted]
         if value in results:
             value.type = ir.TensorType(HALF)
@@ -95,8 +90,7 @@ def simulate_fp16(model: ir.Model, nodes: Collection[ir.Node]) -> None:
     rounded: dict[ir.Value, ir.Value] = {}
     for node in nodes:
         for index in _half_inputs(node, opset):
-            value = node.inputs[index]
-            assert value is not None
+            value = required(node, index)
             if (constant := constant_of(value)) is not None:
                 set_constant(node, index, _narrowed(constant).astype(np.float32), build.taken)
                 continue
@@ -106,7 +100,7 @@ def simulate_fp16(model: ir.Model, nodes: Collection[ir.Node]) -> None:
     for index, value in enumerate(model.graph.outputs):
         if value.producer() in nodes and value.dtype == FLOAT:
             model.graph.outputs[index] = result = _round_trip(build, value)
-            ir.convenience.rename_values([value, result], [name_of(result), name_of(value)])
+            swap_names(value, result)
 
 
 def _round_trip(build: Builder, value: ir.Value) -> ir.Value:
@@ -119,8 +113,8 @@ def _narrowed(constant: np.ndarray) -> np.ndarray:
     return np.asarray(np.where(np.isinf(constant), constant, constant.clip(-LARGEST, LARGEST)), np.float16)
 
 
-def _widen(value: ir.Value, uses: list, taken: set[str]) -> None:
-    uses = [use for use in uses if op(use.node) not in ("Shape", "Size")]
+def _widen(value: ir.Value, uses: list[tuple[ir.Node, int]], taken: set[str]) -> None:
+    uses = [(node, index) for node, index in uses if op(node) not in SHAPE_ONLY]
     graph = value.graph
     assert graph is not None
     if not uses and not value.is_graph_output():
@@ -131,9 +125,8 @@ def _widen(value: ir.Value, uses: list, taken: set[str]) -> None:
     if value.is_graph_output():
         for index in [index for index, output in enumerate(graph.outputs) if output is value]:
             graph.outputs[index] = wide
-        ir.convenience.rename_values(
-            [value, wide], [unique_name(f"{value.name}/fp16", taken), name_of(value)]
-        )
+        wide.name = unique_name(f"{value.name}/fp16", taken)
+        swap_names(value, wide)
 
 
 def _cast(value: ir.Value, dtype: ir.DataType, taken: set[str]) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Finds the nodes that FP16 would break.
+"""This module finds the nodes that FP16 would break.
 
 ONNX Runtime on a CPU computes FP16 graphs in FP32 and hides overflow, so this goes by measured ranges.
 """
@@ -11,22 +11,13 @@ import onnx_ir as ir
 
 from converters.graph.editing import constant_of, required
 from converters.graph.interface import Interface
+from converters.graph.names import key, name_of
+from converters.graph.operators import WEIGHTED, op
+from converters.graph.structure import ancestors, descendants, readers
 from converters.heads.nms.node import DOMAIN
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.statistics.observers import inner_sum
-from converters.precision.structure import (
-    FLOAT,
-    WEIGHTED,
-    activations,
-    downstream,
-    key,
-    layers,
-    name_of,
-    op,
-    readers,
-    sizes,
-    upstream,
-)
+from converters.precision.structure import FLOAT, activations, layers, sizes
 
 LARGEST = 65504.0
 SMALLEST = 2.0**-24
@@ -36,7 +27,7 @@ HEADROOM = 2
 GENERATED_HEADROOM = 4 * HEADROOM
 _EXACT_INTEGERS = 2048
 _FEW_DIGITS = 64 * SMALLEST
-_PRODUCTS = frozenset({"Mul", "Div", "Conv", "ConvTranspose", "Gemm", "MatMul"})
+_PRODUCTS = WEIGHTED | {"Mul", "Div"}
 _ROOTS = frozenset({"Sqrt", "Pow", "Reciprocal", "Expand", "Unsqueeze", "Reshape"})
 _SINGULAR_AT_ZERO = frozenset({"Div", "Log", "Reciprocal", "Pow"})
 
@@ -80,8 +71,8 @@ def _around_nms(graph: ir.Graph) -> set[ir.Value]:
         return op(node) not in WEIGHTED
 
     ends = {layer.output for layer in layers(graph)} if results else set()
-    before = upstream(results, lambda node: unweighted(node) and node.outputs[0] not in ends)
-    around = (before - ends) | downstream(results, unweighted)
+    before = ancestors(results, lambda node: unweighted(node) and node.outputs[0] not in ends)
+    around = (before - ends) | descendants(results, unweighted)
     return {value for value in around if op(value.producer()) not in WEIGHTED}
 
 
@@ -122,7 +113,7 @@ def _guarded_by_epsilon(graph: ir.Graph) -> set[ir.Node]:
     guarded: set[ir.Node] = set()
     for node in graph:
         if op(node) in ("Add", "Max", "Clip") and any(map(_vanishes, node.inputs)):
-            passed = downstream(node.outputs, lambda after: op(after) in _ROOTS)
+            passed = descendants(node.outputs, lambda after: op(after) in _ROOTS)
             chain = {after for value in passed for after in readers(value)}
             if any(op(after) in _SINGULAR_AT_ZERO for after in chain):
                 guarded |= {node, *chain}

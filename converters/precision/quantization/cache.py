@@ -1,4 +1,4 @@
-"""TensorRT's calibration cache: a header, then a line for each tensor with its scale's float32 bits."""
+"""TensorRT's calibration cache is a header, then a line a tensor with its INT8 scale's float32 bits."""
 
 import math
 import re
@@ -7,10 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.precision.quantization.qdq import scale_of
-from converters.precision.statistics.methods import LEVELS
+from converters.graph.names import name_of
+from converters.graph.shapes import infer_shapes
+from converters.precision.formats.int8 import INT8
+from converters.precision.formats.scales import scale_of
+from converters.precision.quantization.placement import place_plan
+from converters.precision.record import Plan
+from converters.precision.structure import activations
 from converters.text import decode_text
 
 # trtexec and DeepStream read a cache through this calibrator, whatever chose the ranges.
@@ -27,6 +33,15 @@ def header(version: tuple[int, ...]) -> str:
     return f"TRT-{number}-{_ALGORITHM}"
 
 
+def cache_text(model: ir.Model, plan: Plan, version: tuple[int, ...]) -> str:
+    """A tensor that the cache leaves out stays in float. NVDLA has no float, so its cache has them all."""
+    graph = infer_shapes(model).graph
+    scaled = activations(graph).values() if plan.form == "nvdla" else place_plan(graph, plan).scaled
+    return write_cache(
+        {name: plan.ranges[name] for name in map(name_of, scaled) if name in plan.ranges}, version
+    )
+
+
 def write_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> str:
     lines = [header(version)]
     for name, limit in ranges.items():
@@ -35,7 +50,7 @@ def write_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> str:
                 f"The tensor {name!r} has a line break in its name, which a cache cannot hold.",
                 "Rename it, or set `int8: qdq` on this target.",
             )
-        lines.append(f"{name}: {struct.pack('>f', scale_of(limit)).hex()}")
+        lines.append(f"{name}: {struct.pack('>f', scale_of(limit, INT8)).hex()}")
     return "\n".join(lines) + "\n"
 
 
@@ -56,12 +71,12 @@ def read_cache(path: Path) -> dict[str, float]:
         if not name or not re.fullmatch(r"[0-9a-fA-F]{1,8}", digits.strip()):
             raise EngineryError(f"{path}, line {number}: {line[:200]!r} is not `tensor: hex digits`.", _FIX)
         (scale,) = struct.unpack(">f", bytes.fromhex(digits.strip().zfill(8)))
-        if not math.isfinite(scale) or not 0 <= scale * LEVELS <= float(np.finfo(np.float32).max):
+        if not math.isfinite(scale) or not 0 <= scale * INT8.largest <= float(np.finfo(np.float32).max):
             raise EngineryError(f"{path}, line {number}: the scale of '{name}' is {scale}.", _FIX)
         # TensorRT drops leading zeros, but a last line without all of its digits is a file cut short.
         if scale and len(digits.strip()) < 8 and not any(map(str.strip, lines[number:])):
             raise EngineryError(f"{path}, line {number}: the scale of '{name}' is cut short.", _FIX)
-        ranges[name] = scale * LEVELS
+        ranges[name] = scale * INT8.largest
     if not ranges:
         raise EngineryError(f"The calibration cache '{path}' has no scales.", _FIX)
     return ranges

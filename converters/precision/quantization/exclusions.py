@@ -1,30 +1,80 @@
-"""Finds a pattern that TensorRT 8.5 builds into a wrong engine, without a word.
+"""These rules keep layers in float whatever the budget, because quantizing them is unsafe or useless."""
 
-    Conv ─ Clip(min < 0) ─ QuantizeLinear
-
-A Hardtanh is such a Clip. ReLU6, whose minimum is zero, is not.
-"""
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from converters.graph.editing import constant_of
-from converters.precision.structure import POINTWISE, RESHAPES, WEIGHTED, downstream, op, readers
+from converters.graph.editing import constant_of, required
+from converters.graph.names import key, name_of
+from converters.graph.operators import MATRIX_PRODUCTS, RESHAPES, WEIGHTED, op
+from converters.graph.structure import ancestors, descendants, readers
+from converters.precision.formats.number_format import Form, NumberFormat
+from converters.precision.quantization.placement import MOVES_VALUES, place
+from converters.precision.structure import POINTWISE, layers
 
-# TensorRT moves a QuantizeLinear up through these, until it meets the Clip.
-_COMMUTING = RESHAPES | {"MaxPool", "GlobalMaxPool", "Concat", "Resize", "Slice", "Split", "Pad"}
+# Of a joined range this many times its own, a tensor would keep four levels.
+_UNLIKE = 32
+AFTER_A_CLIP = "reads a Clip with a negative minimum"
 
 
-def clipped_below_zero(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
-    """The tensors that must not be quantized, each with the Clip that it comes from."""
-    results = downstream(
+def float_by_rule(
+    graph: ir.Graph, form: Form, fmt: NumberFormat, peaks: Mapping[str, float], macs: Mapping[str, int]
+) -> dict[str, str]:
+    """The layers and joins that are never quantized, each with the reason."""
+    if form == "nvdla":
+        return {}
+    kept = {key(node): "joins unlike ranges" for node in graph if _joins_unlike(node, peaks)}
+    joined = descendants([node.outputs[0] for node in graph if key(node) in kept], _only_moves)
+    odds = descendants([node.outputs[0] for node in graph if op(node) == "Softmax"], _only_moves)
+    found = layers(graph)
+    feeding = ancestors([layer.input for layer in found])
+    for layer in found:
+        last = layer.output not in feeding
+        if layer.input in joined:
+            kept[layer.name] = "reads a tensor that joins unlike ranges"
+        elif layer.input in odds and last:
+            kept[layer.name] = "decodes boxes"
+        elif form == "qdq" and op(layer.node) == "ConvTranspose" and layer.groups > 1:
+            kept[layer.name] = "a grouped deconvolution has no axis of output channels"
+        elif op(layer.node) in MATRIX_PRODUCTS and last and macs[layer.name] < sum(macs.values()) / 100:
+            kept[layer.name] = f"a final matrix product too small to gain from {fmt.title}"
+    if form == "qdq":
+        clipped, scaled = _clipped_below_zero(graph), _scaled_by_channel(graph)
+        for node, index in place(graph, form, ()).edges:
+            if required(node, index) in clipped:
+                kept.setdefault(key(node), AFTER_A_CLIP)
+            elif required(node, index) in scaled:
+                kept.setdefault(key(node), "reads a Mul by channel, which TensorRT 8.5 cannot quantize")
+    return kept
+
+
+def _only_moves(node: ir.Node) -> bool:
+    return op(node) in RESHAPES
+
+
+def _joins_unlike(node: ir.Node, peaks: Mapping[str, float]) -> bool:
+    if op(node) != "Concat":
+        return False
+    joined = [peak for value in node.inputs if value and (peak := peaks.get(name_of(value)))]
+    return bool(joined) and max(joined) > _UNLIKE * min(joined)
+
+
+def _clipped_below_zero(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
+    """The tensors that must not be quantized, each with the Clip that it comes from.
+
+        Conv ─ Clip(min < 0) ─ QuantizeLinear
+
+    TensorRT 8.5 builds this into a wrong engine, without a word. A Hardtanh is such a Clip, and ReLU6 is not.
+    """
+    results = descendants(
         [node.outputs[0] for node in graph if op(node) in WEIGHTED],
-        lambda node: op(node) in POINTWISE | _COMMUTING,
+        lambda node: op(node) in POINTWISE | MOVES_VALUES,
     )
     return {
         value: node
         for node in graph
         if op(node) == "Clip" and node.inputs[0] in results and _passes_negatives(node)
-        for value in downstream(node.outputs, lambda after: op(after) in _COMMUTING)
+        for value in descendants(node.outputs, lambda after: op(after) in MOVES_VALUES)
     }
 
 
@@ -32,7 +82,7 @@ def quantized_clips(graph: ir.Graph) -> list[ir.Node]:
     """Those that the graph's own Q/DQ nodes read."""
     found = {
         clip
-        for value, clip in clipped_below_zero(graph).items()
+        for value, clip in _clipped_below_zero(graph).items()
         if any(op(node) == "QuantizeLinear" for node in readers(value))
     }
     return [node for node in graph if node in found]
@@ -41,3 +91,28 @@ def quantized_clips(graph: ir.Graph) -> list[ir.Node]:
 def _passes_negatives(clip: ir.Node) -> bool:
     lowest = constant_of(clip.inputs[1]) if len(clip.inputs) > 1 else clip.attributes.get_float("min")
     return lowest is None or bool(lowest < 0)
+
+
+def _scaled_by_channel(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors on which we blame an assertion that TensorRT 8.5 failed in `mergeScales`.
+
+        Mul by one factor for each channel ─ QuantizeLinear
+
+    Merged into one layer, they have many factors and one offset. An SSD's L2 normalisation ends so.
+    A Mul that fuses into a weighted layer is not among them, nor one that follows an offset of its own.
+    """
+    fused = {node for layer in layers(graph) for node in layer.tail}
+    return {
+        node.outputs[0]
+        for node in graph
+        if node not in fused
+        and _is_by_channel(node, "Mul")
+        and not any(_is_by_channel(value.producer(), "Add", "Sub") for value in node.inputs if value)
+    }
+
+
+def _is_by_channel(node: ir.Node | None, *op_types: str) -> bool:
+    if node is None or op(node) not in op_types:
+        return False
+    constants = (numbers for value in node.inputs if (numbers := constant_of(value)) is not None)
+    return any(each.ndim >= 3 and each.size == each.shape[-3] > 1 for each in constants)

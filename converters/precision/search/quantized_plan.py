@@ -1,4 +1,4 @@
-"""Chooses an INT8 plan: the ranges' source, whether to tune the weights, and the layers left in float."""
+"""A quantized plan chooses the ranges' source, whether to tune the weights, and the layers left in float."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,139 +8,140 @@ from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.budget import shortfalls
 from converters.evaluate.simulation import Simulation
-from converters.precision.quantization.placement import AFTER_A_CLIP, float_by_rule, place_plan
-from converters.precision.record import Plan
-from converters.precision.search.candidates import Recipes
-from converters.precision.search.diagnostics import layer_errors, range_table
-from converters.precision.search.evaluator import Trial
-from converters.precision.search.user_cache import adopt_cache, refuse_collapse
-from converters.precision.statistics.methods import METHODS, Method
+from converters.graph.names import key, name_of
+from converters.graph.operators import WEIGHTED, op
+from converters.precision.formats.number_format import NumberFormat
+from converters.precision.quantization.exclusions import float_by_rule
+from converters.precision.quantization.placement import place_plan
+from converters.precision.record import FOR_THE_BUDGET, Plan
+from converters.precision.search.candidates import Candidates
+from converters.precision.search.diagnostics import report
+from converters.precision.search.evaluator import PlanEvaluator
+from converters.precision.search.user_cache import plan_from_cache, refuse_collapse
+from converters.precision.statistics.methods import Method, methods_for
 from converters.precision.statistics.tables import PARTIAL, Statistics
-from converters.precision.structure import FLOAT, WEIGHTED, key, layers, name_of, op, source_names
-from converters.settings.precision import Calibration
+from converters.precision.structure import FLOAT, layers
+from converters.settings.precision import Calibration, Scheme
 
-_FOR_THE_BUDGET = "needed for the accuracy budget"
 # The first method is the best on most networks, so another must beat it by more than chance.
 _NOISE_DB = 0.5
 
 
-def plan_int8(
-    base: Plan, statistics: Statistics | None, folder: Path | None, calibration: Calibration, trial: Trial
+def quantized_plan(
+    fp16: Plan,
+    scheme: Scheme,
+    calibration: Calibration,
+    observed: Statistics | None,
+    folder: Path | None,
+    evaluator: PlanEvaluator,
 ) -> Plan:
-    """`statistics` were read from `folder`."""
-    assert base.form
-    graph = trial.model.graph
-    _refuse_other_floats(trial)
-    in_float = float_by_rule(graph, base.form, statistics.peaks if statistics else {}, trial.macs)
+    """`observed` was read from `folder`. The FP16 plan still holds for all that is not quantized."""
+    graph = evaluator.model.graph
+    form = "qdq" if any(node.op_type in scheme.qdq_for for node in graph.all_nodes()) else scheme.form
+    assert form
+    base = fp16.replace(precision=scheme.precision, form=form, percentile=calibration.percentile)
+    _refuse_other_floats(base.number_format, evaluator)
+    peaks = observed.peaks if observed else {}
+    in_float = float_by_rule(graph, form, base.number_format, peaks, evaluator.macs)
     for layer in layers(graph):
-        if statistics and (seen := statistics.tensors.get(name_of(layer.input))) and seen.infinite:
+        if observed and (seen := observed.tensors.get(name_of(layer.input))) and seen.infinite:
             in_float[layer.name] = "its input holds infinity"
-    base = base.model_copy(update={"in_float": in_float})
-    recipes = Recipes(trial.model, statistics, base) if statistics else None
+    base = base.replace(in_float=in_float)
+    candidates = Candidates(evaluator.model, observed, base) if observed else None
     if calibration.cache:
-        measured = recipes.plan("minmax", tuned=False) if recipes else None
-        first = adopt_cache(calibration.cache, trial.model, trial.interface, base, measured, trial.findings)
+        measured = candidates.plan("minmax", tuned=False) if candidates else None
+        cached = plan_from_cache(calibration.cache, base, measured, evaluator)
 
-        def keeping(kept: Sequence[str]) -> Plan:
-            return first.model_copy(
-                update={"in_float": first.in_float | dict.fromkeys(kept, _FOR_THE_BUDGET)}
-            )
+        def fallback(kept: Sequence[str]) -> Plan:
+            return cached.replace(in_float=cached.in_float | dict.fromkeys(kept, FOR_THE_BUDGET))
     else:
-        assert recipes and statistics and folder
-        method, tuned = _choose(base, calibration, trial, folder, statistics.samples)
-        if tuned:
-            trial.rounded_weights = recipes.rounded_weights
-            tuned = bool(trial.rounded_weights)
+        assert candidates and observed and folder
+        method, tuned = _best_method(base, calibration, evaluator, folder, observed.samples)
+        evaluator.rounded_weights = candidates.rounded_weights if tuned else {}
 
-        def keeping(kept: Sequence[str]) -> Plan:
-            return recipes.plan(method, tuned, dict.fromkeys(kept, _FOR_THE_BUDGET))
+        def fallback(kept: Sequence[str]) -> Plan:
+            return candidates.plan(method, bool(evaluator.rounded_weights), kept)
 
-    candidates = [layer.name for layer in place_plan(graph, keeping(())).layers]
-    plan = trial.hold(candidates, keeping, search=base.form != "nvdla")
-    _report(plan, statistics, trial)
-    if calibration.cache and not trial.evidence.samples:
-        refuse_collapse(trial, plan)
+    quantized = [layer.name for layer in place_plan(graph, fallback(())).layers]
+    plan = evaluator.meet_budget(quantized, fallback, search=form != "nvdla")
+    report(plan, observed, evaluator)
+    if calibration.cache and not evaluator.splits.samples:
+        refuse_collapse(plan, evaluator)
     return plan
 
 
-def _refuse_other_floats(trial: Trial) -> None:
-    """Only float32 tensors get a range, so such a model would build with nothing in INT8."""
-    weighted = [node for node in trial.model.graph if op(node) in WEIGHTED]
+def trained_plan(fp16: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
+    """A model that was trained with Q/DQ nodes keeps them, and gets no more."""
+    if scheme.form == "nvdla":
+        raise EngineryError(
+            "The model was trained with Q/DQ nodes, which NVDLA's compiler cannot read.",
+            "Give NVDLA the float Caffe model.",
+        )
+    plan = fp16.replace(precision=scheme.precision, form="qdq", method="trained")
+    share = evaluator.share(
+        key(node)
+        for node in evaluator.model.graph
+        if all(value and op(value.producer()) == "DequantizeLinear" for value in node.inputs[:2])
+    )
+    evaluator.findings.facts |= {"method": "trained", f"{plan.precision}_share": round(share, 4)}
+    if share < 0.5:
+        evaluator.findings.warnings.append(
+            f"The model's own Q/DQ nodes put only {share:.0%} of the multiply-adds in "
+            f"{plan.number_format.title}, and none are added. To calibrate the whole model, "
+            "give its float version."
+        )
+    evaluator.check_without_plan(trained=True)
+    return plan
+
+
+def _refuse_other_floats(fmt: NumberFormat, evaluator: PlanEvaluator) -> None:
+    """Only float32 tensors get a range, so such a model would build with nothing quantized."""
+    weighted = [node for node in evaluator.model.graph if op(node) in WEIGHTED]
     dtypes = [node.outputs[0].dtype for node in weighted]
     if dtypes and dtypes[0] and dtypes[0].is_floating_point() and FLOAT not in dtypes:
-        name = source_names(trial.interface, trial.model)[key(weighted[0])]
+        name, dtype = evaluator.names[key(weighted[0])], dtypes[0].numpy()
         raise EngineryError(
-            f"INT8 is made from a float32 model, but layers such as '{name}' compute in {dtypes[0].numpy()}.",
+            f"{fmt.title} is made from a float32 model, but layers such as '{name}' compute in {dtype}.",
             "Export the model in float32: in PyTorch, without .half() or .double().",
         )
 
 
-def _choose(
-    base: Plan, calibration: Calibration, trial: Trial, folder: Path, samples: int
+def _best_method(
+    base: Plan, calibration: Calibration, evaluator: PlanEvaluator, folder: Path, samples: int
 ) -> tuple[Method, bool]:
-    """Tuning flatters itself on the samples that it was fitted to, and the held-out ones must judge the
+    """The range method, and whether to tune the weights.
+
+    Tuning flatters itself on the samples that it was fitted to, and the held-out ones must judge the
     choice. So each candidate is made without the last calibration samples, and tried on those.
     """
+    methods = methods_for(base.number_format, calibration.method)
     # A handful of samples says too little about single channels.
     by_default = calibration.method == "auto" and samples >= FEWEST_HELD_OUT
     asked = by_default if calibration.tune_weights is None else calibration.tune_weights
     tuned = asked and base.form != "nvdla"
-    if calibration.method != "auto":
-        return calibration.method, tuned
-    if not isinstance(judge := trial.tuning_judge, Baseline):
-        return METHODS[0], tuned
+    if len(methods) == 1 or not isinstance(baseline := evaluator.tuning_baseline, Baseline):
+        return methods[0], tuned
     partial = Statistics.read(folder, PARTIAL)
-    recipes = Recipes(trial.model, partial, base)
-    rounded = recipes.rounded_weights if tuned else {}
-    choices = [(method, bool(rounded)) for method in METHODS]
+    candidates = Candidates(evaluator.model, partial, base)
+    rounded = candidates.rounded_weights if tuned else {}
+    choices = [(method, bool(rounded)) for method in methods]
     if rounded and calibration.tune_weights is None:
-        choices.append((METHODS[0], False))
+        choices.append((methods[0], False))
     tried = {
-        choice: judge.figures(
-            Simulation(judge.model, recipes.plan(*choice), rounded),
+        choice: baseline.figures(
+            Simulation(baseline.model, candidates.plan(*choice), rounded),
             f"trying {choice[0]}",
             samples - partial.samples or None,
         )
         for choice in choices
     }
-    trial.findings.measurements["methods"] = [
+    evaluator.findings.measurements["methods"] = [
         {"method": method, "tuned": with_tuning} | figures.as_dict()
         for (method, with_tuning), figures in tried.items()
     ]
-    budget = trial.budget.model_copy(update={"top1": None})  # which is a figure of the held-out samples
 
     def merit(choice: tuple[Method, bool]) -> tuple[bool, float]:
         sqnr = (tried[choice].logit_sqnr_db or 0) + _NOISE_DB * (choice == choices[0])
-        return not shortfalls(tried[choice], budget), sqnr
+        return not shortfalls(tried[choice], evaluator.tuning_budget), sqnr
 
     return max(tried, key=merit)
-
-
-def _report(plan: Plan, statistics: Statistics | None, trial: Trial) -> None:
-    findings, names = trial.findings, source_names(trial.interface, trial.model)
-    placement = place_plan(trial.model.graph, plan)
-    share = trial.share([layer.name for layer in placement.layers])
-    findings.facts |= {
-        "method": plan.method,
-        "tuned_weights": plan.tuned,
-        "kept_in_float": {names[name]: reason for name, reason in plan.in_float.items()},
-        "int8_share": round(share, 4),
-    }
-    if clipped := [names[name] for name, reason in plan.in_float.items() if reason == AFTER_A_CLIP]:
-        findings.warnings.append(
-            f"These layers read a Clip with a negative minimum, and stay out of INT8: {', '.join(clipped)}. "
-            "TensorRT 8.5 builds a wrong engine from Q/DQ nodes after such a Clip."
-        )
-    if kept := [names[name] for name, reason in plan.in_float.items() if reason == _FOR_THE_BUDGET]:
-        findings.warnings.append(
-            f"To hold the accuracy budget, these layers stay out of INT8: {', '.join(kept)}. "
-            f"{share:.0%} of the multiply-adds are left in INT8."
-        )
-    elif share < 0.5:
-        findings.warnings.append(f"Only {share:.0%} of the multiply-adds can run in INT8.")
-    if trial.evidence.samples and isinstance(trial.judge, Baseline):
-        findings.measurements["layers"], gains = layer_errors(trial, plan)
-        if gains:
-            findings.require(gains, "Set calibration.tune_weights to false, and report this as a bug.")
-    if statistics:
-        findings.measurements["ranges"] = range_table(plan, placement, statistics, names)

@@ -1,4 +1,4 @@
-"""Finds the fewest layers to keep in a higher precision for the budget to hold."""
+"""Given a sensitivity analysis, this finds the fewest layers to keep in a higher precision."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Makes a plan from the user's own calibration cache, checked against the graph."""
+"""A plan can take its ranges from the user's own calibration cache, which is checked against the graph."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +10,15 @@ from converters.data.recorded import generated_samples
 from converters.errors import EngineryError, suggest
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.simulation import Simulation
-from converters.findings import Findings
 from converters.graph.interface import Interface
+from converters.graph.names import key, name_of
+from converters.graph.structure import sole_reader
 from converters.precision.quantization.cache import read_cache
 from converters.precision.quantization.placement import place
 from converters.precision.record import Plan
-from converters.precision.search.evaluator import Trial
+from converters.precision.search.evaluator import PlanEvaluator
 from converters.precision.statistics.plausibility import holds_raw_pixels
-from converters.precision.structure import activations, key, name_of, sole_reader
+from converters.precision.structure import activations
 
 # No method clips harder, or overshoots further, than this.
 _PLAUSIBLE = (1 / 100, 8)
@@ -26,11 +27,10 @@ _SHOWN = 5
 _COLLAPSED_DB = 6
 
 
-def adopt_cache(
-    path: Path, model: ir.Model, interface: Interface, base: Plan, measured: Plan | None, findings: Findings
-) -> Plan:
+def plan_from_cache(path: Path, base: Plan, measured: Plan | None, evaluator: PlanEvaluator) -> Plan:
     """`measured` is a min-max plan, where there is data to fill the cache's gaps and to check it by."""
     assert base.form
+    model, interface, findings = evaluator.model, evaluator.interface, evaluator.findings
     cached = read_cache(path)
     tensors = activations(model.graph)
     ranges = _matched(cached, tensors, interface)
@@ -41,7 +41,7 @@ def adopt_cache(
     if 2 * len(absent) > len(needed):
         raise EngineryError(
             f"The cache '{path.name}' is not for this graph: it has no scale for {len(absent)} of the "
-            f"{len(needed)} tensors that INT8 layers read, such as '{absent[0]}'. "
+            f"{len(needed)} tensors that {base.number_format.title} layers read, such as '{absent[0]}'. "
             + suggest(absent[0], cached, _SHOWN),
             "Use the cache that was made for this model, or give calibration.data in its place.",
         )
@@ -65,24 +65,24 @@ def adopt_cache(
         )
         lacking = [layer.name for layer in placement.layers if name_of(layer.input) in absent]
         in_float |= dict.fromkeys(lacking, "the cache has no scale for its input")
-    update = {"method": "cache", "ranges": ranges, "in_float": in_float}
-    return base.model_copy(update=update | {"raw_pixels": holds_raw_pixels(interface, ranges)})
+    raw_pixels = holds_raw_pixels(interface, ranges)
+    return base.replace(method="cache", ranges=ranges, in_float=in_float, raw_pixels=raw_pixels)
 
 
-def refuse_collapse(trial: Trial, plan: Plan) -> None:
+def refuse_collapse(plan: Plan, evaluator: PlanEvaluator) -> None:
     """Generated inputs prove no accuracy, but where their range is right they show a collapse."""
-    interface = as_fed(trial.interface, plan.ranges)
-    if trial.budget.sqnr_db == 0 or not all(s.preprocess or s.range for s in interface.inputs):
+    interface = as_fed(evaluator.interface, plan.ranges)
+    if evaluator.budget.sqnr_db == 0 or not all(s.preprocess or s.range for s in interface.inputs):
         return
     try:
-        judge = Baseline(trial.model, interface, generated_samples(interface, 2))
-        sqnr = judge.figures(Simulation(judge.model, plan), "trying the cache").logit_sqnr_db
+        baseline = Baseline(evaluator.model, interface, generated_samples(interface, 2))
+        sqnr = baseline.figures(Simulation(baseline.model, plan), "trying the cache").logit_sqnr_db
     except EngineryError:  # a plugin, or a NaN that real inputs may never give
         return
     if sqnr is not None and sqnr < _COLLAPSED_DB:
         raise EngineryError(
-            f"With this cache, INT8 has an SQNR of {sqnr:.1f} dB on generated inputs. It was made for other "
-            "weights, tuned ones included, or for other preprocessing.",
+            f"With this cache, {plan.number_format.title} has an SQNR of {sqnr:.1f} dB on generated inputs. "
+            "It was made for other weights, tuned ones included, or for other preprocessing.",
             "Give calibration.data in its place. If the cache is right, set validation.data to prove that.",
         )
 

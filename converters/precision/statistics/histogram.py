@@ -1,4 +1,4 @@
-"""The statistics of one tensor, on bins that are fixed in advance.
+"""The statistics of one tensor are counted in bins that are fixed in advance.
 
 A value's bin is the leading bits of its float32 form: the exponent and four bits of the mantissa, so 16
 bins an octave. Only the octaves just under the tensor's largest value are stored; all that is smaller

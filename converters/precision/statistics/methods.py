@@ -1,16 +1,17 @@
-"""The methods that choose a tensor's INT8 range from its histogram."""
+"""These methods choose a tensor's range from its histogram."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from converters.errors import EngineryError
+from converters.precision.formats.number_format import NumberFormat
 from converters.precision.statistics.histogram import TensorStatistics, bin_edges, bin_of
 
 Method = Literal["minmax", "entropy", "mse", "percentile"]
 METHODS: tuple[Method, ...] = ("mse", "percentile", "entropy", "minmax")
 
-LEVELS = 127
 _ENTROPY_BINS = 2048
 # Left alone, the divergence clips a heavy tail to nothing: that is how TensorRT's default ruins ResNet-50.
 _ENTROPY_MAY_COST = 4
@@ -18,7 +19,7 @@ _ENTROPY_MAY_COST = 4
 
 @dataclass(frozen=True)
 class Distribution:
-    """A tensor's magnitudes, all channels together. Zeros are left out: they are exact at any range."""
+    """It counts a tensor's magnitudes, in all channels. Zeros are left out: they are exact at any range."""
 
     edges: np.ndarray
     weights: np.ndarray
@@ -47,20 +48,31 @@ class Distribution:
     def below(self, magnitudes: np.ndarray) -> np.ndarray:
         return np.interp(magnitudes, self.edges, np.concatenate([[0], self.weights.cumsum()]))
 
-    def squared_errors(self, ranges: np.ndarray) -> np.ndarray:
+    def squared_errors(self, ranges: np.ndarray, fmt: NumberFormat) -> np.ndarray:
         """What rounding and clipping cost at each of these ranges."""
         values, limit = (self.edges[:-1] + self.edges[1:]) / 2, ranges[:, None]
-        step = limit / LEVELS
+        scale = limit / fmt.largest
+        step = scale * fmt.spacing(values / scale) if fmt.spacing else scale
         rounding = np.where(values < step / 2, values**2, step**2 / 12)
         return ((rounding + self.clipping_cost * np.maximum(values - limit, 0) ** 2) * self.weights).sum(1)
 
 
-def choose_range(distribution: Distribution, method: Method, percentile: float = 99.99) -> float:
+def methods_for(fmt: NumberFormat, asked: str) -> list[Method]:
+    """The methods to try for a `calibration.method`. The divergence assumes evenly spaced values."""
+    methods = [each for each in METHODS if asked in (each, "auto") and (fmt.is_integer or each != "entropy")]
+    if not methods:
+        raise EngineryError(f"The method '{asked}' is not for {fmt.title}.", "Remove calibration.method.")
+    return methods
+
+
+def choose_range(
+    distribution: Distribution, method: Method, fmt: NumberFormat, percentile: float = 99.99
+) -> float:
     if method == "minmax" or not distribution.weights.any():
         return distribution.peak
     if method == "percentile":
         return _percentile(distribution, percentile)
-    return _least_squares(distribution) if method == "mse" else _entropy(distribution)
+    return _least_squares(distribution, fmt) if method == "mse" else _entropy(distribution, fmt)
 
 
 def _percentile(distribution: Distribution, percentile: float) -> float:
@@ -71,26 +83,27 @@ def _percentile(distribution: Distribution, percentile: float) -> float:
     return float(np.interp(below[-1] * percentile / 100, below, distribution.edges))
 
 
-def _least_squares(distribution: Distribution) -> float:
+def _least_squares(distribution: Distribution, fmt: NumberFormat) -> float:
     ranges = distribution.peak * 2 ** -(np.arange(256) / 32)
-    return float(ranges[distribution.squared_errors(ranges).argmin()])
+    return float(ranges[distribution.squared_errors(ranges, fmt).argmin()])
 
 
-def _entropy(distribution: Distribution) -> float:
+def _entropy(distribution: Distribution, fmt: NumberFormat) -> float:
     """The least Kullback-Leibler divergence, among the ranges whose squared error is tolerable."""
     edges = np.linspace(0, distribution.peak, _ENTROPY_BINS + 1)
     histogram = np.diff(distribution.below(edges))
     histogram[0] = histogram[1]  # the spike at zero is exact at any range
-    ends = np.arange(LEVELS + 1, _ENTROPY_BINS + 1, 16)
-    errors = distribution.squared_errors(edges[ends])
+    levels = fmt.largest + 1
+    ends = np.arange(levels, _ENTROPY_BINS + 1, 16)
+    errors = distribution.squared_errors(edges[ends], fmt)
     ends = ends[errors <= errors.min() * _ENTROPY_MAY_COST]
-    return float(edges[min(ends[::-1], key=lambda end: _divergence(histogram, end))])
+    return float(edges[min(ends[::-1], key=lambda end: _divergence(histogram, end, levels))])
 
 
-def _divergence(histogram: np.ndarray, end: int) -> float:
+def _divergence(histogram: np.ndarray, end: int, levels: int) -> float:
     clipped = histogram[:end].copy()
     clipped[-1] += histogram[end:].sum()
-    level, filled = np.arange(end) * (LEVELS + 1) // end, clipped > 0
+    level, filled = np.arange(end) * levels // end, clipped > 0
     spread = np.bincount(level, histogram[:end]) / np.maximum(np.bincount(level, filled), 1)
     quantized = np.maximum(spread[level][filled], clipped.sum() * 1e-12)
     p, q = clipped[filled] / clipped.sum(), quantized / quantized.sum()

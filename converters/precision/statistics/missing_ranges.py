@@ -1,4 +1,4 @@
-"""Extends a plan to the tensors and layers that the clean graph did not have."""
+"""These functions extend a plan to the tensors and layers that the clean graph did not have."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -8,34 +8,32 @@ import onnx_ir as ir
 from converters.data.dataset import open_samples
 from converters.graph.editing import required
 from converters.graph.interface import Interface
+from converters.graph.names import name_of
+from converters.graph.shapes import infer_shapes
 from converters.precision.quantization.placement import place
 from converters.precision.record import Plan
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.methods import METHODS, Distribution, Method, choose_range
-from converters.precision.structure import WEIGHTED, infer_types, key, name_of, op
+from converters.precision.structure import weighted_nodes
 from converters.precision.tuning.adjustments import apply_tuning
 
 _MOST_SAMPLES = 128
 
 
-def weighted_nodes(graph: ir.Graph) -> set[str]:
-    return {key(node) for node in graph if op(node) in WEIGHTED}
+def without_new_layers(plan: Plan, lowered: ir.Graph, planned: Collection[str]) -> Plan:
+    """What the accuracy budget never saw stays in float. `planned`: the clean graph's `weighted_nodes`."""
+    made = sorted(weighted_nodes(lowered).difference(planned))
+    return plan.replace(in_float=dict.fromkeys(made, "lowering made it") | plan.in_float)
 
 
-def without_new_layers(plan: Plan, lowered: ir.Graph, judged: Collection[str]) -> Plan:
-    """What the accuracy budget never saw stays in float. `judged`: the clean graph's `weighted_nodes`."""
-    made = sorted(weighted_nodes(lowered).difference(judged))
-    return plan.model_copy(update={"in_float": dict.fromkeys(made, "lowering made it") | plan.in_float})
-
-
-def top_up(plan: Plan, runnable: ir.Model, interface: Interface, data: Path | None) -> Plan:
+def with_missing_ranges(plan: Plan, runnable: ir.Model, interface: Interface, data: Path | None) -> Plan:
     """The plan with ranges for the tensors that lowering made. Without data, those stay in float.
 
     So does one that a cache would have rounded between two layers, since the budget never saw that.
     """
     if plan.form is None or plan.method == "trained" or data is None:
         return plan
-    model = infer_types(runnable.clone())
+    model = infer_shapes(runnable.clone())
     placement = place(model.graph, plan.form, plan.in_float)
     scaled = set(placement.scaled)
     if plan.form == "cache":
@@ -44,10 +42,8 @@ def top_up(plan: Plan, runnable: ir.Model, interface: Interface, data: Path | No
     missing = set(map(name_of, scaled)) - set(plan.ranges)
     if not missing:
         return plan
-    apply_tuning(model, plan.tuning)
-    return plan.model_copy(
-        update={"ranges": plan.ranges | measure_ranges(model, interface, data, missing, plan)}
-    )
+    apply_tuning(model, plan)
+    return plan.replace(ranges=plan.ranges | measure_ranges(model, interface, data, missing, plan))
 
 
 def measure_ranges(
@@ -58,8 +54,8 @@ def measure_ranges(
         return {}
     method: Method = next((method for method in METHODS if method == plan.method), "minmax")
     with open_samples(data, interface) as samples:
-        statistics = gather(model, interface, samples[-_MOST_SAMPLES:], only=tensors)
+        (statistics,) = gather(model, interface, samples[-_MOST_SAMPLES:], only=tensors)
     return {
-        name: choose_range(Distribution.of(tensor), method, plan.percentile)
+        name: choose_range(Distribution.of(tensor), method, plan.number_format, plan.percentile)
         for name, tensor in statistics.tensors.items()
     }

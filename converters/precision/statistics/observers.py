@@ -1,4 +1,4 @@
-"""Adds the nodes that reduce activations where they are computed, so that little leaves ONNX Runtime."""
+"""Observers are nodes that reduce activations where they are computed, so that little leaves ONNX Runtime."""
 
 import math
 from collections.abc import Collection
@@ -9,17 +9,10 @@ import onnx_ir as ir
 from converters.data.axes import fixed_batch
 from converters.graph.editing import Builder, required
 from converters.graph.interface import Interface
-from converters.precision.structure import (
-    FLOAT,
-    activations,
-    key,
-    layers,
-    name_of,
-    op,
-    rectifies,
-    sizes,
-    sole_reader,
-)
+from converters.graph.names import key, name_of
+from converters.graph.operators import op
+from converters.graph.structure import sole_reader
+from converters.precision.structure import FLOAT, activations, layers, rectifies, sizes
 
 _FEWEST_POSITIONS = 8
 _MOST_CHANNELS = 8192
@@ -37,8 +30,8 @@ _SUMS_OF_SQUARES = {
 
 
 @dataclass(frozen=True)
-class Tap:
-    """The graph outputs that describe one tensor."""
+class Observer:
+    """An observer names the graph outputs that describe one tensor."""
 
     tensor: str
     channels: int
@@ -73,39 +66,34 @@ def fused_away(graph: ir.Graph) -> dict[str, tuple[str, ...]]:
     return hidden
 
 
-def add_taps(
+def add_observers(
     model: ir.Model, interface: Interface, values_a_sample: int, only: Collection[str] | None
-) -> list[Tap]:
-    """Replaces the model's outputs with the taps'. Each keeps about `values_a_sample` for its histogram."""
+) -> list[Observer]:
+    """Replaces the model's outputs with the observers'. Each histogram gets about `values_a_sample`."""
     graph = model.graph
     shapes = sizes(model, interface)
-    wanted = activations(graph)
-    if only is None:
-        hidden = fused_away(graph)
-        wanted = {name: value for name, value in wanted.items() if name not in hidden}
-    else:
-        wanted = {name: value for name, value in wanted.items() if name in only}
-    build = Builder(graph, "tap")
+    tensors, build = activations(graph), Builder(graph, "observer")
+    names = tensors.keys() - fused_away(graph) if only is None else only
+    wanted = {name: value for name, value in tensors.items() if name in names}
     if only is None:
         for node in list(graph):
             if node.op_type in _SUMS_OF_SQUARES and key(node) in wanted:
                 wanted[inner_sum(node)] = _sum_of_squares(build, node)
     graph.outputs.clear()
     values_a_batch = values_a_sample * (fixed_batch(interface) or 1)
-    return [_tap(build, name, value, shapes.get(name), values_a_batch) for name, value in wanted.items()]
+    return [_observer(build, name, value, shapes.get(name), values_a_batch) for name, value in wanted.items()]
 
 
-def _tap(build: Builder, name: str, value: ir.Value, shape: tuple[int, ...] | None, values: int) -> Tap:
+def _observer(
+    build: Builder, name: str, value: ir.Value, shape: tuple[int, ...] | None, values: int
+) -> Observer:
     dims = list(value.shape or ())
     channels = dims[1] if len(dims) > 3 or (op(value.producer()) == "Conv" and len(dims) > 2) else 1
     if isinstance(channels, int) and 1 < channels <= _MOST_CHANNELS:
         layout, positions = [0, channels, -1], (shape or ())[2:]
     else:
-        channels, layout, positions = (
-            1,
-            [0 if len(dims) > 1 else -1, 1, -1 if len(dims) > 1 else 1],
-            (shape or ())[1:],
-        )
+        channels, positions = 1, (shape or ())[1:]
+        layout = [0, 1, -1] if len(dims) > 1 else [-1, 1, 1]
     rows = build.op("Reshape", value, layout)
     step = min(math.prod(shape or ()) // values, math.prod(positions) // _FEWEST_POSITIONS)
     # A step that shares a factor with the width would see the same few columns in every row.
@@ -120,7 +108,7 @@ def _tap(build: Builder, name: str, value: ir.Value, shape: tuple[int, ...] | No
 
     highest, means = (shown(build.along(kind, rows, [2], keepdims=0)) for kind in ("ReduceMax", "ReduceMean"))
     lowest = None if _never_negative(value) else shown(build.along("ReduceMin", rows, [2], keepdims=0))
-    return Tap(name, channels, highest, lowest, means, shown(spaced))
+    return Observer(name, channels, highest, lowest, means, shown(spaced))
 
 
 def _sum_of_squares(build: Builder, node: ir.Node) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Signs that the data is not what the user thinks."""
+"""These checks look for signs that the data is not what the user thinks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,8 +8,9 @@ import onnx_ir as ir
 from converters.data.dataset import Sample
 from converters.errors import EngineryError
 from converters.graph.interface import Input, Interface
+from converters.graph.operators import RESHAPES, op
+from converters.graph.structure import descendants, readers
 from converters.precision.statistics.tables import Statistics
-from converters.precision.structure import RESHAPES, downstream, op, readers
 
 ENOUGH_SAMPLES = 100
 
@@ -82,5 +83,5 @@ def _doubts(spec: Input, value: ir.Value, peak: float, interface: Interface) -> 
 
 def _unscaled(value: ir.Value) -> bool:
     """Whether a convolution reads the input with no arithmetic in between."""
-    moved = downstream([value], lambda node: op(node) in RESHAPES | {"Pad"})
+    moved = descendants([value], lambda node: op(node) in RESHAPES | {"Pad"})
     return any(op(node) == "Conv" for tensor in moved for node in readers(tensor))

@@ -1,4 +1,4 @@
-"""The statistics of a whole graph, and their file."""
+"""This module holds the statistics of a whole graph, and reads and writes their files."""
 
 import zipfile
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Changes a graph's constants as a plan says: channel gains, rounded weights and corrected biases."""
+"""Tuning changes a graph's constants as a plan says: channel gains, rounded weights and corrected biases."""
 
 from collections.abc import Mapping
 
@@ -7,17 +7,16 @@ import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.graph.editing import constant_of, names_in
-from converters.precision.record import LayerTuning
-from converters.precision.structure import Layer, layers, op
-from converters.precision.tuning.constants import set_constant
-from converters.precision.tuning.rounding import round_with_care
+from converters.graph.initializers import set_constant
+from converters.graph.operators import op
+from converters.precision.record import Plan
+from converters.precision.structure import Layer, layers
+from converters.precision.tuning.rounding import round_with_feedback
 
 
-def apply_tuning(
-    model: ir.Model, tuning: Mapping[str, LayerTuning], known: Mapping[str, np.ndarray] | None = None
-) -> None:
+def apply_tuning(model: ir.Model, plan: Plan, known: Mapping[str, np.ndarray] | None = None) -> None:
     """`known` holds rounded weights that the caller has already computed."""
-    found = {layer.name: layer for layer in layers(model.graph)}
+    tuning, found = plan.tuning, {layer.name: layer for layer in layers(model.graph)}
     if missing := [
         name for name in tuning if name not in found or (tuning[name].output_shift and not found[name].tail)
     ]:
@@ -32,7 +31,7 @@ def apply_tuning(
             weights = known[name]
         else:
             weights = with_gains(layer, change.input_gains, change.output_gains)
-            weights = round_with_care(weights) if change.rounded else weights
+            weights = round_with_feedback(weights, plan.number_format) if change.rounded else weights
         if change.output_gains or change.bias or change.input_shift or change.output_shift:
             bias = bias_of(layer) * np.array(change.output_gains or 1) + np.array(change.bias or 0)
             bias += change.input_shift * weights.reshape(len(weights), -1).sum(1, dtype=np.float64)

@@ -1,10 +1,10 @@
-"""Moves a rectified tensor down by half its range, so that it uses INT8's negative half too.
+"""Centring moves a rectified tensor down by half its range, so that it uses the negative integers too.
 
     Conv ─ Relu ─ Q/DQ ─ Conv    →    Conv - m ─ Q/DQ ─ Conv + m × its weights' sum
 
-TensorRT's INT8 is symmetric, which leaves what follows a ReLU seven bits; this gives it the eighth. With
-`m` at 128 steps, QuantizeLinear's saturation does the ReLU's work. Padding would stand for `m` and not for
-zero, so the readers must have none.
+TensorRT's formats are symmetric, which wastes the sign bit of what follows a ReLU; this puts it to use. With
+`-m` at the format's lowest value, QuantizeLinear's saturation does the ReLU's work. Padding would stand for
+`m` and not for zero, so the readers must have none.
 
 In a float graph a Clip at `-m` stands for the saturation. It must never reach a builder: TensorRT 8.5 built
 a wrong engine from it. So this is for Q/DQ alone, since with a cache TensorRT may decline to round a tensor.
@@ -15,15 +15,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from converters.graph.initializers import drop_if_unused
+from converters.graph.names import name_of
+from converters.graph.operators import op
+from converters.graph.structure import readers
 from converters.precision.record import LayerTuning
-from converters.precision.structure import Layer, layers, name_of, op, readers, rectifies
+from converters.precision.structure import Layer, layers, rectifies
 from converters.precision.tuning.adjustments import tunable
-from converters.precision.tuning.constants import drop_if_unused
 
 
 @dataclass(frozen=True)
 class Centred:
-    producer: str
     tensors: tuple[str, ...]
     """From the producer's result to the consumers' input."""
     consumers: tuple[str, ...]
@@ -41,9 +43,7 @@ def centrable(graph: ir.Graph) -> list[Centred]:
         consumers = [by_node.get(node) for node in readers(tensors[-1])]
         private = all(value.graph is graph and not value.is_graph_output() for value in tensors)
         if private and consumers and all(map(_unpadded, consumers)):
-            found.append(
-                Centred(layer.name, tuple(map(name_of, tensors)), tuple(c.name for c in consumers if c))
-            )
+            found.append(Centred(tuple(map(name_of, tensors)), tuple(c.name for c in consumers if c)))
     return found
 
 

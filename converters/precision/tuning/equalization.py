@@ -1,4 +1,4 @@
-"""Rescales channels so that each fills the range that it shares with the rest of its tensor.
+"""Equalization rescales channels so that each fills the range that it shares with the rest of its tensor.
 
     Conv ─ Relu ─ Conv    →    Conv × g ─ Relu ─ Conv / g
 
@@ -13,8 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
+from converters.graph.names import name_of
+from converters.graph.operators import op
+from converters.graph.structure import readers
 from converters.precision.statistics.tables import Statistics
-from converters.precision.structure import Layer, layers, name_of, op, readers
+from converters.precision.structure import Layer, layers
 from converters.precision.tuning.adjustments import by_channel, tunable
 
 Vectors = dict[str, np.ndarray]
@@ -28,13 +31,13 @@ _MOST_GAIN = 16
 _QUIETEST = 0.5
 # A channel's peak over a few hundred samples is a noisy estimate, so only this power of it is believed.
 _TRUST = 0.65
-# Of what plain rounding would give: careful rounding cancels the rest.
+# Of what plain rounding would give: error feedback cancels the rest.
 _WEIGHT_NOISE = 0.2
 
 
 @dataclass(frozen=True)
 class Group:
-    """Tensors that must take the same gains, such as a whole residual stream."""
+    """A group is tensors that must take the same gains, such as a whole residual stream."""
 
     tensors: tuple[ir.Value, ...]
     consumers: tuple[Layer, ...]
@@ -122,14 +125,10 @@ def importances(graph: ir.Graph, statistics: Statistics) -> Vectors:
         if node in by_node and _mixes_channels(by_node[node]):
             weights = by_channel(by_node[node])
             energies = np.einsum("goit,goit->goi", weights, weights)
-            outputs = np.broadcast_to(
-                after if len(after) == energies[..., 0].size else after.mean(), energies[..., 0].size
-            )
-            passed = {
-                node.inputs[0]: np.einsum("goi,go->gi", energies, outputs.reshape(len(energies), -1)).reshape(
-                    -1
-                )
-            }
+            count = energies[..., 0].size
+            outputs = np.broadcast_to(after if len(after) == count else after.mean(), count)
+            inputs = np.einsum("goi,go->gi", energies, outputs.reshape(len(energies), -1))
+            passed = {node.inputs[0]: inputs.reshape(-1)}
         elif op(node) == "Clip" or carries_channels(node):
             passed = dict.fromkeys(carries_channels(node) or node.inputs[:1], after)
         else:
@@ -148,12 +147,12 @@ def equalize(
     statistics: Statistics,
     importance: Mapping[str, np.ndarray],
     rounded: set[ir.Value],
-    int8: set[str],
+    quantized: set[str],
 ) -> Vectors:
-    """The gains of every tensor that can take any. `rounded` tensors and `int8` layers are in INT8."""
+    """The gains of every tensor that can take any. `rounded` names tensors, and `quantized` layers."""
     gains: Vectors = {}
     for group in groups(graph):
-        if (found := _gains(group, statistics, importance, rounded, int8)) is not None:
+        if (found := _gains(group, statistics, importance, rounded, quantized)) is not None:
             gains |= {name_of(value): found for value in group.tensors}
     return gains
 
@@ -163,7 +162,7 @@ def _gains(
     statistics: Statistics,
     importance: Mapping[str, np.ndarray],
     rounded: set[ir.Value],
-    int8: set[str],
+    quantized: set[str],
 ) -> np.ndarray | None:
     """Each kind of noise is the product of a term that grows with the gains and one that shrinks."""
     channels = by_channel(group.consumers[0])[:, 0, :, 0].size if group.consumers else 0
@@ -188,7 +187,7 @@ def _gains(
     consumers = [
         _consumer(layer, seen[name_of(layer.input)].powers, importance)
         for layer in group.consumers
-        if layer.name in int8 and name_of(layer.input) in seen and layer.weights.shape[1] > 1
+        if layer.name in quantized and name_of(layer.input) in seen and layer.weights.shape[1] > 1
     ]
     gains = np.ones(channels)
     for _ in range(_ROUNDS):

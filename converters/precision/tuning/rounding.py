@@ -1,4 +1,4 @@
-"""Rounds a convolution's weights so that their errors cancel.
+"""Error feedback rounds a convolution's weights so that their errors cancel.
 
 Neighbouring pixels are alike, so what a kernel gets wrong is mostly the sum of its taps' errors. Passing
 each tap's error on to the taps not yet rounded, in proportion to how alike their pixels are, keeps that
@@ -10,26 +10,26 @@ from functools import cache
 
 import numpy as np
 
-from converters.precision.quantization.qdq import rounded_weights, weight_scales
-from converters.precision.statistics.methods import LEVELS
+from converters.precision.formats.number_format import NumberFormat
+from converters.precision.formats.scales import round_to_nearest, weight_scales
 
 _NEIGHBOURS = 0.8
 
 
-def round_with_care(weights: np.ndarray) -> np.ndarray:
+def round_with_feedback(weights: np.ndarray, fmt: NumberFormat) -> np.ndarray:
     kernel = weights.shape[2:]
     if np.prod(kernel) == 1:
-        return rounded_weights(weights, 0)
-    scales = weight_scales(weights, 0)
+        return round_to_nearest(weights, 0, fmt)
+    scales = weight_scales(weights, 0, fmt)
     steps = np.ascontiguousarray((weights / scales).reshape(-1, np.prod(kernel)).T)
-    largest = np.abs(steps) > LEVELS - 0.001  # these set the scale
+    largest = np.abs(steps) > fmt.largest - 0.001  # these set the scale
     signs = np.sign(steps[largest])
     for tap, shares in enumerate(_error_shares(kernel)):
-        nearest = np.rint(steps[tap]).clip(-LEVELS, LEVELS)
+        nearest = fmt.round(steps[tap])
         error, steps[tap] = steps[tap] - nearest, nearest
         for later in np.flatnonzero(shares):
             steps[later] += shares[later] * error
-    steps[largest] = signs * LEVELS
+    steps[largest] = signs * fmt.largest
     return steps.T.reshape(weights.shape) * scales
 
 

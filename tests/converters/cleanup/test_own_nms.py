@@ -20,8 +20,9 @@ from converters.graph.editing import Builder
 from converters.graph.files import load_graph
 from converters.heads.nms import selection
 from converters.heads.nms.suppression import is_nms_loop
-from converters.precision.apply import Plan, apply_plan
+from converters.precision.apply import apply_plan
 from converters.precision.fp16.overflow import unsafe_in_fp16
+from converters.precision.record import Plan
 from targets.lowering.proof import prove_lowering
 from targets.prepare import prepare_target
 from targets.settings.graph import PrepareSettings

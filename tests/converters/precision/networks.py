@@ -10,10 +10,11 @@ from converters.evaluate.runtime import Session
 from converters.graph.editing import Builder
 from converters.graph.files import describe, load_graph, save_graph
 from converters.graph.interface import BATCH, Input, Interface
-from converters.precision.apply import apply_plan, load_plan
+from converters.graph.shapes import infer_shapes
+from converters.precision.apply import apply_plan
 from converters.precision.calibrate import calibrate
 from converters.precision.plan import plan_precision
-from converters.precision.structure import infer_types
+from converters.precision.record import Plan
 from converters.settings.precision import CalibrateSettings, PlanSettings, Scheme
 from converters.settings.shapes import Span
 
@@ -46,7 +47,7 @@ class Net:
 
     def save(self, folder, *outputs, largest=4, functions=(), **input_fields):
         self.graph.outputs.extend(outputs)
-        model = infer_types(ir.Model(self.graph, ir_version=8, functions=list(functions)))
+        model = infer_shapes(ir.Model(self.graph, ir_version=8, functions=list(functions)))
         clean = Path(tempfile.mkdtemp(dir=folder)) / "clean.onnx"
         save_graph(model, clean)
         Interface(
@@ -109,7 +110,7 @@ class Planned:
         hold_out = validation in (None, data)
         statistics = calibrated(clean, data, hold_out)[0] if data and form != "fp32" else None
         self.findings = plan_precision(clean, statistics, settings, scheme, self.folder)
-        self.plan, self.facts = None if form == "fp32" else load_plan(self.folder), self.findings.facts
+        self.plan, self.facts = None if form == "fp32" else Plan.load(self.folder), self.findings.facts
         self.check = next((check for check in self.findings.checks if check.name == "accuracy"), None)
 
     def applied(self, typed=True):
@@ -122,7 +123,7 @@ class Planned:
 
 def run(graph, values, *names):
     """The first output, or the named tensors."""
-    model = infer_types(load_graph(graph) if isinstance(graph, Path) else graph.clone())
+    model = infer_shapes(load_graph(graph) if isinstance(graph, Path) else graph.clone())
     if names:
         tensors = ir.convenience.create_value_mapping(model.graph)
         model.graph.outputs.clear()

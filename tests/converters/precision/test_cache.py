@@ -12,9 +12,9 @@ from converters.data.dataset import open_samples
 from converters.errors import EngineryError
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.apply import cache_text, nvdla_table
-from converters.precision.quantization.cache import header, read_cache, write_cache
+from converters.precision.quantization.cache import cache_text, header, read_cache, write_cache
 from converters.settings.cleanup import CleanSettings
+from targets.nvdla.table import nvdla_table
 from tests.converters.caffe.face_network import INPUT, write_face_network
 from tests.converters.exports import export
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
@@ -159,7 +159,7 @@ def test_three_images_give_nvdla_a_scale_for_every_caffe_layer_fused_or_not(tmp_
         tmp_path / "clean/clean.onnx", tmp_path / "images", "nvdla", method="minmax", tune_weights=True
     )
     assert not planned.plan.tuned and not planned.plan.in_float
-    table = json.loads(nvdla_table(planned.plan, planned.interface, exported, tmp_path / "images"))
+    table = nvdla_table(planned.plan, planned.interface, exported, tmp_path / "images")
     source = Interface.beside(exported).layers
     assert set(table) == {INPUT, *source}
     assert all(entry["scale"] > 0 and entry["offset"] == 0 for entry in table.values())

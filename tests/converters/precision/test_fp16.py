@@ -8,11 +8,11 @@ from converters.data.dataset import open_samples
 from converters.data.synthetic_pictures import photo_like_samples
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
+from converters.graph.names import key
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.fp16.overflow import GENERATED_HEADROOM
 from converters.precision.simulation import simulated
 from converters.precision.statistics.gather import gather
-from converters.precision.structure import key
 from converters.predictor.metrics import sqnr_db
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
@@ -191,9 +191,9 @@ def test_photos_stay_within_the_headroom_over_generated_pictures(corpus, tmp_pat
     )
     graph = tmp_path / "clean/clean.onnx"
     network, interface = load_graph(graph), Interface.beside(graph)
-    generated = gather(network, interface, photo_like_samples(interface), sparse=True).peaks
+    generated = next(gather(network, interface, photo_like_samples(interface), sparse=True)).peaks
     with open_samples(corpus / "images/scenes", interface) as photos:
-        seen = gather(network, interface, photos, sparse=True).peaks
+        seen = next(gather(network, interface, photos, sparse=True)).peaks
     worst = max(seen[name] / generated[name] for name in seen)
     print(f"{model}: photos reach {worst:.2f} times the generated peaks")
     assert worst < GENERATED_HEADROOM

@@ -6,13 +6,18 @@ import pytest
 from converters.errors import EngineryError
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph, save_graph
-from converters.precision.apply import apply_plan, cache_text, check_applied, top_up
+from converters.graph.names import key
+from converters.graph.operators import op
+from converters.precision.apply import apply_plan, check_applied
+from converters.precision.formats.int8 import INT8
+from converters.precision.formats.scales import round_to_nearest
+from converters.precision.quantization.cache import cache_text
 from converters.precision.quantization.placement import place
-from converters.precision.quantization.qdq import insert_qdq, rounded_weights
-from converters.precision.simulation import simulated
-from converters.precision.structure import activations, key, op
-from converters.precision.tuning.adjustments import apply_tuning
-from converters.precision.tuning.rounding import round_with_care
+from converters.precision.quantization.qdq import insert_qdq
+from converters.precision.simulation import rescaled, simulated
+from converters.precision.statistics.missing_ranges import with_missing_ranges
+from converters.precision.structure import activations
+from converters.precision.tuning.rounding import round_with_feedback
 from converters.predictor.metrics import sqnr_db
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
@@ -91,8 +96,7 @@ def test_tuning_gains_accuracy_and_leaves_the_float_function_alone(tmp_path, dat
     )
     assert not plain.plan.tuned
     assert tuned.check.figures["sqnr_db"] > plain.check.figures["sqnr_db"] + 6
-    model = load_graph(clean)
-    apply_tuning(model, {name: change.lossless() for name, change in tuned.plan.tuning.items()})
+    model = rescaled(load_graph(clean), tuned.plan)
     assert sqnr_db([(run(clean, fresh), run(model, fresh))]) > 90
 
 
@@ -108,10 +112,10 @@ def test_a_centred_tensor_is_rectified_by_saturation_and_no_clip_reaches_the_bui
     assert not any(change.output_shift for change in by_cache.plan.tuning.values())
 
 
-def test_careful_rounding_cancels_within_kernels_and_survives_tensorrts_own():
+def test_error_feedback_cancels_within_kernels_and_survives_tensorrts_own():
     weights = np.random.default_rng(0).normal(size=(32, 32, 3, 3)).astype(np.float32)
-    careful, nearest = round_with_care(weights), rounded_weights(weights, 0)
-    np.testing.assert_allclose(rounded_weights(careful, 0), careful, rtol=1e-6)
+    careful, nearest = round_with_feedback(weights, INT8), round_to_nearest(weights, 0, INT8)
+    np.testing.assert_allclose(round_to_nearest(careful, 0, INT8), careful, rtol=1e-6)
     assert (careful - weights).sum((2, 3)).std() < (nearest - weights).sum((2, 3)).std() / 2
 
 
@@ -204,12 +208,12 @@ def test_int8_without_data_or_cache_says_what_to_give(tmp_path):
         Planned(residual(tmp_path), None)
 
 
-def test_a_tensor_that_lowering_made_is_topped_up(tmp_path, data):
+def test_a_tensor_that_lowering_made_gets_a_range(tmp_path, data):
     planned = Planned(residual(tmp_path), data, "cache", method="minmax")
     lowered = load_graph(planned.clean)
     nodes(lowered)["first_relu"].outputs[0].name = "made_by_lowering"
     assert "made_by_lowering" not in cache_text(lowered, planned.plan, (8,))
-    plan = top_up(planned.plan, lowered, planned.interface, data)
+    plan = with_missing_ranges(planned.plan, lowered, planned.interface, data)
     truth = run(lowered, np.load(data), "made_by_lowering")["made_by_lowering"].max()
     assert plan.ranges["made_by_lowering"] == pytest.approx(truth, rel=1e-4)
     assert "made_by_lowering" in cache_text(lowered, plan, (8,))
@@ -223,7 +227,7 @@ def test_a_rounding_that_the_budget_never_saw_gets_no_scale(tmp_path, data):
     stored.outputs[0].name = "made_by_lowering"
     lowered.graph.insert_before(pool, stored)
     pool.replace_input_with(0, stored.outputs[0])
-    cache = cache_text(lowered, top_up(planned.plan, lowered, planned.interface, data), (8,))
+    cache = cache_text(lowered, with_missing_ranges(planned.plan, lowered, planned.interface, data), (8,))
     assert "stem_pool" in cache and "made_by_lowering" not in cache
 
 
@@ -302,7 +306,7 @@ def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, facto
 def test_a_trained_model_is_warned_only_of_its_small_share_of_int8(tmp_path):
     model = load_graph(clean := clipped(tmp_path, -1.0))
     ranges = dict.fromkeys(activations(model.graph), 4.0)
-    insert_qdq(model, place(model.graph, "qdq", {"second", "last"}), ranges)
+    insert_qdq(model, place(model.graph, "qdq", {"second", "last"}), ranges, INT8)
     save_graph(model, clean)
     (share,) = Planned(clean, None).findings.warnings
     assert "only 41% of the multiply-adds" in share

@@ -9,8 +9,9 @@ import pytest
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph
+from converters.graph.shapes import infer_shapes
+from converters.graph.structure import descendants
 from converters.precision.fp16.casts import computing_nodes, simulate_fp16
-from converters.precision.structure import downstream, infer_types
 from converters.settings.shapes import Span
 from tests.converters.cleanup.graphs import build_engine
 from tests.targets.graphs import platform, prepared, saved
@@ -132,7 +133,7 @@ def test_an_fp16_build_samples_a_wide_image_at_the_right_place(tmp_path):
     def error(constraints):
         model = load_graph(out / "model.onnx")
         simulate_fp16(
-            model, [node for node in computing_nodes(infer_types(model)) if node.name not in constraints]
+            model, [node for node in computing_nodes(infer_shapes(model)) if node.name not in constraints]
         )
         return np.abs(Session(model).run(feeds)["y"] - expected).max()
 
@@ -149,7 +150,7 @@ def test_a_layer_that_lowering_made_stays_out_of_int8(version, tmp_path):
     if record.int8 == "cache":
         scaled = {line.rpartition(":")[0] for line in (out / "calibration.cache").read_text().splitlines()}
     else:
-        quantized = downstream(
+        quantized = descendants(
             [node.outputs[0] for node in graph if node.op_type == "DequantizeLinear"],
             lambda node: node.op_type == "Cast",
         )
@@ -160,7 +161,7 @@ def test_a_layer_that_lowering_made_stays_out_of_int8(version, tmp_path):
 def test_a_float16_source_is_sampled_with_float32_coordinates(tmp_path):
     inputs = "float16[batch,2,4,3001] x, float16[batch,5,6,2] g"
     _, out, _ = prepared(tmp_path, case("y = GridSample(x, g)", inputs, "float16[batch,2,5,6]"), "8.2")
-    graph = infer_types(load_graph(out / "model.onnx")).graph
+    graph = infer_shapes(load_graph(out / "model.onnx")).graph
     assert {node.outputs[0].dtype for node in graph if node.op_type == "Floor"} == {ir.DataType.FLOAT}
 
 

@@ -13,10 +13,10 @@ from converters.cleanup.stage import clean_model
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import save_graph
-from converters.precision.apply import load_plan
-from converters.precision.formats.nvdla import table_entry
+from converters.precision.record import Plan
 from converters.settings.cleanup import CleanSettings
 from converters.settings.source import ExportSettings
+from targets.nvdla.table import table_entry
 from tests.converters.caffe.face_network import face_prototxt
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.exports import export
@@ -143,7 +143,7 @@ def test_a_model_of_another_framework_is_written_as_caffe_with_the_ranges_that_w
     folder = for_nvdla(tmp_path, {"path": "m.onnx"})
     assert_the_compiler_reads(folder)
     assert_computes_the_same(folder, tmp_path / "m.onnx")
-    table, ranges = json.loads((folder / "calibration.json").read_text()), load_plan(tmp_path / "plan").ranges
+    table, ranges = json.loads((folder / "calibration.json").read_text()), Plan.load(tmp_path / "plan").ranges
     for each in read_definition(folder / "network.prototxt").layers:
         assert table[each.name] == table_entry(ranges[each.tops[0]])
 

@@ -1,7 +1,5 @@
-"""The table of scales that NVDLA's compiler reads beside a Caffe network."""
+"""NVDLA's compiler reads this table of INT8 scales beside a Caffe network."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,39 +7,24 @@ import onnx_ir as ir
 from converters.errors import EngineryError
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
-from converters.precision.quantization.qdq import scale_of
+from converters.graph.operators import op
+from converters.graph.shapes import infer_shapes
+from converters.precision.formats.int8 import INT8
+from converters.precision.formats.scales import scale_of
 from converters.precision.record import Plan
 from converters.precision.statistics.missing_ranges import measure_ranges
-from converters.precision.structure import AVERAGES, RESHAPES, activations, infer_types, name_of, op
-
-_CANNOT_RESCALE = AVERAGES | RESHAPES | {"Relu", "MaxPool", "GlobalMaxPool", "Concat"}
-
-
-def tied_ranges(graph: ir.Graph, ranges: Mapping[str, float]) -> dict[str, float]:
-    """Gives one range, the widest, to the tensors between which NVDLA copies integers as they are.
-
-    Those are the two sides of a pooling, a ReLU or a Concat, and the terms of a sum.
-    """
-    live = activations(graph)
-    groups = {name: {name} for name in live}
-    for node in graph:
-        ends = (*node.inputs, *node.outputs) if op(node) in _CANNOT_RESCALE else node.inputs
-        if op(node) in _CANNOT_RESCALE or op(node) == "Add":
-            group = set().union(*(groups.get(name_of(value), ()) for value in ends if value))
-            groups |= dict.fromkeys(group, group)
-    known = {name: [ranges[each] for each in group if each in ranges] for name, group in groups.items()}
-    return {**ranges, **{name: max(limits) for name, limits in known.items() if limits}}
+from converters.precision.structure import activations
 
 
 def table_entry(limit: float) -> dict[str, float]:
-    scale = float(scale_of(limit))
-    return {"scale": scale, "min": -127 * scale, "max": 127 * scale, "offset": 0}
+    scale = float(scale_of(limit, INT8))
+    return {"scale": scale, "min": -INT8.largest * scale, "max": INT8.largest * scale, "offset": 0}
 
 
 def nvdla_table(
     plan: Plan, interface: Interface, exported: Path | None = None, data: Path | None = None
-) -> str:
-    """JSON with an entry for every input and every source layer. `interface` is the clean graph's.
+) -> dict[str, dict[str, float]]:
+    """It has an entry for every input and every source layer. `interface` is the clean graph's.
 
     A Conv that cleanup fused with its BatchNorm has values of its own only in the `exported` graph, so it
     is measured there. Without that graph, it takes the range of the node that it was fused into.
@@ -56,11 +39,11 @@ def nvdla_table(
     ranges |= {layer: plan.ranges.get(tensor, 0.0) for layer, tensor in interface.layers.items()}
     if exported:
         ranges |= _fused_layers(plan, interface, exported, data)
-    return json.dumps({name: table_entry(limit) for name, limit in ranges.items()}, indent=4) + "\n"
+    return {name: table_entry(limit) for name, limit in ranges.items()}
 
 
 def _fused_layers(plan: Plan, clean: Interface, exported: Path, data: Path | None) -> dict[str, float]:
-    source, model = Interface.beside(exported), infer_types(load_graph(exported))
+    source, model = Interface.beside(exported), infer_shapes(load_graph(exported))
     last = {tensor: layer for layer, tensor in clean.layers.items()}
     live = activations(model.graph)
 
