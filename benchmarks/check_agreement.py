@@ -43,7 +43,7 @@ from targets.check.blocker import errors_among
 from targets.check.report import check_graph, check_traced
 from targets.check.traced_graph import TracedGraph
 from targets.lowering.lower import lower
-from targets.lowering.proof import crowded_scene
+from targets.lowering.proof import crowded_boxes
 from targets.platform import Platform
 from targets.prepare import prepare_target
 from targets.settings.graph import GraphOptions, PlatformChoice, PrepareSettings
@@ -106,7 +106,7 @@ def write_lowered(folder: Path, name: str, model: ir.Model, platform: Platform, 
             return False
         shutil.copyfile(out / "model.onnx", folder / f"{name}.onnx")
         found = find_nms(model)
-        feeds = crowded_scene(found, LOWERED_BATCH) if found else probe(Interface.beside(clean), "max")
+        feeds = crowded_boxes(found, LOWERED_BATCH) if found else probe(Interface.beside(clean), "max")
         np.savez_compressed(folder / f"{name}.npz", **feeds, **Session(clean).run(feeds))
     return True
 

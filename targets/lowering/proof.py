@@ -1,4 +1,4 @@
-"""Shows that a lowered graph computes what the clean one does."""
+"""This module shows that a lowered graph computes what the clean one does."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,10 +10,11 @@ from converters.data.generated import probes
 from converters.evaluate.compare import TOLERANCE, compare
 from converters.evaluate.runtime import Arrays, CannotRun, Session
 from converters.findings import Check
+from converters.graph.cutting import extract
 from converters.graph.editing import constant_of, required
 from converters.graph.files import load_graph
-from converters.graph.interface import DETECTION_OUTPUTS, Interface, Padding
-from converters.graph.lineage import tensors_of
+from converters.graph.interface import DETECTION_OUTPUTS, Interface
+from converters.graph.names import name_of, tensors_of
 from converters.graph.retyping import to_float32
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
@@ -28,53 +29,34 @@ _SCORED = 600
 def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterator[Check]:
     """`lowered` has a twin in place of any plugin. `half`: float16 was in it.
 
-    A detector may see nothing in generated pictures. So what goes into its NMS is compared too, and the
-    NMS itself is compared on generated boxes.
+    A model that selects rows may see nothing in generated pictures. So it is cut, ahead of its NMS or behind
+    its last weighted layers. The first part is compared on pictures, and the rest on inputs of its own.
     """
-    before = Interface.beside(clean)
-    if before.padding:
-        yield from _prove_padded(load_graph(clean), before, lowered, before.padding, half)
-        return
-    source = load_graph(clean) if before.detects else None
-    found = find_nms(source) if source else None
-    if not source or not found:
-        yield _compared(_NAME, clean, lowered, probes(before), half)
-        return
-    cut = [value.name or "" for value in (found.boxes, found.scores)]
-    others = [output.name for output in before.outputs if output.name not in DETECTION_OUTPUTS]
-    inputs = [spec.name for spec in before.inputs]
-    if set(cut) != set(inputs):
-        bodies = (_part(model, inputs, list(dict.fromkeys([*cut, *others]))) for model in (source, lowered))
-        yield _compared(_NAME, next(bodies), next(bodies), probes(before), half)
-    heads = [_part(model, cut, DETECTION_OUTPUTS) for model in (source, lowered)]
-    scenes = [crowded_scene(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
-    yield _compared("lowered NMS", heads[0], heads[1], scenes, half, found)
-
-
-def _prove_padded(
-    source: ir.Model, before: Interface, lowered: ir.Model, padding: Padding, half: bool
-) -> Iterator[Check]:
-    """Up to the last weighted layers on generated pictures, and from there on scenes that select rows."""
+    before, source = Interface.beside(clean), load_graph(clean)
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
-    kept = tensors_of(source).keys() & tensors_of(lowered).keys()
-    seam = padding.seam if kept.issuperset(padding.seam) else inputs
-    others = [output.name for output in before.outputs if output.name not in padding.outputs]
-    if body := [name for name in dict.fromkeys([*seam, *others]) if name not in inputs]:
-        bodies = (_part(model, inputs, body) for model in (source, lowered))
-        yield _compared(_NAME, next(bodies), next(bodies), feeds, half)
-    yield prove_selection(
-        source, lowered, padding.model_copy(update={"seam": tuple(seam)}), feeds, _tolerance(half)
-    )
+    padding, found = before.padding, find_nms(source)
+    if padding:
+        kept = tensors_of(source).keys() & tensors_of(lowered).keys()
+        cut, selected = list(padding.seam) if kept.issuperset(padding.seam) else inputs, padding.outputs
+    elif found and before.detects:
+        cut, selected = [name_of(found.boxes), name_of(found.scores)], DETECTION_OUTPUTS
+    else:
+        yield _compared(_NAME, clean, lowered, feeds, half)
+        return
+    others = [output.name for output in before.outputs if output.name not in selected]
+    if body := [name for name in dict.fromkeys([*cut, *others]) if name not in inputs]:
+        yield _compared(_NAME, extract(source, inputs, body), extract(lowered, inputs, body), feeds, half)
+    if padding:
+        yield prove_selection(source, lowered, padding, cut, feeds, _tolerance(half))
+    elif found:
+        boxes = [crowded_boxes(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
+        old, new = (extract(model, cut, selected) for model in (source, lowered))
+        yield _compared("lowered NMS", old, new, boxes, half, found)
 
 
 def _tolerance(half: bool) -> float:
     """A rewritten float16 operator rounds at other places."""
     return 1e-2 if half else TOLERANCE
-
-
-def _part(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    graph = ir.convenience.extract(model.graph, inputs, outputs)
-    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
 
 
 def _unrounded(model: ir.Model) -> ir.Model:
@@ -123,8 +105,8 @@ def _results(graph: Path | ir.Model, feeds: Sequence[Arrays], half: bool, quanti
     return [session.run({key: each[key].astype(types[key], copy=False) for key in each}) for each in feeds]
 
 
-def crowded_scene(found: NmsNode, batch: int) -> Arrays:
-    """Boxes that pile up on a few objects, some partly or wholly out of the frame, with distinct scores."""
+def crowded_boxes(found: NmsNode, batch: int) -> Arrays:
+    """Boxes that gather on a few objects, some partly or wholly out of the frame, with distinct scores."""
     rng = np.random.default_rng(batch)
     leading, *box_shape = (size or 0 for size in fixed_sizes(found.boxes)[:-1])
     batch = leading or batch

@@ -1,4 +1,4 @@
-"""Compares the end of a padded graph before and after lowering, on scenes from which it selects rows."""
+"""This module compares a padded graph's end before and after lowering, on inputs that select rows."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,16 +15,21 @@ _NAME = "lowered selection"
 
 
 def prove_selection(
-    source: ir.Model, lowered: ir.Model, padding: Padding, feeds: Sequence[Arrays], tolerance: float
+    source: ir.Model,
+    lowered: ir.Model,
+    padding: Padding,
+    cut: list[str],
+    feeds: Sequence[Arrays],
+    tolerance: float,
 ) -> Check:
     try:
-        seen = list(map(cut_at(source, {}, padding.seam), feeds))
+        seen = list(map(cut_at(source, {}, cut), feeds))
         runs = _selecting(cut_at(source, seen[0], padding.outputs), noisy(feeds, seen), padding)
     except CannotRun as error:
         return Check.not_run(_NAME, error.cause)
     try:
         tail = cut_at(lowered, seen[0], padding.outputs)
-        pairs = [(wanted, tail(scene)) for scene, wanted in runs]
+        pairs = [(wanted, tail(sample)) for sample, wanted in runs]
     except CannotRun as error:
         return Check(name=_NAME, status="failed", detail=error.cause)
     check = compare(_NAME, pairs, tolerance)
@@ -33,13 +38,13 @@ def prove_selection(
     return check
 
 
-def _selecting(tail: Part, scenes: Iterator[Arrays], padding: Padding) -> list[tuple[Arrays, Arrays]]:
-    """Scenes and their results, up to a few beyond the first that selects rows."""
+def _selecting(tail: Part, samples: Iterator[Arrays], padding: Padding) -> list[tuple[Arrays, Arrays]]:
+    """Inputs and their results, up to a few beyond the first that selects rows."""
     runs, telling = [], 0
-    for scene in scenes:
-        results = tail(scene)
+    for sample in samples:
+        results = tail(sample)
         if all(np.isfinite(array).all() for array in results.values()):
-            runs.append((scene, results))
+            runs.append((sample, results))
             telling += _differ([wanted for _, wanted in runs], padding)
         if telling == ENOUGH_SCENES:
             break

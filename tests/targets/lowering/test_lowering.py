@@ -12,7 +12,7 @@ from converters.heads.nms.node import find_nms
 from converters.settings.shapes import Span
 from targets.lowering import lower
 from targets.lowering.operators import nms, nms_plugins
-from targets.lowering.proof import crowded_scene
+from targets.lowering.proof import crowded_boxes
 from targets.lowering.rewrite import Rewrite, Target
 from targets.prepared import Prepared
 from targets.tracing.sizes import Sizes
@@ -215,9 +215,9 @@ def test_every_form_of_nms_gives_the_same_detections(name, version, form, tmp_pa
     model = detectors()[name]
     clean, out, findings = prepared(tmp_path, model, version, options={"nms": form})
     assert all(check.status == "passed" for check in findings.checks)
-    scene = crowded_scene(find_nms(model), 2)
-    expected = Session(clean).run(scene)
-    actual = Session(out / ("model.onnx" if form == "plain" else "reference.onnx")).run(scene)
+    boxes = crowded_boxes(find_nms(model), 2)
+    expected = Session(clean).run(boxes)
+    actual = Session(out / ("model.onnx" if form == "plain" else "reference.onnx")).run(boxes)
     assert expected["num_detections"].min() > 10
     for output, values in expected.items():
         np.testing.assert_allclose(actual[output], values, atol=1e-6, err_msg=output)
