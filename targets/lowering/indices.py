@@ -46,7 +46,7 @@ def on_sizes(build: Builder, op_type: str, one: Size, other: Size) -> Size:
 
 
 def product(build: Builder, sizes: Sequence[Size]) -> Size:
-    return reduce(partial(on_sizes, build, "Mul"), sizes, 1)
+    return reduce(partial(on_sizes, build, "Mul"), [1, *sizes])
 
 
 def swapped(rank: int, axis: int) -> list[int]:

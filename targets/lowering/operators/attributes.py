@@ -1,6 +1,7 @@
 """These lowerings write out an attribute whose default a parser lacks, or drop one that it trips over."""
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 
@@ -70,7 +71,8 @@ def misses_allow_zero(platform: Platform, opset: int, node: ir.Node) -> bool:
 @ParserBug(("Trilu",), _omits("upper"), f"takes `upper` for 0 by default, {WRONG}")
 @ParserBug(("RoiAlign",), _omits("sampling_ratio"), f"takes `sampling_ratio` for 1 by default, {WRONG}")
 def _with_defaults(build: Builder, node: ir.Node) -> Results:
-    return rebuilt(build, node, **defaults_of(node.op_type, build.opset) | settings_of(node))
+    attributes: dict[str, Any] = defaults_of(node.op_type, build.opset) | settings_of(node)
+    return rebuilt(build, node, **attributes)
 
 
 def squeezes_all(node: ir.Node) -> bool:
