@@ -180,17 +180,17 @@ class State:
         names = list(dict.fromkeys(map(name_of, values)))
         return [session.run(one, names) for one in feeds or (run.feeds for run in self.runs)]
 
-    def observe_shapes(
-        self, values: Iterable[ir.Value], feeds: Iterable[Arrays]
-    ) -> dict[ir.Value, list[np.ndarray]]:
+    def observe_shapes(self, values: Iterable[ir.Value], feeds: list[Arrays]) -> dict[ir.Value, list[Dims]]:
         """Each tensor's shape for each set of feeds. It spares the memory that their values would take."""
         build = Builder(self.graph, "measure")
         nodes = {value: build.node("Shape", value) for value in dict.fromkeys(values)}
         try:
-            seen = self.observe([node.outputs[0] for node in nodes.values()], feeds)
+            seen = (
+                self.observe([node.outputs[0] for node in nodes.values()], feeds) if nodes and feeds else []
+            )
         finally:
             self.graph.remove(nodes.values(), safe=True)
-        return {value: [arrays[key(node)] for arrays in seen] for value, node in nodes.items()}
+        return {value: [tuple(run[key(node)].tolist()) for run in seen] for value, node in nodes.items()}
 
     def invariants(self, values: Sequence[ir.Value], of: Callable[[np.ndarray], T]) -> dict[ir.Value, T]:
         """What `of` makes of each tensor, for those where that is the same in every run."""

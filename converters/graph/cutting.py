@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from converters.graph.editing import replace_value
 from converters.graph.names import tensors_of
 from converters.graph.structure import is_used, subgraphs_of
 
@@ -49,6 +50,14 @@ def remove_node(node: ir.Node) -> None:
         for inner in list(body.all_nodes()):
             inner.resize_inputs(0)
     node.graph.remove(node, safe=True)
+
+
+def replace_node(node: ir.Node, results: Iterable[ir.Value]) -> None:
+    """Removes a node, whose readers get these fresh tensors."""
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.name:
+            replace_value(old, new)
+    remove_node(node)
 
 
 def remove_unused(model: ir.Model) -> None:

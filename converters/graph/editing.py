@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from converters.errors import Unsupported
+
 Operand = ir.Value | np.ndarray | np.generic | float | Sequence[float] | None
 
 _AXES_BECAME_AN_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
@@ -49,6 +51,14 @@ def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
         return list(attribute.as_ints()) if attribute.type == ir.AttributeType.INTS else [attribute.as_int()]
     constant = constant_of(input_of(node, index))
     return None if constant is None else [int(item) for item in constant.flat]
+
+
+def fixed_integers(node: ir.Node, name: str, index: int) -> list[int]:
+    """Such a setting, for a rule that must know it. Empty if it is left out."""
+    values = integers(node, name, index)
+    if values is None and input_of(node, index) is not None:
+        raise Unsupported(f"computes its {name} while the graph runs")
+    return values or []
 
 
 def names_in(graph: ir.Graph) -> set[str]:
@@ -174,6 +184,10 @@ class Builder:
 
     def takes_axes_as_input(self, op_type: str) -> bool:
         return self.opset >= _AXES_BECAME_AN_INPUT.get(op_type, _OTHER_REDUCTIONS)
+
+    def from_start(self, indices: ir.Value, sizes: Operand) -> ir.Value:
+        """These int64 indices, with those that count from the end counted from the start."""
+        return self.op("Where", self.op("Less", indices, 0), self.op("Add", indices, sizes), indices)
 
     def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
         return self.op("Slice", value, [start], [end], [axis])

@@ -51,15 +51,16 @@ def ancestors(start: Iterable[ir.Value], through: Callable[[ir.Node], bool] | No
         node = value.producer()
         return reads(node) if node and (through is None or through(node)) else ()
 
-    return _closure(start, sources)
+    return closure(start, sources)
 
 
 def descendants(start: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
     """These tensors and what the nodes that `through` accepts compute from their values."""
-    return _closure(start, lambda at: [out for node in readers(at) if through(node) for out in node.outputs])
+    return closure(start, lambda at: [out for node in readers(at) if through(node) for out in node.outputs])
 
 
-def _closure(start: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
+def closure(start: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
+    """These tensors, and all that any number of steps lead to."""
     found = set(start)
     pending = list(found)
     while pending:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.layout_rules import along_one_axis
 from converters.cleanup.batch.lifter import STACKED, Lifter
 from converters.graph.editing import constant_of, required
 
@@ -49,11 +48,6 @@ def gather_nd(lift: Lifter, node: ir.Node) -> int | None:
     return None
 
 
-def elements(lift: Lifter, node: ir.Node) -> int:
-    """GatherElements and ScatterElements."""
-    return along_one_axis(lift, node, range(len(node.inputs)))
-
-
 def scatter_nd(lift: Lifter, node: ir.Node) -> int | None:
     data, indices, updates = (required(node, index) for index in range(3))
     shape, (*picks, depth) = lift.shape(data), lift.shape(indices)
@@ -66,10 +60,8 @@ def scatter_nd(lift: Lifter, node: ir.Node) -> int | None:
 
 
 def one_hot(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
-    node.attributes.add(
-        ir.AttrInt64("axis", node.attributes.get_int("axis", -1) % len(lift.shape(node.outputs[0])) + 1)
-    )
+    axis = node.attributes.get_int("axis", -1) % len(lift.shape(node.outputs[0]))
+    node.attributes.add(ir.AttrInt64("axis", axis + 1))
     return lift.convert(node, STACKED, 0)
 
 
@@ -93,6 +85,4 @@ def _numbers(lift: Lifter, times: int = 1) -> ir.Value:
 
 def _from_start(lift: Lifter, indices: ir.Value, sizes: list[int]) -> ir.Value:
     """A negative index counts from the end of its own image's values."""
-    build = lift.build
-    indices = build.cast(indices, ir.DataType.INT64)
-    return build.op("Where", build.op("Less", indices, 0), build.op("Add", indices, sizes), indices)
+    return lift.build.from_start(lift.build.cast(indices, ir.DataType.INT64), sizes)

@@ -8,14 +8,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.lifter import STACKED, Lifter, target_of
+from converters.cleanup.batch.lifter import STACKED, Lifter, data_inputs, target_of
 from converters.errors import Unsupported
-from converters.graph.editing import constant_of, input_of, integers, replace_value, required, set_input
+from converters.graph.editing import constant_of, fixed_integers, input_of, replace_value, required
 
 
 def reshape(lift: Lifter, node: ir.Node) -> int:
     """Flatten, Squeeze and Unsqueeze too. The batch goes where as many values come before it as did."""
-    lift.only(node, 0)
     data, target = required(node), lift.shape(node.outputs[0])
     shape, axis = lift.shape(data), lift.axes[data]
     if node.op_type == "Flatten" and axis == 0 and shape[0] == 1 and node.attributes.get_int("axis", 1) == 1:
@@ -49,10 +48,11 @@ def transpose(lift: Lifter, node: ir.Node) -> int:
     return STACKED
 
 
-def along_one_axis(lift: Lifter, node: ir.Node, indices: range, default: int = 0) -> int:
+def along_one_axis(lift: Lifter, node: ir.Node) -> int:
     """For operators whose inputs have one rank and agree on every axis but `axis`."""
+    indices = data_inputs(node)
     values = [required(node, index) for index in indices]
-    axis = node.attributes.get_int("axis", default) % len(lift.shape(values[0]))
+    axis = node.attributes.get_int("axis", 0) % len(lift.shape(values[0]))
     form = next(lift.axes[value] for value in values if value in lift.axes)
     if form not in (STACKED, axis) and len({lift.shape(value)[form] for value in values}) == 1:
         return lift.convert(node, form, *indices)
@@ -65,27 +65,18 @@ def concat(lift: Lifter, node: ir.Node) -> int:
     node.resize_inputs(len(filled))
     for index, value in enumerate(filled):
         node.replace_input_with(index, value)
-    return along_one_axis(lift, node, range(len(filled)))
-
-
-def split(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
-    return along_one_axis(lift, node, range(1))
+    return along_one_axis(lift, node)
 
 
 def slice_(lift: Lifter, node: ir.Node) -> int | None:
-    lift.only(node, 0)
     data = required(node)
     shape, result, form = lift.shape(data), lift.shape(node.outputs[0]), lift.axes[data]
-    starts, ends = _constant(node, "starts", 1), _constant(node, "ends", 2)
-    axes = [axis % len(shape) for axis in integers(node, "axes", 3) or range(len(starts))]
-    steps = integers(node, "steps", 4) or [1] * len(starts)
+    starts, ends = fixed_integers(node, "starts", 1), fixed_integers(node, "ends", 2)
+    axes = [axis % len(shape) for axis in fixed_integers(node, "axes", 3) or range(len(starts))]
+    steps = fixed_integers(node, "steps", 4) or [1] * len(starts)
     # TensorFlow spells out the axes that it takes whole, and "up to 1" would cut the batch short.
-    cuts = [
-        cut
-        for cut in zip(starts, ends, axes, steps, strict=True)
-        if result[cut[2]] < shape[cut[2]] or cut[3] < 0
-    ]
+    spelt = zip(starts, ends, axes, steps, strict=True)
+    cuts = [cut for cut in spelt if result[cut[2]] < shape[cut[2]] or cut[3] < 0]
     if form != STACKED and form not in axes:
         return form
     if not cuts:
@@ -101,11 +92,12 @@ def slice_(lift: Lifter, node: ir.Node) -> int | None:
 
 
 def pad(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
     data = required(node)
     rank, form = len(lift.shape(data)), lift.axes[data]
     pads = np.zeros((2, rank), int)
-    pads[:, integers(node, "axes", 3) or slice(None)] = np.reshape(_constant(node, "pads", 1), (2, -1))
+    pads[:, fixed_integers(node, "axes", 3) or slice(None)] = np.reshape(
+        fixed_integers(node, "pads", 1), (2, -1)
+    )
     if form != STACKED and not pads[:, form].any():
         return form
     node.resize_inputs(min(len(node.inputs), 3))
@@ -114,8 +106,7 @@ def pad(lift: Lifter, node: ir.Node) -> int:
 
 
 def tile(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
-    repeats, form = _constant(node, "repeats", 1), lift.axes[required(node)]
+    repeats, form = fixed_integers(node, "repeats", 1), lift.axes[required(node)]
     if form != STACKED and repeats[form] == 1:
         return form
     lift.feed(node, 1, [1, *repeats])
@@ -123,7 +114,6 @@ def tile(lift: Lifter, node: ir.Node) -> int:
 
 
 def expand(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
     data = required(node)
     shape, result, form = lift.shape(data), list(lift.shape(node.outputs[0])), lift.axes[data]
     place = form + len(result) - len(shape)
@@ -136,7 +126,6 @@ def expand(lift: Lifter, node: ir.Node) -> int:
 
 
 def resize(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
     shape, result = lift.shape(required(node)), lift.shape(node.outputs[0])
     if shape[0] != result[0]:
         raise Unsupported("resizes axis 0")
@@ -148,13 +137,7 @@ def resize(lift: Lifter, node: ir.Node) -> int:
         # Scales need no shape arithmetic, but TensorRT 7 aligns corners only by sizes.
         if whole and node.attributes.get_string("coordinate_transformation_mode") != "align_corners":
             lift.feed(node, 2, lift.build.constant(np.divide(result, shape).astype(np.float32)))
-            set_input(node, 3, None)
+            node.replace_input_with(3, None)
         else:
             lift.feed(node, 3, lift.counted(result[1:], times=shape[0]))
     return lift.convert(node, 0, 0)
-
-
-def _constant(node: ir.Node, name: str, index: int) -> list[int]:
-    if (values := integers(node, name, index)) is None:
-        raise Unsupported(f"computes its {name} while the graph runs")
-    return values

@@ -9,15 +9,13 @@ This is a guess from the constants, which counts only once the proof has confirm
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch import math_rules
-from converters.cleanup.batch.latent import DECIDES, decides
-from converters.cleanup.batch.lift import RULES
+from converters.cleanup.batch.mixing import DECIDES, decides
 from converters.cleanup.state import Change, State
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
-from converters.graph.operators import DATA_DEPENDENT, is_standard
-from converters.graph.shapes import forget_shapes
+from converters.graph.operators import BROADCASTING, DATA_DEPENDENT, is_standard
+from converters.graph.shapes import Dims, forget_shapes
 from converters.graph.structure import downstream
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
@@ -35,24 +33,18 @@ def free_leading_axis(state: State) -> Change:
     for node in nodes:
         if node.op_type in DATA_DEPENDENT or decides(node, from_values):
             raise Unsupported(f"{state.cite(node)} {DECIDES}")
-    shaping = [
-        node for node in nodes if node.op_type in _SHAPE_INPUT and input_of(node, _SHAPE_INPUT[node.op_type])
-    ]
-    seen = (
-        state.observe([node.outputs[0] for node in shaping], (run.feeds for run in state.runs))
-        if shaping
-        else []
-    )
+    shapers = [node for node in nodes if node.op_type in _SHAPE_INPUT]
+    shaping = {node.outputs[0]: node for node in shapers if input_of(node, _SHAPE_INPUT[node.op_type])}
+    seen = state.observe_shapes(shaping, [run.feeds for run in state.runs])
 
     build = Builder(graph, "batch", before=graph[0])
     count = build.op("Gather", build.op("Shape", inputs[0]), [0])
     edited = []
-    for node in shaping:
-        shapes = [arrays[node.outputs[0].name or ""].shape for arrays in seen]
-        if shapes and len({shape[:1] for shape in shapes}) == 1 and shapes[0] and shapes[0][0] % size == 0:
-            _free_target(
-                build.at(node), node, count, shapes[0][0] // size, len(set(shapes)) == 1 and shapes[0]
-            )
+    for value, node in shaping.items():
+        shapes = seen[value]
+        if len({shape[:1] for shape in shapes}) == 1 and shapes[0] and shapes[0][0] % size == 0:
+            target = _free_target(build.at(node), node, count, shapes, size)
+            node.replace_input_with(_SHAPE_INPUT[node.op_type], target)
             edited.append(node)
     edited += [node for node in nodes if _free_constants(build.at(node), node, count, size, from_values)]
 
@@ -64,17 +56,13 @@ def free_leading_axis(state: State) -> Change:
     return Change(f"freed axis 0 from the batch of {size}, changing {len(edited)} nodes", edited)
 
 
-def _free_target(
-    build: Builder, node: ir.Node, count: ir.Value, times: int, static: tuple[int, ...] | bool
-) -> None:
-    index = _SHAPE_INPUT[node.op_type]
-    if isinstance(static, tuple) and node.op_type == "Reshape":
-        node.replace_input_with(index, build.constant([-1, *static[1:]]))
-        return
+def _free_target(build: Builder, node: ir.Node, count: ir.Value, shapes: list[Dims], size: int) -> ir.Value:
+    if len(set(shapes)) == 1 and node.op_type == "Reshape":
+        return build.constant([-1, *shapes[0][1:]])
+    times = shapes[0][0] // size
     head = count if times == 1 else build.op("Mul", count, [times])
-    node.replace_input_with(
-        index, build.op("Concat", head, build.slice(required(node, index), 0, 1, _LAST), axis=0)
-    )
+    rest = build.slice(required(node, _SHAPE_INPUT[node.op_type]), 0, 1, _LAST)
+    return build.op("Concat", head, rest, axis=0)
 
 
 def _free_constants(
@@ -82,7 +70,7 @@ def _free_constants(
 ) -> bool:
     """A constant with one equal row an image, such as a class token, was folded from an Expand."""
     joins = node.op_type == "Concat" and node.attributes["axis"].as_int() != 0
-    if not joins and (size == 1 or RULES.get(node.op_type) is not math_rules.broadcast):
+    if not joins and (size == 1 or node.op_type not in BROADCASTING):
         return False
     changed = False
     for index, value in enumerate(node.inputs):

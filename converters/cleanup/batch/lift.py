@@ -11,77 +11,55 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from converters.cleanup.batch import index_rules, layout_rules, math_rules
-from converters.cleanup.batch.latent import DECIDES, decides
-from converters.cleanup.batch.lifter import STACKED, Lifter
+from converters.cleanup.batch.lifter import STACKED, Lifter, data_inputs
+from converters.cleanup.batch.mixing import DECIDES, decides
 from converters.cleanup.state import Change, State
 from converters.errors import Unsupported
-from converters.graph.editing import replace_output
+from converters.graph import operators as ops
+from converters.graph.editing import replace_output, required
 from converters.graph.interface import BATCH
-from converters.graph.operators import DATA_DEPENDENT, is_standard
+from converters.graph.names import tensors_of
 from converters.graph.shapes import Dims, forget_shapes
 from converters.graph.structure import reads, subgraphs_of
 from converters.heads.nms.suppression import is_nms_loop
 
 Rule = Callable[[Lifter, ir.Node], int | tuple[int, ...] | None]
 
-_OPERATORS: dict[Rule, str] = {
-    math_rules.broadcast: (
-        "Add Sub Mul Div Pow Mod Min Max Sum Mean And Or Xor Equal Less LessOrEqual Greater GreaterOrEqual "
-        "Where PRelu BitShift BitwiseAnd BitwiseOr BitwiseXor"
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ops.BROADCASTING, math_rules.broadcast),
+    **dict.fromkeys(ops.UNARY, math_rules.unary),
+    **dict.fromkeys(ops.BATCH_FIRST | {"GridSample"}, math_rules.batch_first),
+    **dict.fromkeys(
+        ops.NORMALIZING | ops.REDUCTIONS | {"TopK", "ArgMax", "ArgMin", "CumSum"}, math_rules.along_axes
     ),
-    math_rules.pointwise: (
-        "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Dropout Elu Erf Exp "
-        "Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu "
-        "Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
-    ),
-    math_rules.batch_first: (
-        "Conv ConvTranspose AveragePool MaxPool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool LRN "
-        "BatchNormalization InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth"
-    ),
-    math_rules.on_axis: (
-        "Softmax LogSoftmax Hardmax TopK ArgMax ArgMin LpNormalization LayerNormalization RMSNormalization"
-    ),
-    math_rules.reduce: (
-        "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
-        "ReduceSumSquare"
-    ),
-    math_rules.quantize: "QuantizeLinear DequantizeLinear",
-    math_rules.cumulative_sum: "CumSum",
-    math_rules.last_two_axes: "Trilu",
-    math_rules.grid_sample: "GridSample",
-    math_rules.attention: "Attention",
-    math_rules.matmul: "MatMul",
-    math_rules.gemm: "Gemm",
-    math_rules.einsum: "Einsum",
-    math_rules.recurrent: "LSTM GRU RNN",
-    layout_rules.reshape: "Reshape Flatten Squeeze Unsqueeze",
-    layout_rules.measure: "Shape Size",
-    layout_rules.transpose: "Transpose",
-    layout_rules.concat: "Concat",
-    layout_rules.split: "Split",
-    layout_rules.slice_: "Slice",
-    layout_rules.pad: "Pad",
-    layout_rules.tile: "Tile",
-    layout_rules.expand: "Expand",
-    layout_rules.resize: "Resize",
-    index_rules.gather: "Gather",
-    index_rules.gather_nd: "GatherND",
-    index_rules.elements: "GatherElements ScatterElements",
-    index_rules.scatter_nd: "ScatterND",
-    index_rules.one_hot: "OneHot",
+    **dict.fromkeys(ops.QDQ, math_rules.quantize),
+    **dict.fromkeys(ops.RECURRENT, math_rules.recurrent),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), layout_rules.reshape),
+    **dict.fromkeys(("Shape", "Size"), layout_rules.measure),
+    **dict.fromkeys(("Split", "GatherElements", "ScatterElements"), layout_rules.along_one_axis),
+    "Trilu": math_rules.last_two_axes,
+    "Attention": math_rules.attention,
+    "MatMul": math_rules.matmul,
+    "Gemm": math_rules.gemm,
+    "Einsum": math_rules.einsum,
+    "Transpose": layout_rules.transpose,
+    "Concat": layout_rules.concat,
+    "Slice": layout_rules.slice_,
+    "Pad": layout_rules.pad,
+    "Tile": layout_rules.tile,
+    "Expand": layout_rules.expand,
+    "Resize": layout_rules.resize,
+    "Gather": index_rules.gather,
+    "GatherND": index_rules.gather_nd,
+    "ScatterND": index_rules.scatter_nd,
+    "OneHot": index_rules.one_hot,
 }
-RULES = {op_type: rule for rule, op_types in _OPERATORS.items() for op_type in op_types.split()}
 
 
 def lift_batch(state: State) -> Change:
     graph = state.graph
     inputs = {value: state.batch_axes[value.name] for value in graph.inputs if value.name in state.batch_axes}
-    tensors = [
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(value for node in graph for value in node.outputs),
-    ]
-    lift = Lifter(graph, state.shapes(tensors), inputs)
+    lift = Lifter(graph, state.shapes(list(tensors_of(state.model).values())), inputs)
     for node in list(graph):
         if any(value in lift.axes for value in reads(node)):
             lift.build = lift.build.at(node)
@@ -102,11 +80,14 @@ def lift_batch(state: State) -> Change:
 
 
 def _lift_node(lift: Lifter, node: ir.Node) -> None:
-    if node.op_type in DATA_DEPENDENT:
+    if node.op_type in ops.DATA_DEPENDENT:
         raise Unsupported("gives a result whose size depends on the image, and it cannot be padded")
     if node.op_type == "MaxPool" and len(node.outputs) > 1:
         raise Unsupported("gives indices that count through the whole batch")
-    rule = RULES.get(node.op_type, _assume_batch_first) if not node.domain else _assume_batch_first
+    rule = RULES.get(ops.op(node), _assume_batch_first)
+    if ops.op(node) in RULES and (settings := set(lift.batched(node)) - set(data_inputs(node))):
+        name = required(node, min(settings)).name
+        raise Unsupported(f"takes '{name}' from the image, but reads only one for the whole batch")
     forms = _nms_loop(lift, node) if is_nms_loop(node) else rule(lift, node)
     if forms is not None:
         for index, value in enumerate(node.outputs):
@@ -130,7 +111,7 @@ def _assume_batch_first(lift: Lifter, node: ir.Node) -> int:
         )
     batched = lift.batched(node)
     ends = [*(node.inputs[index] for index in batched), *(value for value in node.outputs if value.name)]
-    if not is_standard(node) and any(value not in lift.shapes for value in ends):
+    if not ops.is_standard(node) and any(value not in lift.shapes for value in ends):
         raise Unsupported(
             f"has outputs of unknown shape: give plugin_ops.{node.op_type} a `twin` or its `shapes`"
         )
@@ -156,10 +137,8 @@ def _batch_first(lift: Lifter, output: ir.Value) -> Dims:
 
 def _declare_batch(model: ir.Model, lift: Lifter, inputs: dict[ir.Value, int]) -> None:
     forget_shapes(model)
-    custom = [
-        value for node in model.graph if not is_standard(node) for value in node.outputs if value in lift.axes
-    ]
-    for value in (*inputs, *(value for value in custom if value.name)):
+    custom = [value for node in model.graph if not ops.is_standard(node) for value in node.outputs]
+    for value in (*inputs, *(value for value in custom if value.name and value in lift.axes)):
         value.shape = ir.Shape(
             [BATCH if axis == lift.axes[value] else size for axis, size in enumerate(lift.shape(value))]
         )

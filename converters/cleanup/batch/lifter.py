@@ -15,9 +15,18 @@ import onnx_ir as ir
 
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, replace_value, required, set_input
+from converters.graph.operators import BROADCASTING, MATRIX_PRODUCTS, RECURRENT
 from converters.graph.shapes import Dims
 
 STACKED = -1
+_DATA_INPUTS = {"Attention": (0, 1, 2, 3), **dict.fromkeys(RECURRENT, (0, 4, 5, 6))}
+_ONLY_DATA = BROADCASTING | MATRIX_PRODUCTS | {"Concat", "Einsum", "GridSample"}
+
+
+def data_inputs(node: ir.Node) -> Sequence[int]:
+    """The positions of the inputs that may differ from image to image. The others are settings."""
+    only_data = node.op_type in _ONLY_DATA or node.op_type.startswith(("Gather", "Scatter"))
+    return range(len(node.inputs)) if only_data else _DATA_INPUTS.get(node.op_type, (0,))
 
 
 class Lifter:
@@ -43,11 +52,6 @@ class Lifter:
     def batched(self, node: ir.Node) -> list[int]:
         """The positions of the inputs that differ from image to image."""
         return [index for index, value in enumerate(node.inputs) if value in self.axes]
-
-    def only(self, node: ir.Node, *allowed: int) -> None:
-        if others := [index for index in self.batched(node) if index not in allowed]:
-            name = required(node, others[0]).name
-            raise Unsupported(f"takes '{name}' from the image, but reads only one for the whole batch")
 
     def feed(self, node: ir.Node, index: int, value: ir.Value | Sequence[int]) -> None:
         if not isinstance(value, ir.Value):

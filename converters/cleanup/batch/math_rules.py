@@ -6,13 +6,11 @@ import string
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.batch.lifter import STACKED, Lifter
+from converters.cleanup.batch.lifter import STACKED, Lifter, data_inputs
 from converters.errors import Unsupported
-from converters.graph.editing import constant_of, input_of, integers, required
+from converters.graph.editing import constant_of, input_of, required
+from converters.graph.operators import REDUCTIONS, axes_of
 
-_SOFTMAX_HAS_ONE_AXIS = 13
-_DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0}
-_TO_THE_END = {"LayerNormalization", "RMSNormalization"}
 _RECURRENT_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}
 
 
@@ -38,30 +36,21 @@ def broadcast(lift: Lifter, node: ir.Node) -> int:
     return STACKED
 
 
-def pointwise(lift: Lifter, node: ir.Node) -> int:
+def unary(lift: Lifter, node: ir.Node) -> int:
     """Element by element, with settings that all images share."""
-    lift.only(node, 0)
     return lift.axes[required(node)]
 
 
 def quantize(lift: Lifter, node: ir.Node) -> int:
-    if math.prod(lift.shape(node.inputs[1])) == 1:
-        return pointwise(lift, node)
-    return on_axis(lift, node, default=1)
+    return unary(lift, node) if math.prod(lift.shape(node.inputs[1])) == 1 else along_axes(lift, node)
 
 
 def batch_first(lift: Lifter, node: ir.Node) -> int:
     """Convolutions, pools and the like, for which axis 0 is a batch by definition."""
-    lift.only(node, 0)
-    return lift.convert(node, 0, 0)
-
-
-def grid_sample(lift: Lifter, node: ir.Node) -> int:
-    return lift.convert(node, 0, 0, 1)
+    return lift.convert(node, 0, *data_inputs(node))
 
 
 def attention(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0, 1, 2, 3)
     if (mask := input_of(node, 3)) in lift.axes:
         if len(lift.shape(mask)) != 4 or lift.shape(mask)[0] != lift.shape(required(node))[0]:
             raise Unsupported("has a mask with no batch axis of its own")
@@ -70,55 +59,32 @@ def attention(lift: Lifter, node: ir.Node) -> int:
 
 
 def last_two_axes(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
     data = required(node)
     return lift.axes[data] if lift.axes[data] < len(lift.shape(data)) - 2 else lift.convert(node, STACKED, 0)
 
 
-def on_axis(lift: Lifter, node: ir.Node, default: int = -1) -> int:
-    """Softmax, TopK, ArgMax, the normalisations: they work along `axis`, or from there to the end."""
-    lift.only(node, 0)
-    rank = len(lift.shape(required(node)))
-    flattens = node.op_type.endswith("max") and lift.build.opset < _SOFTMAX_HAS_ONE_AXIS
-    default = 1 if flattens else _DEFAULT_AXIS.get(node.op_type, default)
-    axis = node.attributes.get_int("axis", default) % rank
-    form = _working_along(
-        lift, node, list(range(axis, rank)) if flattens or node.op_type in _TO_THE_END else [axis]
-    )
-    if form == STACKED:
-        node.attributes.add(ir.AttrInt64("axis", axis + 1))
-    dropped = len(lift.shape(node.outputs[0])) < rank and form > axis
-    return form - 1 if dropped else form
-
-
-def cumulative_sum(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
-    axis = (integers(node, "axis", 1) or [0])[0] % len(lift.shape(required(node)))
-    form = _working_along(lift, node, [axis])
-    if form == STACKED:
-        lift.feed(node, 1, lift.build.constant(axis + 1))
-    return form
-
-
-def reduce(lift: Lifter, node: ir.Node) -> int:
-    lift.only(node, 0)
-    data = required(node)
-    rank, given = len(lift.shape(data)), integers(node, "axes", 1)
-    none_means_none = node.attributes.get_int("noop_with_empty_axes") == 1
-    if not rank or (not given and none_means_none):
+def along_axes(lift: Lifter, node: ir.Node) -> int:
+    """Reductions, normalisations, TopK and the like. The batch is stacked if it is on one of their axes."""
+    shape, form = lift.shape(required(node)), lift.axes[required(node)]
+    axes, reduces = axes_of(node, len(shape), lift.build.opset), node.op_type in REDUCTIONS
+    if not axes:
         return _as_identity(lift, node)
-    axes = sorted(axis % rank for axis in given or range(rank))
-    if len(axes) == rank and _on_batch_axis(lift, data, axes):
+    # On a true batch axis such an operator does nothing for one image, so its author meant it for several.
+    if form in axes and shape[form] == 1:
+        if not reduces or len(axes) < len(shape):
+            raise Unsupported("works along the batch axis, so it mixes the images of a batch")
         lift.notes.append((node, "reduces over every axis, and now does so for each image on its own"))
-        lift.convert(node, STACKED, 0)
-    form = _working_along(lift, node, axes)
-    if form == STACKED:
-        shifted = [axis + 1 for axis in axes]
-        if lift.build.takes_axes_as_input(node.op_type):
-            lift.feed(node, 1, shifted)
-        else:
-            node.attributes.add(ir.AttrInt64s("axes", shifted))
-    return form if node.attributes.get_int("keepdims", 1) else form - sum(axis < form for axis in axes)
+    if form != STACKED and form not in axes:
+        return form if node.attributes.get_int("keepdims", 1) else form - sum(axis < form for axis in axes)
+    lift.convert(node, STACKED, 0)
+    shifted = [axis + 1 for axis in axes]
+    if node.op_type == "CumSum":
+        lift.feed(node, 1, lift.build.constant(shifted[0]))
+    elif reduces and lift.build.takes_axes_as_input(node.op_type):
+        lift.feed(node, 1, shifted)
+    else:
+        node.attributes.add(ir.AttrInt64s("axes", shifted) if reduces else ir.AttrInt64("axis", shifted[0]))
+    return STACKED
 
 
 def matmul(lift: Lifter, node: ir.Node) -> int | None:
@@ -180,7 +146,6 @@ def einsum(lift: Lifter, node: ir.Node) -> int:
 
 
 def recurrent(lift: Lifter, node: ir.Node) -> tuple[int, ...]:
-    lift.only(node, *_RECURRENT_BATCH_AXES)
     batch_first_layout = node.attributes.get_int("layout", 0)
     for index, axis in _RECURRENT_BATCH_AXES.items():
         if (value := input_of(node, index)) is None:
@@ -190,18 +155,6 @@ def recurrent(lift: Lifter, node: ir.Node) -> tuple[int, ...]:
         else:
             lift.convert(node, 0 if batch_first_layout else axis, index)
     return (0, 0, 0) if batch_first_layout else (2, 1, 1)
-
-
-def _working_along(lift: Lifter, node: ir.Node, axes: list[int]) -> int:
-    data = required(node)
-    if _on_batch_axis(lift, data, axes):
-        raise Unsupported("works along the batch axis, so it mixes the images of a batch")
-    return lift.convert(node, STACKED, 0) if lift.axes[data] in axes else lift.axes[data]
-
-
-def _on_batch_axis(lift: Lifter, value: ir.Value, axes: list[int]) -> bool:
-    """Such an operator does nothing for one image, so its author meant it for several."""
-    return lift.axes[value] in axes and lift.shape(value)[lift.axes[value]] == 1
 
 
 def _shares_axis(lift: Lifter, value: ir.Value, axis: int, size: int) -> bool:

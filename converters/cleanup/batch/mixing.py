@@ -1,52 +1,104 @@
-"""Finds the node at which one image of a batch starts to affect another."""
+"""This module finds the node at which one image of a batch starts to affect another.
 
+`find_fault` goes by results. They may never show mixing that only some pictures set off, such as
+`x / max(x.max(), 20)` or `if x.mean() > 5`, so `across_images` and `decides` go by structure.
+"""
+
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import State
+from converters.errors import Unsupported
 from converters.evaluate.runtime import Arrays, CannotRun
-from converters.graph.editing import required
-from converters.graph.operators import DATA_DEPENDENT
-from converters.graph.structure import downstream
+from converters.graph.editing import integers, required
+from converters.graph.operators import DATA_DEPENDENT, REDUCTIONS, SOFTMAXES, axes_of, op
+from converters.graph.shapes import Dims, fixed_sizes, infer_shapes
+from converters.graph.structure import downstream, stops_on
+from converters.heads.nms.suppression import is_nms_loop
 from converters.predictor.metrics import relative_error
 
-
-@dataclass(frozen=True)
-class Fault:
-    reason: str
-    by_design: bool
-    """Whether the graph knows its batch at that node. Otherwise an exporter baked one in before it."""
+DECIDES = "decides by the image's values, once for the whole batch"
+_PICKS = {"Gather", "Slice"}
+_ALONG_AXES = REDUCTIONS | SOFTMAXES | _PICKS | {"ArgMax", "ArgMin", "CumSum", "TopK", "LpNormalization"}
 
 
-def find_fault(state: State) -> Fault | None:
+class MixesByDesign(Unsupported):
+    """The graph's own meaning at a larger batch is to mix images, which is not ours to change."""
+
+
+def decides(node: ir.Node, from_values: set[ir.Value]) -> bool:
+    """Whether the node is an If or a Loop whose course depends on these tensors."""
+    if node.op_type == "Loop":
+        return not is_nms_loop(node) and stops_on(node, from_values)
+    return node.op_type == "If" and required(node) in from_values
+
+
+def across_images(state: State) -> ir.Node | None:
+    """The first node that works along an axis which grows with the batch, in a graph that runs on two."""
+    if _ALONG_AXES.isdisjoint(map(op, state.graph)):
+        return None
+    measured = state.fork()
+    graph = infer_shapes(measured.model).graph
+    from_values = downstream(graph, graph.inputs, values_only=True)
+    nodes = [node for node in graph if op(node) in _ALONG_AXES and required(node) in from_values]
+    ends = {node: (required(node), node.outputs[0]) for node in nodes if _may_grow(node)}
+    feeds = [batched_feeds([state.runs[0]] * count, state.interface) for count in (1, 2)]
+    shapes = measured.observe_shapes((value for pair in ends.values() for value in pair), feeds)
+    for node, (read, given) in ends.items():
+        mixes = _mixes(node, shapes[read], shapes[given])
+        if mixes and not downstream(graph, node.outputs, values_only=True).isdisjoint(graph.outputs):
+            return node
+    return None
+
+
+def _mixes(node: ir.Node, read: list[Dims], given: list[Dims]) -> bool:
+    """From the shapes that the node reads and gives, for one image and for two."""
+    one, two = read
+    if len(one) != len(two) or all(one[axis] == two[axis] for axis in _axes(node, len(one))):
+        return False
+    # A pick along such an axis is sound if it takes from all of it, so that its result grows too.
+    return node.op_type not in _PICKS or 0 < math.prod(given[0]) == math.prod(given[1])
+
+
+def _may_grow(node: ir.Node) -> bool:
+    sizes = fixed_sizes(required(node))
+    return required(node).shape is None or any(sizes[axis] is None for axis in _axes(node, len(sizes)))
+
+
+def _axes(node: ir.Node, rank: int) -> Sequence[int]:
+    if node.op_type == "Slice":
+        return integers(node, "axes", 3) or range(rank)
+    assert node.graph is not None
+    try:
+        return axes_of(node, rank, node.graph.opset_imports[""])
+    except Unsupported:
+        return ()
+
+
+def find_fault(state: State, otherwise: str) -> Unsupported:
     """Runs two images alone and together. The fault is where the values first differ, in any order."""
     graph = state.graph
     from_values = downstream(graph, graph.inputs, values_only=True)
-    tensors = [value for node in graph for value in node.outputs if value in from_values and value.name]
-    pair = batch_of(state.runs, 2)
+    makers = {value: node for node in graph for value in node.outputs if value in from_values and value.name}
     try:
-        feeds = [*(run.feeds for run in pair), batched_feeds(pair, state.interface)]
-        first, second, both = state.observe(tensors, feeds)
+        feeds = [*(run.feeds for run in batch_of(state.runs, 2)), *state.batch_feeds(2)]
+        first, second, both = state.observe(list(makers), feeds)
     except CannotRun as error:
-        return Fault(f"{failing_node(state, error.cause)} cannot run on two images", by_design=False)
-    baked = [value for value in tensors if _loses_batch(value, first, both)]
-    after_baked = downstream(graph, baked)
-    for value in tensors:
-        node, name = value.producer(), value.name or ""
-        if (
-            node
-            and isinstance(both[name], np.ndarray)
-            and not _same_values(first[name], second[name], both[name], state.tolerance)
-        ):
+        return Unsupported(f"{failing_node(state, error.cause)} cannot run on two images")
+    baked = [value for value, node in makers.items() if _loses_batch(node, first, both)]
+    for value, node in makers.items():
+        name = value.name or ""
+        if not _same_values(first[name], second[name], both[name], state.tolerance):
+            # Unless an exporter baked a batch in ahead of this node, the graph knows its batch here.
+            kind = Unsupported if value in downstream(graph, baked) else MixesByDesign
             deed = "loses the batch axis" if value in baked else "mixes the images of a batch"
-            return Fault(f"{state.cite(node)} {deed}", by_design=value not in after_baked)
-    if baked and (node := baked[0].producer()):
-        return Fault(f"{state.cite(node)} loses the batch axis", by_design=False)
-    return None
+            return kind(f"{state.cite(node)} {deed}")
+    return Unsupported(f"{state.cite(makers[baked[0]])} loses the batch axis" if baked else otherwise)
 
 
 def failing_node(state: State, message: str) -> str:
@@ -56,20 +108,20 @@ def failing_node(state: State, message: str) -> str:
     return state.cite(node) if node else "the graph"
 
 
-def _loses_batch(value: ir.Value, alone: Arrays, both: Arrays) -> bool:
-    node = value.producer()
-    assert node is not None
+def _loses_batch(node: ir.Node, alone: Arrays, both: Arrays) -> bool:
     if node.op_type in DATA_DEPENDENT:
         return True
     if node.op_type not in ("Reshape", "Resize", "Squeeze", "Gather"):
         return False
-    one, two = (np.shape(arrays[value.name or ""]) for arrays in (alone, both))
+    one, two = (np.shape(arrays[node.outputs[0].name or ""]) for arrays in (alone, both))
     if node.op_type == "Gather":  # x[0], which authors of batch-1 models write to drop the batch axis
         return required(node, 1).is_initializer() and one == two
     return (1, 2) not in zip(one, two, strict=False)
 
 
 def _same_values(first: np.ndarray, second: np.ndarray, both: np.ndarray, tolerance: float) -> bool:
+    if not isinstance(both, np.ndarray):  # a list of tensors
+        return True
     apart = np.concatenate([first.ravel(), second.ravel()])
     if both.size == first.size and np.array_equal(first, second):  # from an input that all images share
         apart = first.ravel()

@@ -3,7 +3,6 @@
 [L, N, E]  →  [N, L, E]          [N × A, 4]  →  [N, A, 4]
 """
 
-from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import Change, State
 from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, replace_output
@@ -14,7 +13,7 @@ from converters.graph.structure import ragged
 def batch_to_front(state: State) -> Change | None:
     graph = state.graph
     alone = state.runs[-1].outputs
-    both = state.session().run(batched_feeds(batch_of(state.runs, 2), state.interface))
+    both = state.session().run(state.batch_feeds(2)[0])
     build, varying = Builder(graph, "batch"), ragged(graph)
     places: dict[str, int | None] = {}
     for value in list(graph.outputs):

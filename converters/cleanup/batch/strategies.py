@@ -5,10 +5,9 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from converters.cleanup.batch.latent import DECIDES, across_images, decides
+from converters.cleanup.batch import mixing
 from converters.cleanup.batch.leading import free_leading_axis
 from converters.cleanup.batch.lift import lift_batch
-from converters.cleanup.batch.mixing import failing_node, find_fault
 from converters.cleanup.batch.nms_advice import nms_advice
 from converters.cleanup.batch.outputs import batch_to_front
 from converters.cleanup.batch.proof import prove_batch
@@ -16,6 +15,7 @@ from converters.cleanup.state import Pass, State
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun
 from converters.graph.interface import BATCH
+from converters.graph.names import tensors_of
 from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.graph.structure import ragged
 from converters.heads.nms.suppression import is_nms_loop
@@ -45,7 +45,7 @@ def _settled(state: State, passes: Sequence[Pass]) -> State:
                 return single
         try:
             return _without_subgraphs(_confirmed(state).run(passes), pinned, passes)
-        except _Mixes as reason:
+        except mixing.MixesByDesign as reason:
             return _left_fixed(pinned.run(passes), str(reason), advice)
         except Unsupported as reason:
             state = pinned
@@ -59,10 +59,6 @@ def _settled(state: State, passes: Sequence[Pass]) -> State:
         return _left_fixed(state, str(reason), advice)
 
 
-class _Mixes(Unsupported):
-    """The graph's own meaning at a larger batch is to mix images, which is not ours to change."""
-
-
 def _confirmed(state: State) -> State:
     """A graph that declares a dynamic batch, once it has shown that it keeps images apart."""
     if not state.runs:
@@ -74,10 +70,8 @@ def _confirmed(state: State) -> State:
         except CannotRun:
             failed = True
         if failed:
-            fault = find_fault(state)
-            kind = _Mixes if fault and fault.by_design else Unsupported
-            raise kind(fault.reason if fault else "the outputs do not keep the images of a batch apart")
-    if state.runs and (node := across_images(state)):
+            raise mixing.find_fault(state, "the outputs do not keep the images of a batch apart")
+    if state.runs and (node := mixing.across_images(state)):
         raise Unsupported(f"{state.cite(node)} mixes the images of a batch")
     state.batchable = True
     return state
@@ -97,8 +91,8 @@ def _without_subgraphs(state: State, pinned: State, passes: Sequence[Pass]) -> S
         with suppress(Unsupported):
             return _from_fixed(pinned)
     from_values = state.image_values()
-    if node := next((node for node in state.graph if decides(node, from_values)), None):
-        raise _Mixes(f"{state.cite(node)} {DECIDES}")
+    if node := next((node for node in state.graph if mixing.decides(node, from_values)), None):
+        raise mixing.MixesByDesign(f"{state.cite(node)} {mixing.DECIDES}")
     return state
 
 
@@ -108,9 +102,8 @@ def _has_subgraphs(state: State) -> bool:
 
 def _pinned(state: State) -> State:
     pinned = state.fork()
-    graph = pinned.graph
     forget_shapes(pinned.model)
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+    for value in tensors_of(pinned.model).values():
         if value.shape is not None and BATCH in value.shape.dims:
             value.shape = ir.Shape([1 if dim == BATCH else dim for dim in value.shape])
     pinned.refresh()
@@ -137,8 +130,7 @@ def _lifted(state: State) -> State:
     try:
         state.apply("batch", lift_batch)
     except EngineryError as error:
-        fault = find_fault(state)
-        raise Unsupported(fault.reason if fault else error.cause) from error
+        raise mixing.find_fault(state, error.cause) from error
     return state
 
 
@@ -149,11 +141,11 @@ def _freed(state: State) -> State:
         state.apply("batch", free_leading_axis)
     except EngineryError as error:
         raise Unsupported(
-            f"{failing_node(state, error.cause)} has the batch on another axis than 0"
+            f"{mixing.failing_node(state, error.cause)} has the batch on another axis than 0"
         ) from error
     state.record()
     if not state.runs:
-        raise Unsupported(f"{failing_node(state, state.unchecked)} is written for a batch of {size}")
+        raise Unsupported(f"{mixing.failing_node(state, state.unchecked)} is written for a batch of {size}")
     state = _confirmed(state)
     if (proof := prove_batch(state, 2)).status != "passed":
         raise Unsupported(f"that cannot be proved, as {proof.detail}")

@@ -34,8 +34,7 @@ def _keep_in_range(pad: Padder, node: ir.Node, dims: Shape) -> None:
         whole = build.op("Concat", *sizes, axis=0) if sizes[1:] else sizes[0]
         if not pad.shape(required(node, 1)):
             whole = build.along("Squeeze", whole, [0])
-        indices = build.cast(indices, INT64)
-        indices = build.op("Where", build.op("Less", indices, 0), build.op("Add", indices, whole), indices)
+        indices = build.from_start(build.cast(indices, INT64), whole)
         indices = build.op("Where", build.op("Less", indices, 0), 0, indices)
     node.replace_input_with(1, indices)
 
@@ -47,16 +46,11 @@ def scatter_nd(pad: Padder, node: ir.Node) -> None:
     if isinstance(depth, Size) or pad.shape(updates) != [*picks, *shape[depth:]]:
         raise Unsupported("writes other rows than it has indices for")
     _keep_in_range(pad, node, shape[:depth])
-    rows, places = room(shape[0]), required(node, 1)
-    places = build.op(
-        "Where", build.op("Less", places, 0), build.op("Add", places, list(map(room, shape[:depth]))), places
-    )
+    rows, places = room(shape[0]), build.from_start(required(node, 1), list(map(room, shape[:depth])))
     for axis in (axis for axis, dim in enumerate(picks) if isinstance(dim, Size)):
         places = build.op(
             "Where", pad.real([*picks, depth], axis), places, np.eye(depth, dtype=np.int64)[0] * rows
         )
     longer = build.op("Concat", data, build.slice(data, 0, 0, 1), axis=0)
-    (result,) = pad.replace(
-        node, build.slice(build.op("ScatterND", longer, places, updates, **settings_of(node)), 0, 0, rows)
-    )
-    pad.record(result, shape)
+    written = build.op("ScatterND", longer, places, updates, **settings_of(node))
+    pad.replace(node, build.slice(written, 0, 0, rows), shape)

@@ -7,18 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import (
-    Dim,
-    Size,
-    Unrelated,
-    broadcast,
-    combine,
-    common,
-    product,
-    room,
-)
+from converters.cleanup.padding.sizes import Dim, Size, broadcast, combine, common, product, room
 from converters.errors import Unsupported
-from converters.graph.editing import constant_of, input_of, required
+from converters.graph.editing import constant_of, fixed_integers, input_of, required
 
 _MIXES = "mixes real rows with the padding"
 
@@ -30,14 +21,14 @@ def transpose(pad: Padder, node: ir.Node) -> Shape:
 
 def squeeze(pad: Padder, node: ir.Node) -> Shape:
     shape = pad.shape(required(node))
-    axes = [axis % len(shape) for axis in pad.setting(node, "axes", 1)]
+    axes = [axis % len(shape) for axis in fixed_integers(node, "axes", 1)]
     if not axes or any(shape[axis] != 1 for axis in axes):
         raise Unsupported("drops the axis of the rows when there is just one")
     return [dim for axis, dim in enumerate(shape) if axis not in axes]
 
 
 def unsqueeze(pad: Padder, node: ir.Node) -> Shape:
-    shape, axes = pad.shape(required(node)), pad.setting(node, "axes", 1)
+    shape, axes = pad.shape(required(node)), fixed_integers(node, "axes", 1)
     for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return shape
@@ -104,7 +95,7 @@ def tile(pad: Padder, node: ir.Node) -> Shape:
 
 def split(pad: Padder, node: ir.Node) -> None:
     shape, axis = pad.shape(required(node)), node.attributes.get_int("axis", 0)
-    pad.setting(node, "split", 1)
+    fixed_integers(node, "split", 1)
     if isinstance(shape[axis], Size):
         raise Unsupported("splits the rows")
     for value in node.outputs:
@@ -114,9 +105,9 @@ def split(pad: Padder, node: ir.Node) -> None:
 
 
 def slice_(pad: Padder, node: ir.Node) -> Shape:
-    shape, starts = pad.shape(required(node)), pad.setting(node, "starts", 1)
-    axes = pad.setting(node, "axes", 3) or range(len(starts))
-    steps = pad.setting(node, "steps", 4) or [1] * len(starts)
+    shape, starts = pad.shape(required(node)), fixed_integers(node, "starts", 1)
+    axes = fixed_integers(node, "axes", 3) or range(len(starts))
+    steps = fixed_integers(node, "steps", 4) or [1] * len(starts)
     ends = _ends(pad, node, [shape[axis] for axis in axes])
     for index, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
         if isinstance(shape[axis], int) and isinstance(end, int):
@@ -138,24 +129,15 @@ def _ends(pad: Padder, node: ir.Node, dims: Shape) -> list[Dim]:
     end = build.cast(required(node, 2), INT64)
     end = build.op("Where", build.op("Less", end, [0]), build.op("Add", end, whole), end)
     end = build.op("Where", build.op("Less", end, [0]), [0], end)
-    return [pad.select(node, build.op("Where", build.op("Less", end, whole), end, whole), room(dims[0]))]
+    return [pad.select(node, pad.smaller(end, whole), room(dims[0]))]
 
 
 def _length(pad: Padder, node: ir.Node, whole: Dim, start: int, end: Dim) -> Dim:
     if isinstance(end, Size) and end.table.min() >= 0:
-        stop = least(pad, node, whole, end)
+        stop = pad.least(node, whole, end)
     else:
         stop = combine(lambda size, last: np.minimum(last + size * (np.asarray(last) < 0), size), whole, end)
     return combine(lambda last: np.maximum(last - start, 0), stop)
-
-
-def least(pad: Padder, node: ir.Node, one: Dim, other: Dim) -> Dim:
-    try:
-        return combine(np.minimum, one, other)
-    except Unrelated:
-        left, right = pad.value(one), pad.value(other)
-        smaller = pad.build.op("Where", pad.build.op("Less", left, right), left, right)
-        return pad.select(node, smaller, min(room(one), room(other)))
 
 
 def concat(pad: Padder, node: ir.Node) -> Shape | None:
@@ -163,7 +145,7 @@ def concat(pad: Padder, node: ir.Node) -> Shape | None:
     columns = list(zip(*map(pad.shape, parts), strict=True))
     axis = node.attributes["axis"].as_int() % len(columns)
     lengths = columns[axis]
-    shape = [_total(pad, node, dims) if at == axis else common(dims) for at, dims in enumerate(columns)]
+    shape = [pad.total(node, dims) if at == axis else common(dims) for at, dims in enumerate(columns)]
     if all(isinstance(length, int) for length in lengths[:-1]):
         return shape
     # Each row skips the padding of the parts that end before it.
@@ -174,21 +156,8 @@ def concat(pad: Padder, node: ir.Node) -> Shape | None:
         gap = build.op("Sub", [room(length)], pad.value(length))
         places = build.op("Add", places, build.op("Where", build.op("Less", rows, end), [0], gap))
     places = build.op("Where", build.op("Less", rows, pad.value(shape[axis])), places, [0])
-    (result,) = pad.replace(
-        node, build.op("Gather", build.op("Concat", *parts, axis=axis), places, axis=axis)
-    )
-    pad.record(result, shape)
+    pad.replace(node, build.op("Gather", build.op("Concat", *parts, axis=axis), places, axis=axis), shape)
     return None
-
-
-def _total(pad: Padder, node: ir.Node, lengths: Shape) -> Dim:
-    try:
-        return combine(lambda *each: np.asarray(sum(each)), *lengths)
-    except Unrelated:
-        total = pad.value(lengths[0])
-        for length in lengths[1:]:
-            total = pad.build.op("Add", total, pad.value(length))
-        return pad.select(node, total, sum(map(room, lengths)))
 
 
 def pad_(pad: Padder, node: ir.Node) -> Shape:
@@ -198,7 +167,7 @@ def pad_(pad: Padder, node: ir.Node) -> Shape:
     constant = np.zeros(1) if filler is None else constant_of(filler)
     if node.attributes.get_string("mode", "constant") != "constant" or constant is None:
         raise Unsupported("pads with something other than a constant")
-    axes = [axis % len(shape) for axis in pad.setting(node, "axes", 3) or range(len(shape))]
+    axes = [axis % len(shape) for axis in fixed_integers(node, "axes", 3) or range(len(shape))]
     result, half = list(shape), len(axes)
     for index, axis in enumerate(axes):
         before, after = widths[index], widths[half + index]

@@ -19,8 +19,7 @@ _MOST_BRANCHES = 16
 def non_zero(pad: Padder, node: ir.Node) -> None:
     shape = pad.example(required(node)).shape
     positions, rows = _selected(pad, node, required(node))
-    (result,) = pad.replace(node, _coordinates(pad.build, positions, shape))
-    pad.record(result, [len(shape), rows])
+    pad.replace(node, node, _coordinates(pad.build, positions, shape), [len(shape), rows])
 
 
 def compress(pad: Padder, node: ir.Node) -> None:
@@ -31,18 +30,13 @@ def compress(pad: Padder, node: ir.Node) -> None:
         data, axis = build.op("Reshape", data, [-1]), 0
     shape = pad.shape(data)
     positions, shape[axis] = _selected(pad, node, required(node, 1))
-    (result,) = pad.replace(node, build.op("Gather", data, positions, axis=axis))
-    pad.record(result, shape)
+    pad.replace(node, node, build.op("Gather", data, positions, axis=axis), shape)
 
 
 def _selected(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:
     """Nodes that share a mask share their size, so that their rows may be joined."""
-    if mask not in pad.masks:
-        pad.masks[mask] = _positions_and_size(pad, node, mask)
-    return pad.masks[mask]
-
-
-def _positions_and_size(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:
+    if mask in pad.masks:
+        return pad.masks[mask]
     build, example = pad.build, pad.example(mask)
     if not example.size or not example.ndim:
         raise Unsupported("has no rows to choose from")
@@ -50,7 +44,8 @@ def _positions_and_size(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.
     chosen = chosen if example.dtype.kind == "b" else build.cast(chosen, ir.DataType.BOOL)
     ones = build.op("Reshape", build.cast(chosen, INT32), [example.size])
     count = ones if example.size == 1 else build.along("ReduceSum", ones, [0], keepdims=1)
-    return _selected_positions(build, ones, example.size), pad.select(node, count, example.size)
+    pad.masks[mask] = _selected_positions(build, ones, example.size), pad.select(node, count, example.size)
+    return pad.masks[mask]
 
 
 def _coordinates(build: Builder, positions: ir.Value, shape: Dims) -> ir.Value:

@@ -3,16 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.layout_rules import least
 from converters.cleanup.padding.padder import INT64, Padder, Shape
 from converters.cleanup.padding.sizes import Dim, Size, broadcast, room
 from converters.errors import Unsupported
 from converters.graph.editing import required
+from converters.graph.operators import axes_of
 from converters.heads.nms.crowds import sort_keys
 from converters.heads.nms.rules import TOPK_LIMIT
 
 _ACROSS = "works across the rows, so the padding would change its result"
-_SOFTMAX_HAS_ONE_AXIS = 13
 # A NaN in the padding would stop calibration, and so would an infinity once it is multiplied by zero.
 _NOT_FOR_EVERY_VALUE = {"Div": 1, "Mod": 1} | dict.fromkeys(
     ("Log", "Sqrt", "Reciprocal", "Pow", "Exp", "Acos", "Asin", "Acosh"), 0
@@ -29,14 +28,10 @@ def elementwise(pad: Padder, node: ir.Node) -> Shape:
 
 def row_by_row(pad: Padder, node: ir.Node) -> Shape:
     """Convolutions, pools, Gemm and the like, with the rows on axis 0 of the first input."""
-    rows, *rest = _only_first(pad, node)
+    rows, *rest = first_shape(pad, node)
     if any(isinstance(dim, Size) for dim in rest) or node.attributes.get_int("transA") == 1:
         raise Unsupported(_ACROSS)
     return [rows, *pad.example(node.outputs[0]).shape[1:]]
-
-
-def quantize(pad: Padder, node: ir.Node) -> Shape:
-    return _only_first(pad, node)
 
 
 def matmul(pad: Padder, node: ir.Node) -> Shape:
@@ -46,31 +41,23 @@ def matmul(pad: Padder, node: ir.Node) -> Shape:
     return [*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:]]
 
 
-def on_axis(pad: Padder, node: ir.Node) -> Shape:
-    """Softmax and the normalisations, which work along `axis`, or from there to the end."""
-    shape = _only_first(pad, node)
-    flattens = node.op_type.endswith("max") and pad.build.opset < _SOFTMAX_HAS_ONE_AXIS
-    axis = node.attributes.get_int("axis", 1 if flattens else -1)
-    to_the_end = flattens or node.op_type in ("LayerNormalization", "RMSNormalization")
-    if any(isinstance(dim, Size) for dim in (shape[axis:] if to_the_end else [shape[axis]])):
+def normalize(pad: Padder, node: ir.Node) -> Shape:
+    shape = first_shape(pad, node)
+    if any(isinstance(shape[axis], Size) for axis in axes_of(node, len(shape), pad.build.opset)):
         raise Unsupported(_ACROSS)
     return shape
 
 
 def cumulative_sum(pad: Padder, node: ir.Node) -> Shape:
-    shape = _only_first(pad, node)
+    shape = first_shape(pad, node)
     node.replace_input_with(0, pad.blanked(required(node), axes=range(len(shape))))
     return shape
 
 
 def reduce(pad: Padder, node: ir.Node) -> Shape:
     """ArgMax and ArgMin too."""
-    data, shape = required(node), _only_first(pad, node)
-    picks = node.op_type.startswith("Arg")
-    given = [node.attributes.get_int("axis", 0)] if picks else pad.setting(node, "axes", 1)
-    if not given and node.attributes.get_int("noop_with_empty_axes"):
-        return shape
-    axes = [axis % len(shape) for axis in given or range(len(shape))]
+    data, shape = required(node), first_shape(pad, node)
+    axes = axes_of(node, len(shape), pad.build.opset)
     if any(isinstance(shape[axis], Size) for axis in axes):
         node.replace_input_with(0, pad.blanked(data, _neutral(node, pad.example(data).dtype), axes))
     keeps = node.attributes.get_int("keepdims", 1)
@@ -80,9 +67,8 @@ def reduce(pad: Padder, node: ir.Node) -> Shape:
 def _neutral(node: ir.Node, dtype: np.dtype) -> float:
     if node.op_type == "ReduceSum":
         return 0
-    if node.op_type[-3:] not in ("Max", "Min") or dtype.kind not in "fi":
-        raise Unsupported(_ACROSS)
-    if node.attributes.get_int("select_last_index"):
+    extreme = node.op_type.endswith(("Max", "Min")) and not node.attributes.get_int("select_last_index")
+    if not extreme or dtype.kind not in "fi":
         raise Unsupported(_ACROSS)
     # Releases before 9.0 compute int64 as int32.
     largest = (
@@ -95,11 +81,11 @@ def top_k(pad: Padder, node: ir.Node) -> None:
     build, data = pad.build, required(node)
     shape = pad.shape(data)
     axis = node.attributes.get_int("axis", -1) % len(shape)
-    kept = least(pad, node, shape[axis], _asked(pad, node, shape[axis]))
+    kept = pad.least(node, shape[axis], _asked(pad, node, shape[axis]))
     if isinstance(kept, Size) and room(kept) > TOPK_LIMIT:
         kept = _leading_part(pad, node, kept)
     pad.feed(node, 1, [kept])
-    results = list(node.outputs)
+    result = [*shape[:axis], kept, *shape[axis + 1 :]]
     if isinstance(shape[axis], Size):
         if pad.example(data).dtype.kind != "f":
             raise Unsupported("sorts whole numbers, behind which no padding can be put")
@@ -107,9 +93,11 @@ def top_k(pad: Padder, node: ir.Node) -> None:
         values = values if node.attributes.get_int("largest", 1) else build.op("Neg", values)
         keys = sort_keys(build, values, pad.real(shape, axis))
         places = build.node("TopK", keys, [room(kept)], axis=axis, outputs=2).outputs[1]
-        results = pad.replace(node, build.op("GatherElements", data, places, axis=axis), places)
-    for value in results:
-        pad.record(value, [*shape[:axis], kept, *shape[axis + 1 :]])
+        pad.replace(node, build.op("GatherElements", data, places, axis=axis), result)
+        pad.replace(node, places, result, output=1)
+    else:
+        for value in node.outputs:
+            pad.record(value, result)
 
 
 def _leading_part(pad: Padder, node: ir.Node, kept: Size) -> Size:
@@ -126,7 +114,8 @@ def _asked(pad: Padder, node: ir.Node, whole: Dim) -> Dim:
     return pad.select(node, pad.build.cast(required(node, 1), INT64), room(whole))
 
 
-def _only_first(pad: Padder, node: ir.Node) -> list[Dim]:
+def first_shape(pad: Padder, node: ir.Node) -> list[Dim]:
+    """The shape of the first input, which must be the only padded one."""
     if any(value in pad.shapes for value in node.inputs[1:]):
         raise Unsupported(_ACROSS)
     return pad.shape(required(node))

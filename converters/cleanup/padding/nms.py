@@ -34,9 +34,8 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
     found = best_boxes(build, corners, scores, passing, limits)
     rows, total = _rows(build, found.picks, found.counts, limits)
-    pad.replace(node, rows)
     pad.rankings[node] = pad.select(node, total, classes * kept)
-    pad.record(rows, [pad.rankings[node], 3])
+    pad.replace(node, rows, [pad.rankings[node], 3])
 
 
 def _setting(node: ir.Node, index: int, name: str) -> float | None:

@@ -5,16 +5,18 @@ The others hold anything, so a rule blanks them wherever they could reach a real
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.sizes import Dim, Size, room
+from converters.cleanup.padding.sizes import Dim, Size, Unrelated, combine, room
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
-from converters.graph.editing import Builder, constant_of, input_of, integers, replace_value, required
-from converters.graph.structure import reads
+from converters.graph.cutting import extract
+from converters.graph.editing import Builder, Operand, constant_of, input_of, replace_value, required
+from converters.graph.structure import ancestors, closure, reads
 
 INT64 = ir.DataType.INT64
 Shape = Sequence[Dim]
@@ -66,21 +68,13 @@ class Padder:
             raise Unsupported("takes a size from the image that has no known bound")
         return list(numbers.ravel().tolist())
 
-    def setting(self, node: ir.Node, name: str, index: int) -> list[int]:
-        """Such as `axes`. Empty if it is left out."""
-        values = integers(node, name, index)
-        if values is None and input_of(node, index) is not None:
-            raise Unsupported(f"computes its {name} while the graph runs")
-        return values or []
-
     def feed(self, node: ir.Node, index: int, dims: Shape) -> None:
         dtype = self.example(required(node, index)).dtype
         node.replace_input_with(index, self.build.constant(np.array([room(dim) for dim in dims], dtype)))
 
-    def replace(self, node: ir.Node, *results: ir.Value) -> list[ir.Value]:
-        for old, new in zip(node.outputs, results, strict=False):
-            replace_value(old, new)
-        return list(results)
+    def replace(self, node: ir.Node, result: ir.Value, shape: Shape, output: int = 0) -> None:
+        replace_value(node.outputs[output], result)
+        self.record(result, shape)
 
     def record(self, value: ir.Value, shape: Shape) -> None:
         if self.example(value).shape != tuple(map(room, shape)):
@@ -92,13 +86,27 @@ class Padder:
         self.selections[node] = Size.counted(self.build.cast(count, INT64), most)
         return self.selections[node]
 
+    def least(self, node: ir.Node, one: Dim, other: Dim) -> Dim:
+        try:
+            return combine(np.minimum, one, other)
+        except Unrelated:
+            smaller = self.smaller(self.value(one), self.value(other))
+            return self.select(node, smaller, min(room(one), room(other)))
+
+    def total(self, node: ir.Node, lengths: Shape) -> Dim:
+        try:
+            return combine(lambda *each: np.asarray(sum(each)), *lengths)
+        except Unrelated:
+            total = reduce(partial(self.build.op, "Add"), map(self.value, lengths))
+            return self.select(node, total, sum(map(room, lengths)))
+
+    def smaller(self, one: Operand, other: Operand) -> ir.Value:
+        return self.build.op("Where", self.build.op("Less", one, other), one, other)
+
     def rows_read(self) -> dict[str | None, int]:
         """The rankings of which only some leading rows can reach an output, with their number."""
         graph = self.model.graph
-        alive = set(graph.outputs)
-        for node in reversed(graph):
-            if not alive.isdisjoint(node.outputs):
-                alive.update(reads(node))
+        alive = ancestors(graph.outputs)
         held: list[Shape] = [list(numbers.flat) for value, numbers in self.numbers.items() if value in alive]
         held += [self.shapes.get(value, ()) for value in graph.outputs]
         most: dict[ir.Value, int] = defaultdict(int)
@@ -127,9 +135,7 @@ class Padder:
         if table.dtype != np.int64 or not np.array_equal(table, np.minimum(steps + table[0], table[-1])):
             return build.op("Gather", table, counts)
         result = build.op("Add", counts, table[:1]) if table[0] else counts
-        if table[-1] == table[0] + steps[-1]:
-            return result
-        return build.op("Where", build.op("Less", result, table[-1:]), result, table[-1:])
+        return result if table[-1] == table[0] + steps[-1] else self.smaller(result, table[-1:])
 
     def real(self, shape: Shape, axis: int, *, row_wise: bool = False) -> ir.Value:
         """Which rows along this axis are real, in a shape that broadcasts."""
@@ -148,21 +154,14 @@ class Padder:
 
     def _compute(self, value: ir.Value) -> None:
         """Runs the nodes between the tensors that have an example and this one."""
-        sources: dict[ir.Value, None] = {}
-        pending, visited = [value], set()
-        while pending:
-            at = pending.pop()
-            if at in self._examples and not at.is_initializer():
-                sources[at] = None
-            elif at not in visited and at.graph is self.model.graph and (node := at.producer()):
-                visited.add(at)
-                pending += reads(node)
-        part = ir.convenience.extract(self.model.graph, list(sources), [value])
-        model = ir.Model(
-            part, ir_version=self.model.ir_version, functions=list(self.model.functions.values())
-        )
+        graph, known = self.model.graph, {each for each in self._examples if not each.is_initializer()}
+
+        def made_from(at: ir.Value) -> Iterable[ir.Value]:
+            return reads(node) if at not in known and at.graph is graph and (node := at.producer()) else ()
+
+        sources = list(known & closure([value], made_from))
         try:
-            session = Session(model, optimize=False, threads=1)
+            session = Session(extract(self.model, sources, [value]), optimize=False, threads=1)
             (result,) = session.run({each.name or "": self._examples[each] for each in sources}).values()
         except CannotRun as error:
             print(error.cause)

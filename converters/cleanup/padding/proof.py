@@ -13,7 +13,7 @@ from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
 from converters.graph.names import tensors_of
 from converters.graph.operators import WEIGHTED
-from converters.graph.structure import ragged, reads, selects
+from converters.graph.structure import ancestors, ragged, selects
 
 BATCH_PROOF = "padded batch"
 BODY_PROOF = "before the selection"
@@ -25,18 +25,12 @@ _OUR_FAULT = (
 
 def seam_of(state: State, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
     """The inputs, and the results of weighted layers, that are nearest to these outputs."""
-    graph, shared = state.graph, tensors_of(source)
-    varying, from_image = ragged(graph), state.image_values()
-    needed, seam = {value for value in graph.outputs if value.name in outputs}, []
-    for node in reversed(graph):
-        result = node.outputs[0]
-        if needed.isdisjoint(node.outputs):
-            continue
-        if node.op_type in WEIGHTED and result.name in shared and result not in varying:
-            seam.append(result)
-        else:
-            needed.update(reads(node))
-    return [value for value in (*graph.inputs, *seam[::-1]) if value in needed and value in from_image]
+    graph, shared, varying = state.graph, tensors_of(source), ragged(state.graph)
+    results = (node.outputs[0] for node in graph if node.op_type in WEIGHTED)
+    layers = {value.producer(): value for value in results if value.name in shared and value not in varying}
+    ends = (value for value in graph.outputs if value.name in outputs)
+    needed = ancestors(ends, lambda node: node not in layers) & state.image_values()
+    return [value for value in (*graph.inputs, *layers.values()) if value in needed]
 
 
 def prove_padding(
@@ -92,21 +86,16 @@ def _check_batch(state: State, scenes: Sequence[Run], sizes: Collection[int]) ->
     tensors, first = tensors_of(state.model), scenes[0]
     if any(name not in tensors for name in first.feeds):
         return Check.not_run(BATCH_PROOF, _REPLACED)
-    pairs = []
+    pairs, alone = [], state.runs[0].outputs
     try:
         one, two = state.observe([tensors[name] for name in first.feeds], state.batch_feeds(1, 2))
         tail = cut_at(state.model, one, list(first.outputs))
         for size in sizes:
             members = [scenes[-1 - place % len(scenes)] for place in range(size)]
-            actual = tail(
-                {name: _joined([run.feeds[name] for run in members], one[name], two[name]) for name in one}
-            )
-            expected = {
-                name: np.stack([run.outputs[name] for run in members]).reshape(size, *shape[1:])
-                for name in first.outputs
-                for shape in [state.runs[0].outputs[name].shape]
-            }
-            pairs.append((expected, actual))
+            feeds = {key: _joined([run.feeds[key] for run in members], one[key], two[key]) for key in one}
+            stacked = {name: np.stack([run.outputs[name] for run in members]) for name in first.outputs}
+            expected = {name: stacked[name].reshape(size, *alone[name].shape[1:]) for name in stacked}
+            pairs.append((expected, tail(feeds)))
     except CannotRun as error:
         return Check(name=BATCH_PROOF, status="failed", detail=error.cause)
     check = compare(BATCH_PROOF, pairs, state.tolerance)

@@ -25,8 +25,9 @@ from converters.graph.cutting import prune
 from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
 from converters.graph.lineage import Lineage
+from converters.graph.operators import op
 from converters.graph.shapes import forget_shapes, infer_shapes
-from converters.graph.structure import downstream, ragged, reads, selects
+from converters.graph.structure import ancestors, downstream, ragged, reads, selects
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,7 @@ def pad_selections(state: State) -> None:
     if state.has_other_axes:
         state.unpadded = "rows get a fixed size only if the inputs have no dynamic axis besides the batch"
         return
-    if state.settings.detection and any(
-        node.op_type == "NonMaxSuppression" for node in source.graph.all_nodes()
-    ):
+    if state.settings.detection and "NonMaxSuppression" in map(op, source.graph.all_nodes()):
         return  # its padded rows could pass for a raw head
     try:
         attempt, pad = _walked(state, {})
@@ -82,8 +81,7 @@ def _walked(state: State, limits: Mapping[str | None, int]) -> tuple[State, Padd
     attempt = state.fork()
     model = attempt.model
     forget_shapes(model)
-    infer_shapes(model)
-    nodes = _affected(model.graph)
+    nodes = _affected(infer_shapes(model).graph)
     inside = {value for node in nodes for value in node.outputs}
     entering = [
         value
@@ -100,11 +98,8 @@ def _walked(state: State, limits: Mapping[str | None, int]) -> tuple[State, Padd
 def _affected(graph: ir.Graph) -> list[ir.Node]:
     """The nodes behind a data-dependent size, and those that work such a size out from a mask."""
     varying = ragged(graph)
-    counted = downstream(graph, [node.outputs[0] for node in graph if sums_a_mask(node)])
-    needed = set(varying)
-    for node in reversed(graph):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(counted.intersection(reads(node)))
+    sizes = varying | downstream(graph, [node.outputs[0] for node in graph if sums_a_mask(node)])
+    needed = sizes & ancestors(varying, lambda node: not sizes.isdisjoint(node.outputs))
     return [node for node in graph if not needed.isdisjoint(node.outputs)]
 
 
@@ -148,11 +143,9 @@ def _blank_outputs(pad: Padder) -> _Outputs:
         replace_output(value, pad.blanked(value))
     counted: dict[Size, tuple[str, int]] = {}
     for name, shape in shapes.items():
-        counted |= {
-            dim: (name, axis)
-            for axis, dim in enumerate(shape)
-            if isinstance(dim, Size) and dim not in counted
-        }
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, Size):
+                counted.setdefault(dim, (name, axis))
     counts = {}
     for size, (name, axis) in counted.items():
         total = build.cast(build.op("Reshape", pad.value(size), [1, 1]), ir.DataType.INT32)

@@ -52,14 +52,9 @@ def _filled(pad: Padder, source: ir.Graph) -> dict[int, list[ir.Value]]:
     now |= {value.name: value for value in pad.shapes}
     varying = ragged(source)
     filled: dict[int, list[ir.Value]] = {}
-    for node in source:
+    for node in (node for node in source if node.op_type in _FILLING and node.outputs[0] in varying):
         result = now.get(node.outputs[0].name)
-        if (
-            node.op_type not in _FILLING
-            or node.outputs[0] not in varying
-            or not result
-            or result in pad.shapes
-        ):
+        if not result or result in pad.shapes:
             continue
         shapes = [pad.shapes.get(now[value.name], ()) for value in node.inputs if value and value.name in now]
         axes = [axis for shape in shapes for axis, dim in enumerate(shape) if isinstance(dim, Size)]

@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.evaluate.runtime import Arrays, Session
-from converters.graph.cutting import prune
-from converters.graph.names import tensors_of
+from converters.graph.cutting import prune, with_outputs
 from converters.graph.retyping import to_float32
 
 Part = Callable[[Arrays], Arrays]
@@ -40,17 +39,9 @@ def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Part:
     It runs in float32. ONNX Runtime rounds to float16 only between some nodes, so two sound float16 graphs
     put other scores over a threshold, and sort them in other ways.
     """
-    part = model.clone()
-    graph, tensors = part.graph, tensors_of(part)
-    graph.outputs[:] = [tensors[name] for name in dict.fromkeys(outputs)]
-    for name, array in seam.items():
-        if not (old := tensors[name]).is_graph_input():
-            old.name = f"{name}/cut"
-            new = ir.val(name, ir.DataType.from_numpy(array.dtype))
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            graph.inputs.append(new)
+    part = with_outputs(model, outputs, {name: ir.DataType.from_numpy(seam[name].dtype) for name in seam})
     prune(part)
     to_float32(part, ir.DataType.FLOAT16)
     session = Session(part, optimize=False)
-    types = {value.name or "": value.dtype.numpy() for value in graph.inputs if value.dtype}
+    types = {value.name or "": value.dtype.numpy() for value in part.graph.inputs if value.dtype}
     return lambda feeds: session.run({name: array.astype(types[name]) for name, array in feeds.items()})

@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from converters.cleanup.batch import math_rules as batch_rules
-from converters.cleanup.batch.lift import RULES as BATCH_RULES
 from converters.cleanup.padding import index_rules, layout_rules, masks, math_rules, nms
 from converters.cleanup.padding.arithmetic import fold, follow_count, follow_sizes, sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
 from converters.cleanup.padding.sizes import Size, room
 from converters.errors import Unsupported
-from converters.graph.cutting import remove_node
+from converters.graph.cutting import replace_node
 from converters.graph.editing import constant_of, required, splice
-from converters.graph.structure import reads, sized_by
+from converters.graph.operators import BATCH_FIRST, BROADCASTING, NORMALIZING, QDQ, REDUCTIONS, UNARY, op
+from converters.graph.structure import is_used, reads, sized_by
 
 Rule = Callable[[Padder, ir.Node], Shape | None]
 
@@ -36,11 +35,11 @@ def _take(pad: Padder, node: ir.Node) -> None:
     counts = sums_a_mask(node)
     decided = node.op_type == "If" and pad.known(required(node)) is not None
     if decided or sized_by(node, computed) or not computed.isdisjoint(pad.shapes):
-        if node.domain or node.op_type not in RULES:
+        if op(node) not in RULES:
             raise Unsupported("has no rule for padded rows")
         if (shape := RULES[node.op_type](pad, node)) is not None:
             pad.record(node.outputs[0], shape)
-            if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+            if any(map(is_used, node.outputs[1:])):
                 raise Unsupported("has a further output with no rule for padded rows")
     if counts:
         follow_count(pad, node)
@@ -54,9 +53,7 @@ def _branch(pad: Padder, node: ir.Node) -> None:
     sides = ("then", "else") if test is None else ("then" if test.item() else "else",)
     branches = [_inlined(pad, node, f"{side}_branch") for side in sides]
     pad.build = pad.build.at(node)
-    merged = [_either(pad, node, *results) for results in zip(*branches, strict=True)]
-    pad.replace(node, *merged)
-    remove_node(node)
+    replace_node(node, [_either(pad, node, *results) for results in zip(*branches, strict=True)])
 
 
 def _inlined(pad: Padder, node: ir.Node, branch: str) -> list[ir.Value]:
@@ -94,26 +91,18 @@ def _either(pad: Padder, node: ir.Node, then: ir.Value, otherwise: ir.Value | No
     return result
 
 
-_ALIKE: dict[object, Rule] = {
-    batch_rules.broadcast: math_rules.elementwise,
-    batch_rules.pointwise: math_rules.elementwise,
-    batch_rules.batch_first: math_rules.row_by_row,
-    batch_rules.on_axis: math_rules.on_axis,
-    batch_rules.reduce: math_rules.reduce,
-    batch_rules.quantize: math_rules.quantize,
-}
 RULES: dict[str, Rule] = {
-    op_type: _ALIKE[rule] for op_type, rule in BATCH_RULES.items() if rule in _ALIKE
-} | {
+    **dict.fromkeys(BROADCASTING | UNARY, math_rules.elementwise),
+    **dict.fromkeys(BATCH_FIRST | {"Gemm"}, math_rules.row_by_row),
+    **dict.fromkeys(NORMALIZING, math_rules.normalize),
+    **dict.fromkeys(REDUCTIONS | {"ArgMax", "ArgMin"}, math_rules.reduce),
+    **dict.fromkeys(QDQ, math_rules.first_shape),
     "NonZero": masks.non_zero,
     "Compress": masks.compress,
     "NonMaxSuppression": nms.non_max_suppression,
     "If": _branch,
     "TopK": math_rules.top_k,
-    "ArgMax": math_rules.reduce,
-    "ArgMin": math_rules.reduce,
     "CumSum": math_rules.cumulative_sum,
-    "Gemm": math_rules.row_by_row,
     "MatMul": math_rules.matmul,
     "Transpose": layout_rules.transpose,
     "Squeeze": layout_rules.squeeze,

@@ -8,8 +8,8 @@ The branches differ in rank, which TensorRT refuses. Any If that sizes alone dec
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
-from converters.graph.cutting import remove_node
-from converters.graph.editing import Builder, constant_of, replace_value, required, splice
+from converters.graph.cutting import replace_node
+from converters.graph.editing import Builder, constant_of, required, splice
 from converters.graph.structure import downstream, subgraphs_of
 
 
@@ -22,8 +22,7 @@ def resolve_branches(state: State) -> Change | None:
             results = splice(here, node.attributes["then_branch" if taken else "else_branch"].as_graph(), [])
             for old, new in zip(node.outputs, results, strict=True):
                 old.shape = new.shape = None
-                replace_value(old, here.op("Identity", new))
-            remove_node(node)
+            replace_node(node, [here.op("Identity", value) for value in results])
         resolved += decided
     detail = f"replaced {len(resolved)} If nodes by the branch they always take"
     return Change(detail, resolved) if resolved else None

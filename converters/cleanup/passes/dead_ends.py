@@ -5,7 +5,8 @@ DeepStream takes axis 0 of every output for the batch, and aborts on one that is
 
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
-from converters.graph.structure import downstream, ragged
+from converters.graph.cutting import remove_unused_inputs
+from converters.graph.structure import downstream, is_used, ragged
 
 
 def drop_dead_outputs(state: State) -> Change | None:
@@ -37,10 +38,10 @@ def drop_dead_outputs(state: State) -> Change | None:
 
 def drop_unread_inputs(state: State) -> Change | None:
     graph = state.graph
-    unread = [value.name or "" for value in graph.inputs if not value.uses() and not value.is_graph_output()]
+    unread = [value.name or "" for value in graph.inputs if not is_used(value)]
     if not unread or len(unread) == len(graph.inputs):
         return None
-    graph.inputs[:] = [value for value in graph.inputs if value.name not in unread]
+    remove_unused_inputs(graph)
     state.findings.warnings += [f"Input '{name}' was dropped, as nothing reads it." for name in unread]
     return Change(
         f"dropped the inputs {', '.join(unread)}",

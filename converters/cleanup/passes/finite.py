@@ -11,11 +11,13 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import constant_of
 from converters.graph.interface import Interface
+from converters.graph.names import label
+from converters.graph.operators import QDQ, RECURRENT, SHAPE_ONLY, WEIGHTED
 from converters.graph.shapes import infer_shapes
-from converters.graph.structure import reads
+from converters.graph.structure import closure, reads
 
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu"})
-_ARITHMETIC = _LAYERS | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather", "QuantizeLinear", "DequantizeLinear"}
+_LAYERS = WEIGHTED | RECURRENT | {"PRelu"}
+_ARITHMETIC = _LAYERS | QDQ | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather"}
 _MOVES = frozenset({"Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Concat"})
 # A logarithm or a root of the input is NaN on the default range of -1..1, with no fault in the model.
 _OTHER_RANGES = ((0.01, 1.0), (1.0, 255.0))
@@ -39,7 +41,7 @@ def refuse_broken_weights(model: ir.Model) -> None:
             if (is_nan and computes) or (node.op_type in _LAYERS and index < 2):
                 raise EngineryError(
                     f"The weights '{value.name}' hold {'NaN' if is_nan else 'infinity'}, so the "
-                    f"{node.op_type} node '{node.name or node.outputs[0].name}' gives no numbers.",
+                    f"{node.op_type} node '{label(node)}' gives no numbers.",
                     "The training run diverged, or the weights overflowed when they were saved: use an "
                     "earlier checkpoint, in float32.",
                 )
@@ -101,18 +103,15 @@ def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 def _float_results(graph: ir.Graph) -> list[ir.Value]:
     """The float outputs, and the floats from which the others, such as classes and masks, are made."""
-    pending, seen, found = list(graph.outputs), set(), []
-    while pending:
-        value = pending.pop()
-        node = value.producer()
-        if value in seen or node is None or node.graph is not graph:
-            continue
-        seen.add(value)
-        if _is_float(value):
-            found.append(value)
-        elif node.op_type not in ("Shape", "Size", "IsNaN", "IsInf"):
-            pending += (source for source in reads(node) if constant_of(source) is None)
-    return found
+
+    def sources(value: ir.Value) -> Iterable[ir.Value]:
+        node = None if _is_float(value) else value.producer()
+        if node is None or node.graph is not graph or node.op_type in SHAPE_ONLY | {"IsNaN", "IsInf"}:
+            return ()
+        return (source for source in reads(node) if constant_of(source) is None)
+
+    found = closure(graph.outputs, sources)
+    return [value for node in graph for value in node.outputs if value in found and _is_float(value)]
 
 
 def _is_float(value: ir.Value) -> bool:

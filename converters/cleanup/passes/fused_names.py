@@ -10,9 +10,9 @@ A scale that is matched by name, from a user's calibration cache or for a source
 import onnx_ir as ir
 
 from converters.graph.names import tensors_of
+from converters.graph.operators import CONVOLUTIONS
 from converters.graph.structure import downstream
 
-_ABSORBING = {"Conv", "ConvTranspose"}
 _ABSORBED = {"BatchNormalization", "Add", "Mul"}
 _MAY_DO_NOTHING = {
     "Identity",
@@ -35,17 +35,15 @@ def settle_names(before: ir.Model, after: ir.Model) -> dict[str, str]:
     computed = downstream(before.graph, before.graph.inputs, values_only=True)
     for node in after.graph:
         result = node.outputs[0]
-        if node.op_type in _ABSORBING and result.name in old and not result.is_graph_output():
+        if node.op_type in CONVOLUTIONS and result.name in old and not result.is_graph_output():
             result.name = _last_absorbed(old[result.name], new, computed).name
 
     moved = {}
     for name, value in new.items():
         reader, former = value.producer(), old[name].producer() if name in old else None
-        if (
-            reader is None
-            or former is None
-            or (reader.op_type, len(reader.inputs)) != (former.op_type, len(former.inputs))
-        ):
+        if not (reader and former and reader.op_type == former.op_type):
+            continue
+        if len(reader.inputs) != len(former.inputs):
             continue
         for was, now in zip(former.inputs, reader.inputs, strict=True):
             maker = was.producer() if was else None
@@ -57,7 +55,7 @@ def settle_names(before: ir.Model, after: ir.Model) -> dict[str, str]:
 def can_absorb(result: ir.Value, computed: set[ir.Value]) -> bool:
     """Whether onnxsim might fuse what follows into the weights of the node that gives this result."""
     maker = result.producer()
-    if maker is None or maker.op_type not in _ABSORBING:
+    if maker is None or maker.op_type not in CONVOLUTIONS:
         return False
     return _last_absorbed(result, {}, computed) is not result
 

@@ -8,16 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
-from converters.graph.cutting import remove_node
-from converters.graph.editing import (
-    Builder,
-    constant_of,
-    input_of,
-    replace_value,
-    required,
-    set_input,
-    splice,
-)
+from converters.graph.cutting import replace_node
+from converters.graph.editing import Builder, constant_of, input_of, required, set_input, splice
 from converters.graph.shapes import forget_shapes
 from converters.graph.structure import downstream, stops_on
 
@@ -50,24 +42,16 @@ def _body(node: ir.Node) -> ir.Graph:
 def _counts(state: State, settled: list[ir.Node]) -> dict[ir.Node, int]:
     """Counts the rounds of each loop whose count no input's values can change, at every size."""
     graph = state.graph
-    loops = [
-        node for node in graph if node.op_type == "Loop" and node not in settled and not _has_count(node)
-    ]
+    loops = [node for node in graph if node.op_type == "Loop" and node not in settled]
+    from_values = downstream(graph, graph.inputs, values_only=True) if loops else set()
+    loops = [node for node in loops if not _has_count(node) and not stops_on(node, from_values)]
     if not loops or not state.runs:
         return {}
-    from_values = downstream(graph, graph.inputs, values_only=True)
-    loops = [node for node in loops if not stops_on(node, from_values)]
-    if not loops:
-        return {}
     counting = state.fork()
-    twins = {node.name: node for node in counting.graph}
     build = Builder(counting.graph, "rounds")
-    turns = [_scan_turns(build, twins[node.name]) for node in loops]
-    seen = counting.observe(turns, (run.feeds for run in state.runs_to_check()))
-    counts = [{len(arrays[value.name or ""]) for arrays in seen} for value in turns]
-    return {
-        node: max(found) for node, found in zip(loops, counts, strict=True) if len(found) == 1 and max(found)
-    }
+    turns = {node: _scan_turns(build, counting.graph.node(node.name or "")) for node in loops}
+    counts = counting.invariants(list(turns.values()), len)
+    return {node: counts[value] for node, value in turns.items() if counts.get(value)}
 
 
 def _has_count(node: ir.Node) -> bool:
@@ -90,19 +74,16 @@ def _scan_turns(build: Builder, node: ir.Node) -> ir.Value:
 
 def _unroll(build: Builder, node: ir.Node, count: int) -> None:
     body = _body(node)
-    state = [required(node, index) for index in range(_FIRST_STATE, len(node.inputs))]
+    carried = [required(node, index) for index in range(_FIRST_STATE, len(node.inputs))]
     rounds = []
     for turn in range(count):
         step = build.at(node, f"{node.name}/{turn}")
-        _, *results = splice(step, body, [step.constant(turn), step.constant(True), *state])
-        state, scanned = results[: len(state)], results[len(state) :]
+        _, *results = splice(step, body, [step.constant(turn), step.constant(True), *carried])
+        carried, scanned = results[: len(carried)], results[len(carried) :]
         rounds.append([step.along("Unsqueeze", value, [0]) for value in scanned])
-    results = [build.op("Identity", value) for value in state]
+    results = [build.op("Identity", value) for value in carried]
     results += [build.op("Concat", *parts, axis=0) for parts in zip(*rounds, strict=True)]
-    for old, new in zip(node.outputs, results, strict=False):
-        if old.name:
-            replace_value(old, new)
-    remove_node(node)
+    replace_node(node, results)
 
 
 def _state_count(build: Builder, node: ir.Node, count: int) -> None:

@@ -55,10 +55,7 @@ def _set_shapes(uses: list[ir.Node], shapes: tuple[tuple[int, ...], ...], batch:
                 "Give one list of sizes an output, such as [[64, 56, 56]].",
             )
         for value, shape in zip(node.outputs, shapes, strict=True):
-            value.type, value.shape = (
-                value.type or ir.TensorType(ir.DataType.FLOAT),
-                ir.Shape([batch, *shape]),
-            )
+            value.dtype, value.shape = value.dtype or ir.DataType.FLOAT, ir.Shape([batch, *shape])
 
 
 def _define(model: ir.Model, uses: list[ir.Node], path: Path) -> None:

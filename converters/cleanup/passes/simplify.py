@@ -15,7 +15,7 @@ from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.cutting import prune
 from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
-from converters.graph.operators import SHAPE_ONLY, is_standard
+from converters.graph.operators import SHAPE_ONLY, WEIGHTED, is_standard
 from converters.graph.shapes import infer_shapes
 from converters.graph.structure import downstream
 
@@ -41,7 +41,7 @@ _SKIPPED = (
 )
 _LARGEST_NEW_CONSTANT = 1 << 20
 _LARGEST_SHOWN_WEIGHT = 1 << 16
-_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
+_READS_WEIGHTS = WEIGHTED | {"Gather"}
 _SHIELD = "enginery.shield"
 
 
@@ -127,12 +127,10 @@ def _run_onnxsim(state: State, fuse: bool, shielded: Collection[str | None]) -> 
     for value in result.graph.inputs:
         value.shape = stated.get(value.name, value.shape)
     result.functions.update(model.functions)
-    for own, original in (
-        (result.opset_imports, model.opset_imports),
-        (result.metadata_props, model.metadata_props),
-    ):
-        own.clear()
-        own.update(original)
+    result.opset_imports.clear()
+    result.opset_imports.update(model.opset_imports)
+    result.metadata_props.clear()
+    result.metadata_props.update(model.metadata_props)
     name_nodes(result)
     prune(result)
     return result
@@ -157,7 +155,7 @@ def _hide_weights(model: ir.Model) -> dict[str | None, ir.TensorProtocol]:
 
     def is_final(reader: ir.Node) -> bool:
         result = reader.outputs[0]
-        return reader.op_type in _WEIGHTED and result in computed and not can_absorb(result, computed)
+        return reader.op_type in _READS_WEIGHTS and result in computed and not can_absorb(result, computed)
 
     hidden = {}
     for name, value in list(graph.initializers.items()):

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
-from converters.graph.editing import Builder, constant_of, replace_value, required
+from converters.graph.editing import Builder, constant_of, replace_value, required, settings_of, swap_names
+from converters.graph.operators import op
 from converters.graph.shapes import infer_shapes
 
 UINT8, INT32, FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
@@ -43,7 +44,7 @@ def widen_uint8(state: State) -> Change | None:
 
 
 def _widens(node: ir.Node) -> bool:
-    if node.domain or node.op_type not in _SAME_IN_FLOAT | _WRAPPING:
+    if op(node) not in _SAME_IN_FLOAT | _WRAPPING:
         return False
     if node.op_type == "Cast":
         source, result = required(node), node.outputs[0]
@@ -66,7 +67,6 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
     inputs = [
         _as_float(build, value, floats) if value and value.dtype == UINT8 else value for value in node.inputs
     ]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     source = inputs[0]
     assert source is not None
     if node.op_type in _WRAPPING:
@@ -75,7 +75,9 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
         exact = required(node).dtype in (ir.DataType.BOOL, UINT8)
         results = [build.cast(source, FLOAT) if exact else _wrapped(build, build.cast(source, INT32))]
     else:
-        results = list(build.node(node.op_type, *inputs, outputs=len(node.outputs), **attributes).outputs)
+        results = list(
+            build.node(node.op_type, *inputs, outputs=len(node.outputs), **settings_of(node)).outputs
+        )
         if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
             results = [build.op("Floor", build.op("Add", results[0], 1e-4))]
     for old, new in zip(node.outputs, results, strict=True):
@@ -86,7 +88,7 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
         replace_value(old, narrow)
         floats[narrow] = new
         if not narrow.is_graph_output():
-            ir.convenience.rename_values([narrow, new], [new.name or "", narrow.name or ""])
+            swap_names(narrow, new)
 
 
 def _as_float(build: Builder, value: ir.Value, floats: dict[ir.Value, ir.Value]) -> ir.Value:
