@@ -1,1 +1,1 @@
-"""Graph repairs that every target needs, one rewrite a file."""
+"""This package holds the graph repairs that every target needs."""

@@ -1,4 +1,4 @@
-"""Recorded inputs and results, and batches made of them."""
+"""This module holds recorded inputs and results, and makes batches of them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

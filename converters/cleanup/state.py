@@ -171,6 +171,9 @@ class State:
 
     def observe(self, values: Sequence[ir.Value], feeds: Iterable[Arrays] | None = None) -> list[Arrays]:
         """What these tensors of the main graph hold for each set of feeds, by default the recorded ones."""
+        feeds = [run.feeds for run in self.runs] if feeds is None else list(feeds)
+        if not values or not feeds:
+            return [{} for _ in feeds]
         outputs = list(self.graph.outputs)
         add_outputs(self.graph, values)
         try:
@@ -178,24 +181,21 @@ class State:
         finally:
             self.graph.outputs[:] = outputs
         names = list(dict.fromkeys(map(name_of, values)))
-        return [session.run(one, names) for one in feeds or (run.feeds for run in self.runs)]
+        return [session.run(one, names) for one in feeds]
 
     def observe_shapes(self, values: Iterable[ir.Value], feeds: list[Arrays]) -> dict[ir.Value, list[Dims]]:
         """Each tensor's shape for each set of feeds. It spares the memory that their values would take."""
         build = Builder(self.graph, "measure")
         nodes = {value: build.node("Shape", value) for value in dict.fromkeys(values)}
         try:
-            seen = (
-                self.observe([node.outputs[0] for node in nodes.values()], feeds) if nodes and feeds else []
-            )
+            seen = self.observe([node.outputs[0] for node in nodes.values()], feeds)
         finally:
             self.graph.remove(nodes.values(), safe=True)
         return {value: [tuple(run[key(node)].tolist()) for run in seen] for value, node in nodes.items()}
 
     def invariants(self, values: Sequence[ir.Value], of: Callable[[np.ndarray], T]) -> dict[ir.Value, T]:
         """What `of` makes of each tensor, for those where that is the same in every run."""
-        feeds = [run.feeds for run in self.runs_to_check()]
-        seen = self.observe(values, feeds) if values and feeds else []
+        seen = self.observe(values, (run.feeds for run in self.runs_to_check())) if values else []
         found = {value: {of(arrays[name_of(value)]) for arrays in seen} for value in values}
         return {value: answers.pop() for value, answers in found.items() if len(answers) == 1}
 

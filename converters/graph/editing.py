@@ -105,7 +105,7 @@ def replace_output(old: ir.Value, new: ir.Value) -> None:
 
 
 class Builder:
-    """Appends nodes to a graph, or inserts them ahead of the node `before`.
+    """A builder appends nodes to a graph, or inserts them ahead of the node `before`.
 
     An operand may be a NumPy array, or Python numbers: ints become int64 and floats float32.
     """

@@ -1,4 +1,4 @@
-"""What a graph takes and gives, kept in a JSON file beside every ONNX file that a stage writes."""
+"""The interface says what a graph takes and gives. It is a JSON file beside each ONNX file of a stage."""
 
 from pathlib import Path
 from typing import Literal
@@ -33,7 +33,7 @@ class Input(Tensor):
 
 
 class Rows(Record):
-    """Outputs that together are a list of selected rows, followed by padding."""
+    """These outputs together are a list of selected rows, followed by padding."""
 
     outputs: dict[str, tuple[int, int, int]]
     """Each one's shape for one image, as: the axes before that of the rows, the rows, and the axes after."""
@@ -42,10 +42,10 @@ class Rows(Record):
 
 
 class Padding(Record):
-    """What follows a selection that cleanup gave a fixed size."""
+    """This record describes what follows a selection that cleanup gave a fixed size."""
 
     seam: tuple[str, ...]
-    """The last weighted layers, or else the inputs, before it."""
+    """Where a proof cuts the graph: the last weighted layers, or else the inputs, before the selection."""
     outputs: tuple[str, ...]
     """All that depend on it."""
     rows: tuple[Rows, ...]

@@ -86,6 +86,11 @@ def downstream(graph: ir.Graph, sources: Iterable[ir.Value], *, values_only: boo
     return reached
 
 
+def input_dependent(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors that the values of the inputs, and not just their shapes, can affect."""
+    return downstream(graph, graph.inputs, values_only=True)
+
+
 def stops_on(node: ir.Node, tainted: set[ir.Value]) -> bool:
     """Whether any of these tensors can decide when the loop ends."""
     if input_of(node, 0) in tainted or input_of(node, 1) in tainted:
@@ -105,7 +110,7 @@ def stops_on(node: ir.Node, tainted: set[ir.Value]) -> bool:
 
 def ragged(graph: ir.Graph) -> set[ir.Value]:
     """The tensors whose size may depend on the values of the inputs."""
-    from_values = downstream(graph, graph.inputs, values_only=True)
+    from_values = input_dependent(graph)
     return downstream(graph, (value for node in graph for value in sized_by(node, from_values)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.tail import ENOUGH_SCENES, NOTHING_SELECTED, Part, cut_at, noisy
+from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, Part, cut_at, noisy
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, CannotRun
 from converters.findings import Check
@@ -46,7 +46,7 @@ def _selecting(tail: Part, samples: Iterator[Arrays], padding: Padding) -> list[
         if all(np.isfinite(array).all() for array in results.values()):
             runs.append((sample, results))
             telling += _differ([wanted for _, wanted in runs], padding)
-        if telling == ENOUGH_SCENES:
+        if telling == ENOUGH_SAMPLES:
             break
     return runs
 

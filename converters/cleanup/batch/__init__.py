@@ -1,1 +1,1 @@
-"""Makes a graph take any number of images, each with a result of its own."""
+"""This package makes a graph take any number of images, each with a result of its own."""

@@ -1,4 +1,4 @@
-"""How gathers and scatters take a batch: each image's indices must reach only that image's values."""
+"""These rules give gathers and scatters a batch: each image's indices must reach only its own values."""
 
 import math
 

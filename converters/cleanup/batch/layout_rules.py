@@ -1,4 +1,4 @@
-"""How operators that move values around take a batch.
+"""These rules give a batch to the operators that move values around.
 
 A rule edits its node and returns the form of its outputs, or replaces the node and returns None.
 """

@@ -1,5 +1,5 @@
-"""Frees a batch that sits on axis 0, in graphs that `lift` cannot take: those fixed at several images,
-those with other dynamic axes, and those with subgraphs.
+"""This rewrite frees a batch that sits on axis 0, in graphs that `lift` cannot take: those fixed at several
+images, those with other dynamic axes, and those with subgraphs.
 
     Reshape(x, [4, 12, L])     →     Reshape(x, Concat(3 × N, L...))
 

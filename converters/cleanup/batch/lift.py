@@ -1,4 +1,4 @@
-"""Rewrites a graph for one image, with static shapes, so that it does the same for each of N images.
+"""This rewrite makes a graph for one image, with static shapes, do the same for each of N images.
 
     [1,8,4,4] ─ Reshape[1,-1,2] ─ Concat(axis 0, priors) ─ [80,2]
     [N,8,4,4] ─ Reshape[-1,64,2] ─ Concat(axis 1, priors for each image) ─ [N,80,2]

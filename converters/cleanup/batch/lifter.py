@@ -1,4 +1,4 @@
-"""Keeps track of where the batch is in each tensor of a graph that was written for one image.
+"""The lifter tracks where the batch is in each tensor of a graph that was written for one image.
 
 A tensor whose shape is S for one image holds N images in one of two forms:
 

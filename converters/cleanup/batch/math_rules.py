@@ -1,4 +1,4 @@
-"""How operators that compute take a batch."""
+"""These rules give a batch to the operators that compute."""
 
 import math
 import string

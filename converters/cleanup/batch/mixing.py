@@ -18,7 +18,7 @@ from converters.evaluate.runtime import Arrays, CannotRun
 from converters.graph.editing import integers, required
 from converters.graph.operators import DATA_DEPENDENT, REDUCTIONS, SOFTMAXES, axes_of, op
 from converters.graph.shapes import Dims, fixed_sizes, infer_shapes
-from converters.graph.structure import downstream, stops_on
+from converters.graph.structure import downstream, input_dependent, stops_on
 from converters.heads.nms.suppression import is_nms_loop
 from converters.predictor.metrics import relative_error
 
@@ -44,7 +44,7 @@ def across_images(state: State) -> ir.Node | None:
         return None
     measured = state.fork()
     graph = infer_shapes(measured.model).graph
-    from_values = downstream(graph, graph.inputs, values_only=True)
+    from_values = input_dependent(graph)
     nodes = [node for node in graph if op(node) in _ALONG_AXES and required(node) in from_values]
     ends = {node: (required(node), node.outputs[0]) for node in nodes if _may_grow(node)}
     feeds = [batched_feeds([state.runs[0]] * count, state.interface) for count in (1, 2)]
@@ -83,7 +83,7 @@ def _axes(node: ir.Node, rank: int) -> Sequence[int]:
 def find_fault(state: State, otherwise: str) -> Unsupported:
     """Runs two images alone and together. The fault is where the values first differ, in any order."""
     graph = state.graph
-    from_values = downstream(graph, graph.inputs, values_only=True)
+    from_values = input_dependent(graph)
     makers = {value: node for node in graph for value in node.outputs if value in from_values and value.name}
     try:
         feeds = [*(run.feeds for run in batch_of(state.runs, 2)), *state.batch_feeds(2)]

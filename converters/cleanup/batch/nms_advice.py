@@ -1,4 +1,4 @@
-"""Says how to get past ONNX's NonMaxSuppression, whose result has no fixed size and which RTX lacks."""
+"""This module says how to get past ONNX's NonMaxSuppression, which has no fixed size and which RTX lacks."""
 
 import json
 

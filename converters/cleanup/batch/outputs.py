@@ -1,4 +1,4 @@
-"""Moves the batch to the front of the outputs of a graph whose batch is dynamic already.
+"""This rewrite moves the batch to the front of the outputs of a graph whose batch is dynamic already.
 
 [L, N, E]  →  [N, L, E]          [N × A, 4]  →  [N, A, 4]
 """

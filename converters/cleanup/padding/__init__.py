@@ -1,1 +1,1 @@
-"""Gives fixed sizes to tensors whose size depends on the image."""
+"""This package gives fixed sizes to tensors whose size depends on the image."""

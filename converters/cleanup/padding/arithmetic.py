@@ -1,4 +1,4 @@
-"""Follows sizes from Shape, or from the sum of a mask, to the nodes that take them as a size again."""
+"""This module follows sizes from Shape, or from a mask's sum, to the nodes that take them as a size again."""
 
 from collections.abc import Callable
 from functools import partial, reduce

@@ -1,10 +1,10 @@
-"""How gathers and scatters take padded rows: no index of the padding may reach a real value."""
+"""These rules pad gathers and scatters: no index of the padding may reach a real value."""
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.sizes import Size, bound
 from converters.errors import Unsupported
 from converters.graph.editing import required, settings_of
 
@@ -46,7 +46,7 @@ def scatter_nd(pad: Padder, node: ir.Node) -> None:
     if isinstance(depth, Size) or pad.shape(updates) != [*picks, *shape[depth:]]:
         raise Unsupported("writes other rows than it has indices for")
     _keep_in_range(pad, node, shape[:depth])
-    rows, places = room(shape[0]), build.from_start(required(node, 1), list(map(room, shape[:depth])))
+    rows, places = bound(shape[0]), build.from_start(required(node, 1), list(map(bound, shape[:depth])))
     for axis in (axis for axis, dim in enumerate(picks) if isinstance(dim, Size)):
         places = build.op(
             "Where", pad.real([*picks, depth], axis), places, np.eye(depth, dtype=np.int64)[0] * rows

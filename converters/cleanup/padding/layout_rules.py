@@ -1,4 +1,4 @@
-"""How operators that move values around take padded rows.
+"""These rules pad the operators that move values around.
 
 A rule edits its node and returns the shape of its outputs, or records them itself and returns None.
 """
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import Dim, Size, broadcast, combine, common, product, room
+from converters.cleanup.padding.sizes import Dim, Size, bound, broadcast, combine, common, product
 from converters.errors import Unsupported
 from converters.graph.editing import constant_of, fixed_integers, input_of, required
 
@@ -46,7 +46,9 @@ def reshape(pad: Padder, node: ir.Node) -> Shape:
         rest = product(dim for dim in target if dim != -1)
         # With no rows any size would do, so the largest count decides.
         whole = product(shape)
-        free = room(whole) // room(rest) if isinstance(rest, Size) else combine(np.floor_divide, whole, rest)
+        free = (
+            bound(whole) // bound(rest) if isinstance(rest, Size) else combine(np.floor_divide, whole, rest)
+        )
         target[target.index(-1)] = free
     pad.feed(node, 1, target)
     return _same_order(shape, target)
@@ -81,7 +83,7 @@ def range_(pad: Padder, node: ir.Node) -> Shape:
         raise Unsupported("counts from a start, or by a step, that is not fixed at the first row")
     length = combine(lambda end: np.ceil(np.maximum(end - start, 0)).astype(np.int64), limit)
     dtype = pad.example(required(node)).dtype
-    node.replace_input_with(1, pad.build.constant(np.array(start + room(length), dtype)))
+    node.replace_input_with(1, pad.build.constant(np.array(start + bound(length), dtype)))
     return [length]
 
 
@@ -111,12 +113,12 @@ def slice_(pad: Padder, node: ir.Node) -> Shape:
     ends = _ends(pad, node, [shape[axis] for axis in axes])
     for index, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
         if isinstance(shape[axis], int) and isinstance(end, int):
-            shape[axis] = len(range(room(shape[axis]))[start:end:step])
+            shape[axis] = len(range(bound(shape[axis]))[start:end:step])
             continue
         if start < 0 or step != 1:
             raise Unsupported("counts rows from the end, or skips some")
         shape[axis] = _length(pad, node, shape[axis], start, end)
-        ends[index] = start + room(shape[axis])
+        ends[index] = start + bound(shape[axis])
     pad.feed(node, 2, ends)
     return shape
 
@@ -129,7 +131,7 @@ def _ends(pad: Padder, node: ir.Node, dims: Shape) -> list[Dim]:
     end = build.cast(required(node, 2), INT64)
     end = build.op("Where", build.op("Less", end, [0]), build.op("Add", end, whole), end)
     end = build.op("Where", build.op("Less", end, [0]), [0], end)
-    return [pad.select(node, pad.smaller(end, whole), room(dims[0]))]
+    return [pad.select(node, pad.smaller(end, whole), bound(dims[0]))]
 
 
 def _length(pad: Padder, node: ir.Node, whole: Dim, start: int, end: Dim) -> Dim:
@@ -149,11 +151,11 @@ def concat(pad: Padder, node: ir.Node) -> Shape | None:
     if all(isinstance(length, int) for length in lengths[:-1]):
         return shape
     # Each row skips the padding of the parts that end before it.
-    rows = np.arange(room(shape[axis]))
+    rows = np.arange(bound(shape[axis]))
     places, end = build.constant(rows), build.constant([0])
     for length in lengths[:-1]:
         end = build.op("Add", end, pad.value(length))
-        gap = build.op("Sub", [room(length)], pad.value(length))
+        gap = build.op("Sub", [bound(length)], pad.value(length))
         places = build.op("Add", places, build.op("Where", build.op("Less", rows, end), [0], gap))
     places = build.op("Where", build.op("Less", rows, pad.value(shape[axis])), places, [0])
     pad.replace(node, build.op("Gather", build.op("Concat", *parts, axis=axis), places, axis=axis), shape)
@@ -174,7 +176,7 @@ def pad_(pad: Padder, node: ir.Node) -> Shape:
         if isinstance(before, Size):
             raise Unsupported("pads in front by a size that depends on the image")
         result[axis] = combine(lambda *each: np.asarray(sum(each)), before, shape[axis], after)
-        widths[half + index] = room(result[axis]) - before - room(shape[axis])
+        widths[half + index] = bound(result[axis]) - before - bound(shape[axis])
     grown = [axis for axis in axes if result[axis] != shape[axis]]
     node.replace_input_with(0, pad.blanked(data, constant.item() if constant.size else 0, grown))
     pad.feed(node, 1, widths)

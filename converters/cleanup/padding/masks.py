@@ -19,7 +19,7 @@ _MOST_BRANCHES = 16
 def non_zero(pad: Padder, node: ir.Node) -> None:
     shape = pad.example(required(node)).shape
     positions, rows = _selected(pad, node, required(node))
-    pad.replace(node, node, _coordinates(pad.build, positions, shape), [len(shape), rows])
+    pad.replace(node, _coordinates(pad.build, positions, shape), [len(shape), rows])
 
 
 def compress(pad: Padder, node: ir.Node) -> None:
@@ -30,7 +30,7 @@ def compress(pad: Padder, node: ir.Node) -> None:
         data, axis = build.op("Reshape", data, [-1]), 0
     shape = pad.shape(data)
     positions, shape[axis] = _selected(pad, node, required(node, 1))
-    pad.replace(node, node, build.op("Gather", data, positions, axis=axis), shape)
+    pad.replace(node, build.op("Gather", data, positions, axis=axis), shape)
 
 
 def _selected(pad: Padder, node: ir.Node, mask: ir.Value) -> tuple[ir.Value, Size]:

@@ -1,10 +1,10 @@
-"""How operators that compute take padded rows."""
+"""These rules pad the operators that compute."""
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import Dim, Size, broadcast, room
+from converters.cleanup.padding.sizes import Dim, Size, bound, broadcast
 from converters.errors import Unsupported
 from converters.graph.editing import required
 from converters.graph.operators import axes_of
@@ -82,7 +82,7 @@ def top_k(pad: Padder, node: ir.Node) -> None:
     shape = pad.shape(data)
     axis = node.attributes.get_int("axis", -1) % len(shape)
     kept = pad.least(node, shape[axis], _asked(pad, node, shape[axis]))
-    if isinstance(kept, Size) and room(kept) > TOPK_LIMIT:
+    if isinstance(kept, Size) and bound(kept) > TOPK_LIMIT:
         kept = _leading_part(pad, node, kept)
     pad.feed(node, 1, [kept])
     result = [*shape[:axis], kept, *shape[axis + 1 :]]
@@ -92,7 +92,7 @@ def top_k(pad: Padder, node: ir.Node) -> None:
         values = build.cast(data, ir.DataType.FLOAT)
         values = values if node.attributes.get_int("largest", 1) else build.op("Neg", values)
         keys = sort_keys(build, values, pad.real(shape, axis))
-        places = build.node("TopK", keys, [room(kept)], axis=axis, outputs=2).outputs[1]
+        places = build.node("TopK", keys, [bound(kept)], axis=axis, outputs=2).outputs[1]
         pad.replace(node, build.op("GatherElements", data, places, axis=axis), result)
         pad.replace(node, places, result, output=1)
     else:
@@ -102,8 +102,8 @@ def top_k(pad: Padder, node: ir.Node) -> None:
 
 def _leading_part(pad: Padder, node: ir.Node, kept: Size) -> Size:
     """A sort of more rows than TensorRT can sort is sound if only the first are read."""
-    part = kept.capped(pad.limits.get(node.name, room(kept)))
-    pad.rankings[node] = pad.select(node, pad.value(part), room(part))
+    part = kept.capped(pad.limits.get(node.name, bound(kept)))
+    pad.rankings[node] = pad.select(node, pad.value(part), bound(part))
     return pad.rankings[node]
 
 
@@ -111,7 +111,7 @@ def _asked(pad: Padder, node: ir.Node, whole: Dim) -> Dim:
     """A K that is computed in some other way than by counting is bounded by the axis itself."""
     if pad.known(required(node, 1)) is not None:
         return pad.sizes(node, 1)[0]
-    return pad.select(node, pad.build.cast(required(node, 1), INT64), room(whole))
+    return pad.select(node, pad.build.cast(required(node, 1), INT64), bound(whole))
 
 
 def first_shape(pad: Padder, node: ir.Node) -> list[Dim]:

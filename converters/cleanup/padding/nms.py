@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder
-from converters.cleanup.padding.sizes import Dim, Size, combine, room
+from converters.cleanup.padding.sizes import Dim, Size, bound, combine
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.heads.nms.selection import Limits, best_boxes
@@ -16,9 +16,9 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
     build, boxes, scores = pad.build, required(node), required(node, 1)
     shape = pad.shape(scores)
     images, classes, anchors = shape
-    if images != 1 or isinstance(classes, Size) or not room(anchors) * classes:
+    if images != 1 or isinstance(classes, Size) or not bound(anchors) * classes:
         raise Unsupported("does not read one image with a fixed number of classes")
-    if pad.example(boxes).shape[1] != room(anchors):
+    if pad.example(boxes).shape[1] != bound(anchors):
         raise Unsupported("reads boxes and scores of two different selections")
     kept = _most_of_a_class(pad, node, anchors)
     if classes * classes * kept > _LARGEST_TABLE:
@@ -30,7 +30,7 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
         passing = build.op("Greater", scores, threshold)
     if isinstance(anchors, Size):
         passing = build.op("And", passing, pad.real(shape, 2))
-    limits = Limits(classes, room(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
+    limits = Limits(classes, bound(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
     found = best_boxes(build, corners, scores, passing, limits)
     rows, total = _rows(build, found.picks, found.counts, limits)
@@ -49,9 +49,9 @@ def _setting(node: ir.Node, index: int, name: str) -> float | None:
 def _most_of_a_class(pad: Padder, node: ir.Node, anchors: Dim) -> int:
     (asked,) = pad.sizes(node, 2) if input_of(node, 2) else [0]
     # `min(100, number of boxes)` is as good as 100.
-    if combine(np.minimum, asked, anchors) != combine(np.minimum, room(asked), anchors):
+    if combine(np.minimum, asked, anchors) != combine(np.minimum, bound(asked), anchors):
         raise Unsupported("keeps a number of boxes that depends on the image")
-    most = min(room(asked), room(anchors), pad.limits.get(node.name, room(anchors)))
+    most = min(bound(asked), bound(anchors), pad.limits.get(node.name, bound(anchors)))
     if most <= 0:
         raise Unsupported("keeps no box, since its max_output_boxes_per_class is missing or below 1")
     return most

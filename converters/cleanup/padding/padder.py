@@ -1,4 +1,4 @@
-"""Keeps track of how much of each tensor is real, while a graph is given fixed sizes node by node.
+"""The padder tracks how much of each tensor is real, while a graph is given fixed sizes node by node.
 
 An axis whose size depends on the image gets room for the most that it can hold. The real rows come first.
 The others hold anything, so a rule blanks them wherever they could reach a real one.
@@ -11,7 +11,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.sizes import Dim, Size, Unrelated, combine, room
+from converters.cleanup.padding.sizes import Dim, Size, Unrelated, bound, combine
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
 from converters.graph.cutting import extract
@@ -70,14 +70,14 @@ class Padder:
 
     def feed(self, node: ir.Node, index: int, dims: Shape) -> None:
         dtype = self.example(required(node, index)).dtype
-        node.replace_input_with(index, self.build.constant(np.array([room(dim) for dim in dims], dtype)))
+        node.replace_input_with(index, self.build.constant(np.array([bound(dim) for dim in dims], dtype)))
 
     def replace(self, node: ir.Node, result: ir.Value, shape: Shape, output: int = 0) -> None:
         replace_value(node.outputs[output], result)
         self.record(result, shape)
 
     def record(self, value: ir.Value, shape: Shape) -> None:
-        if self.example(value).shape != tuple(map(room, shape)):
+        if self.example(value).shape != tuple(map(bound, shape)):
             raise Unsupported("gives a shape that was not foreseen")
         if any(isinstance(dim, Size) for dim in shape):
             self.shapes[value] = shape
@@ -91,14 +91,14 @@ class Padder:
             return combine(np.minimum, one, other)
         except Unrelated:
             smaller = self.smaller(self.value(one), self.value(other))
-            return self.select(node, smaller, min(room(one), room(other)))
+            return self.select(node, smaller, min(bound(one), bound(other)))
 
     def total(self, node: ir.Node, lengths: Shape) -> Dim:
         try:
             return combine(lambda *each: np.asarray(sum(each)), *lengths)
         except Unrelated:
             total = reduce(partial(self.build.op, "Add"), map(self.value, lengths))
-            return self.select(node, total, sum(map(room, lengths)))
+            return self.select(node, total, sum(map(bound, lengths)))
 
     def smaller(self, one: Operand, other: Operand) -> ir.Value:
         return self.build.op("Where", self.build.op("Less", one, other), one, other)
@@ -117,7 +117,7 @@ class Padder:
         return {
             node.name: most[size.count]
             for node, size in self.rankings.items()
-            if 0 < most[size.count] < room(size)
+            if 0 < most[size.count] < bound(size)
         }
 
     def value(self, dim: Dim, *, row_wise: bool = False) -> ir.Value:
@@ -139,7 +139,7 @@ class Padder:
 
     def real(self, shape: Shape, axis: int, *, row_wise: bool = False) -> ir.Value:
         """Which rows along this axis are real, in a shape that broadcasts."""
-        places = np.arange(room(shape[axis])).reshape(-1, *[1] * (len(shape) - axis - 1))
+        places = np.arange(bound(shape[axis])).reshape(-1, *[1] * (len(shape) - axis - 1))
         return self.build.op("Less", places, self.value(shape[axis], row_wise=row_wise))
 
     def blanked(self, value: ir.Value, filler: float = 0, axes: Sequence[int] | None = None) -> ir.Value:

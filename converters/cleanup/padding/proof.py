@@ -1,11 +1,11 @@
-"""Proves a padded graph on inputs from which it selects something."""
+"""This module proves a padded graph on inputs from which it selects something."""
 
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.tail import ENOUGH_SCENES, NOTHING_SELECTED, cut_at, noisy
+from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, cut_at, noisy
 from converters.cleanup.runs import Run, batch_of, batched_feeds
 from converters.cleanup.state import State
 from converters.evaluate.compare import compare
@@ -23,7 +23,7 @@ _OUR_FAULT = (
 )
 
 
-def seam_of(state: State, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
+def cut_points(state: State, source: ir.Model, outputs: Collection[str]) -> list[ir.Value]:
     """The inputs, and the results of weighted layers, that are nearest to these outputs."""
     graph, shared, varying = state.graph, tensors_of(source), ragged(state.graph)
     results = (node.outputs[0] for node in graph if node.op_type in WEIGHTED)
@@ -41,15 +41,15 @@ def prove_padding(
     counts: Sequence[str],
     padded: Callable[[Arrays], Arrays | None],
 ) -> Check:
-    """Compares the graph with `source`, and keeps the scenes for the proof of the batch.
+    """Compares the graph with `source`, and keeps the samples for the proof of the batch.
 
-    `seen` is the seam for each run, `counts` the tensors that count selected rows, and `padded` gives the
-    source's results in their new form.
+    `seen` holds the tensors at the cut for each run, `counts` names those that count selected rows, and
+    `padded` gives the source's results in their new form.
     """
     own = [value.name or "" for value in state.graph.outputs if value.name not in tensors_of(source)]
     before = cut_at(source, seen[0], outputs)
     after = cut_at(state.model, seen[0], [*outputs, *own, *counts])
-    scenes, pairs, rows = [], [], 0
+    samples, pairs, rows = [], [], 0
     for feeds in noisy([run.feeds for run in state.runs], seen):
         try:
             expected = padded(before(feeds))
@@ -60,11 +60,11 @@ def prove_padding(
         actual = after(feeds)
         pairs.append((expected, actual))
         if selected := sum(int(actual[name].sum()) for name in counts):
-            scenes.append(Run(feeds, expected))
+            samples.append(Run(feeds, expected))
             rows += selected
-        if len(scenes) == ENOUGH_SCENES:
+        if len(samples) == ENOUGH_SAMPLES:
             break
-    state.selection_runs = scenes
+    state.selection_runs = samples
     check = compare("padding", pairs, state.tolerance)
     if check.status == "failed":
         return check
@@ -80,10 +80,10 @@ def prove_padded_batch(state: State) -> None:
         state.findings.require(_check_batch(state, state.selection_runs, sizes), _OUR_FAULT)
 
 
-def _check_batch(state: State, scenes: Sequence[Run], sizes: Collection[int]) -> Check:
-    if len(scenes) < 2:
+def _check_batch(state: State, samples: Sequence[Run], sizes: Collection[int]) -> Check:
+    if len(samples) < 2:
         return Check.not_run(BATCH_PROOF, NOTHING_SELECTED)
-    tensors, first = tensors_of(state.model), scenes[0]
+    tensors, first = tensors_of(state.model), samples[0]
     if any(name not in tensors for name in first.feeds):
         return Check.not_run(BATCH_PROOF, _REPLACED)
     pairs, alone = [], state.runs[0].outputs
@@ -91,7 +91,7 @@ def _check_batch(state: State, scenes: Sequence[Run], sizes: Collection[int]) ->
         one, two = state.observe([tensors[name] for name in first.feeds], state.batch_feeds(1, 2))
         tail = cut_at(state.model, one, list(first.outputs))
         for size in sizes:
-            members = [scenes[-1 - place % len(scenes)] for place in range(size)]
+            members = [samples[-1 - place % len(samples)] for place in range(size)]
             feeds = {key: _joined([run.feeds[key] for run in members], one[key], two[key]) for key in one}
             stacked = {name: np.stack([run.outputs[name] for run in members]) for name in first.outputs}
             expected = {name: stacked[name].reshape(size, *alone[name].shape[1:]) for name in stacked}
@@ -113,20 +113,20 @@ def prove_body(state: State) -> None:
         state.findings.require(_check_body(state, state.exported, layers), _OUR_FAULT)
 
 
-def _check_body(state: State, opened: State, seam: Sequence[str]) -> Check:
-    old, new = tensors_of(opened.model), tensors_of(state.model)
-    if any(name not in old or name not in new for name in seam):
+def _check_body(state: State, exported: State, cut: Sequence[str]) -> Check:
+    old, new = tensors_of(exported.model), tensors_of(state.model)
+    if any(name not in old or name not in new for name in cut):
         return Check.not_run(BODY_PROOF, _REPLACED)
-    if not opened.runs or (state.batchable and (opened.fixed_batch or 1) > 1):
+    if not exported.runs or (state.batchable and (exported.fixed_batch or 1) > 1):
         return Check.not_run(BODY_PROOF, "the export does not run on single images")
-    seen = opened.observe([old[name] for name in seam])
+    seen = exported.observe([old[name] for name in cut])
     runs = [Run(run.feeds, arrays) for run, arrays in zip(state.runs, seen, strict=True)]
     largest = max(state.interface.batch.max, 2)
     batches = [batch_of(runs, count) for count in ((1, 2, largest) if state.batchable else (1, 1, 1))]
     feeds = [batched_feeds(members, state.interface) for members in batches]
-    one, two, actual = state.observe([new[name] for name in seam], feeds)
+    one, two, actual = state.observe([new[name] for name in cut], feeds)
     expected = {
-        name: _joined([run.outputs[name] for run in batches[-1]], one[name], two[name]) for name in seam
+        name: _joined([run.outputs[name] for run in batches[-1]], one[name], two[name]) for name in cut
     }
     return compare(BODY_PROOF, [(expected, actual)], state.tolerance)
 

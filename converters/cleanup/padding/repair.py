@@ -1,4 +1,4 @@
-"""Gives a fixed size to all that follows a mask, an NMS, or a size that is counted from the image.
+"""This pass gives a fixed size to all that follows a mask, an NMS, or a size counted from the image.
 
     rows[scores > 0.5]: [?, 5]     →     [A, 5], the selected rows first and then zeros, and their count
 
@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.arithmetic import sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
-from converters.cleanup.padding.proof import prove_padding, seam_of
+from converters.cleanup.padding.proof import cut_points, prove_padding
 from converters.cleanup.padding.rows import counted_rows, self_padded_rows
-from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.sizes import Size, bound
 from converters.cleanup.padding.walk import walk
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError, Unsupported
@@ -42,7 +42,7 @@ class _Outputs:
         results = dict(arrays)
         for name, shape in self.shapes.items():
             array = arrays[name] if arrays[name].size else arrays[name].reshape(_without_rows(shape))
-            spare = [room(dim) - size for dim, size in zip(shape, array.shape, strict=False)]
+            spare = [bound(dim) - size for dim, size in zip(shape, array.shape, strict=False)]
             if array.ndim != len(shape) or min(spare) < 0:
                 return None
             results[name] = np.pad(array, [(0, size) for size in spare])
@@ -106,7 +106,7 @@ def _affected(graph: ir.Graph) -> list[ir.Node]:
 def _finished(attempt: State, pad: Padder, state: State, source: ir.Model) -> State:
     varying = ragged(state.graph)
     behind = [value.name or "" for value in state.graph.outputs if value in varying]
-    seen = state.observe(seam_of(state, source, behind))
+    seen = state.observe(cut_points(state, source, behind))
     rows = list(self_padded_rows(pad, state.graph))
     outputs = _blank_outputs(pad)
     for count, (name, axis) in outputs.counts.items():
@@ -172,5 +172,5 @@ def _described(outputs: _Outputs, behind: list[str]) -> str:
     for count, (first, axis) in outputs.counts.items():
         size = outputs.shapes[first][axis]
         names = ", ".join(name for name, shape in outputs.shapes.items() if size in shape)
-        parts.append(f"padded {names} to {room(size)} rows; the new output {count} counts the real ones")
+        parts.append(f"padded {names} to {bound(size)} rows; the new output {count} counts the real ones")
     return "; ".join(parts) or f"gave fixed sizes to the tensors that lead to {', '.join(behind)}"

@@ -1,4 +1,4 @@
-"""Tells later stages which outputs hold selected rows, so that they can compare those as sets."""
+"""This module tells later stages which outputs hold selected rows, so that they compare those as sets."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder, Shape
-from converters.cleanup.padding.sizes import Dim, Size, room
+from converters.cleanup.padding.sizes import Dim, Size, bound
 from converters.graph.editing import required
 from converters.graph.interface import Rows
 from converters.graph.structure import downstream, ragged
@@ -31,7 +31,7 @@ def self_padded_rows(pad: Padder, source: ir.Graph) -> Iterator[Rows]:
     ends = {value.name or "": value for value in pad.model.graph.outputs if value not in pad.shapes}
     filled = _filled(pad, source)
     sizes = {name: pad.numbers[value] for name, value in ends.items() if value in pad.numbers}
-    counts = [name for name, dims in sizes.items() if dims.size == 1 and room(dims.item()) in filled]
+    counts = [name for name, dims in sizes.items() if dims.size == 1 and bound(dims.item()) in filled]
     found = []
     for length in reversed(filled):
         behind = {value.name for value in downstream(source, filled[length])}
@@ -65,10 +65,10 @@ def _filled(pad: Padder, source: ir.Graph) -> dict[int, list[ir.Value]]:
             grown = np.flatnonzero(np.not_equal(pad.example(data).shape, pad.example(result).shape)).tolist()
             axes = grown if required(node) in lists else []
         if axes:
-            filled.setdefault(room(pad.shape(result)[axes[0]]), []).extend(node.outputs)
+            filled.setdefault(bound(pad.shape(result)[axes[0]]), []).extend(node.outputs)
     return filled
 
 
 def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    sizes = list(map(room, shape))
+    sizes = list(map(bound, shape))
     return math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Sizes that depend on the image, and the arithmetic that graphs do with them.
+"""This module holds sizes that depend on the image, and the arithmetic that graphs do with them.
 
 A size is a table of its value for every possible count of selected rows. So `min(n, 300)` has a known bound,
 two sizes are known to be equal, and `n + (300 - n)` is known to be 300.
@@ -48,7 +48,7 @@ class Unrelated(Unsupported):
         super().__init__("joins the rows of two different selections")
 
 
-def room(dim: Dim) -> int:
+def bound(dim: Dim) -> int:
     """The largest that it can be."""
     return int(dim.table.max() if isinstance(dim, Size) else dim)
 

@@ -1,4 +1,4 @@
-"""Runs the end of a graph on inputs from which it selects something.
+"""This module runs the end of a graph on inputs from which it selects something.
 
 A detector finds nothing in generated pictures, and two empty results always agree. So a graph is cut behind
 its last weighted layers, and is fed those layers' results with more and more noise.
@@ -16,7 +16,7 @@ from converters.graph.retyping import to_float32
 Part = Callable[[Arrays], Arrays]
 
 NOTHING_SELECTED = "nothing was selected from any generated input"
-ENOUGH_SCENES = 4
+ENOUGH_SAMPLES = 4
 _NOISE = (0, 0.25, 0.5, 0.75, 1, 1.4, 2, 2.8, 4, 5.6, 8, 12)
 
 
@@ -24,22 +24,22 @@ def noisy(feeds: Sequence[Arrays], seen: Sequence[Arrays]) -> Iterator[Arrays]:
     """Feeds for a cut graph. `seen` holds the tensors at the cut for each of the graph's own `feeds`."""
     rng = np.random.default_rng(0)
     for step, strength in enumerate(_NOISE):
-        seam = seen[step % len(seen)]
-        scene = feeds[step % len(seen)] | seam
-        for name, array in seam.items():
+        cut = seen[step % len(seen)]
+        sample = feeds[step % len(seen)] | cut
+        for name, array in cut.items():
             if array.dtype.kind == "f" and array.size:
                 spread = strength * max(float(array.std(dtype=np.float64)), 1)
-                scene[name] = np.asarray(array + rng.normal(0, spread, array.shape), array.dtype)
-        yield scene
+                sample[name] = np.asarray(array + rng.normal(0, spread, array.shape), array.dtype)
+        yield sample
 
 
-def cut_at(model: ir.Model, seam: Arrays, outputs: Sequence[str]) -> Part:
+def cut_at(model: ir.Model, cut: Arrays, outputs: Sequence[str]) -> Part:
     """Runs the part of the graph behind these tensors. It takes them beside the graph's own inputs.
 
     It runs in float32. ONNX Runtime rounds to float16 only between some nodes, so two sound float16 graphs
     put other scores over a threshold, and sort them in other ways.
     """
-    part = with_outputs(model, outputs, {name: ir.DataType.from_numpy(seam[name].dtype) for name in seam})
+    part = with_outputs(model, outputs, {name: ir.DataType.from_numpy(cut[name].dtype) for name in cut})
     prune(part)
     to_float32(part, ir.DataType.FLOAT16)
     session = Session(part, optimize=False)

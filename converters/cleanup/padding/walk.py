@@ -1,4 +1,4 @@
-"""Takes each node behind a data-dependent size through the rule for its operator."""
+"""This module takes each node behind a data-dependent size through the rule for its operator."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,7 +7,7 @@ import onnx_ir as ir
 from converters.cleanup.padding import index_rules, layout_rules, masks, math_rules, nms
 from converters.cleanup.padding.arithmetic import fold, follow_count, follow_sizes, sums_a_mask
 from converters.cleanup.padding.padder import Padder, Shape
-from converters.cleanup.padding.sizes import Size, room
+from converters.cleanup.padding.sizes import Size, bound
 from converters.errors import Unsupported
 from converters.graph.cutting import replace_node
 from converters.graph.editing import constant_of, required, splice
@@ -83,7 +83,7 @@ def _either(pad: Padder, node: ir.Node, then: ir.Value, otherwise: ir.Value | No
         counts = [pad.value(pad.shape(value)[axes[0]], row_wise=True) for value in (then, otherwise)]
         count = build.op("Where", build.op("Reshape", required(node), [1]), *counts)
         rows = shape[axes[0]]
-        shape[axes[0]] = size = pad.select(node, count, room(rows))
+        shape[axes[0]] = size = pad.select(node, count, bound(rows))
         if isinstance(rows, Size):
             pad.copies[size.count] = rows
         result = build.op("Identity", full)

@@ -1,1 +1,1 @@
-"""Each module here is one cleanup pass. `converters.cleanup.stage` lists them in order."""
+"""This package holds the passes that need no folder. `converters.cleanup.stage` lists all in order."""

@@ -1,4 +1,4 @@
-"""Removes the If that PyTorch writes for `squeeze(dim)` when it cannot tell the axis's size.
+"""This pass removes the If that PyTorch writes for `squeeze(dim)` when it cannot tell the axis's size.
 
     x ─ Shape ─ Gather ─ Equal(1) ─ If { Squeeze(x) | x }     →     x ─ Squeeze
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.cleanup.state import Change, State
 from converters.graph.cutting import replace_node
 from converters.graph.editing import Builder, constant_of, required, splice
-from converters.graph.structure import downstream, subgraphs_of
+from converters.graph.structure import input_dependent, subgraphs_of
 
 
 def resolve_branches(state: State) -> Change | None:
@@ -29,11 +29,10 @@ def resolve_branches(state: State) -> Change | None:
 
 
 def _decided(state: State) -> dict[ir.Node, bool]:
-    graph = state.graph
-    branches = [node for node in graph if node.op_type == "If"]
+    branches = [node for node in state.graph if node.op_type == "If"]
     if not branches:
         return {}
-    from_values = downstream(graph, graph.inputs, values_only=True)
+    from_values = input_dependent(state.graph)
     by_size = [node for node in branches if required(node) not in from_values or _only_squeezes(node)]
     known = {
         node: bool(fixed.item()) for node in by_size if (fixed := constant_of(required(node))) is not None

@@ -1,4 +1,4 @@
-"""Removes outputs that say nothing about the input, and inputs that nothing reads.
+"""These passes remove outputs that say nothing about the input, and inputs that nothing reads.
 
 DeepStream takes axis 0 of every output for the batch, and aborts on one that is empty.
 """
@@ -6,12 +6,12 @@ DeepStream takes axis 0 of every output for the batch, and aborts on one that is
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.cutting import remove_unused_inputs
-from converters.graph.structure import downstream, is_used, ragged
+from converters.graph.structure import input_dependent, is_used, ragged
 
 
 def drop_dead_outputs(state: State) -> Change | None:
     graph = state.graph
-    alive, varying = downstream(graph, graph.inputs, values_only=True), ragged(graph)
+    alive, varying = input_dependent(graph), ragged(graph)
     dead = {}
     for value in graph.outputs if state.settings.outputs is None else ():
         name = value.name or ""

@@ -1,4 +1,4 @@
-"""Refuses a model that computes NaN or infinity where it should give numbers."""
+"""These passes refuse a model that computes NaN or infinity where it should give numbers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

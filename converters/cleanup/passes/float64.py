@@ -1,4 +1,4 @@
-"""Computes in float32 what the graph computes in float64, a type that TensorRT does not have."""
+"""This pass computes in float32 what the graph computes in float64, a type that TensorRT does not have."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,4 +1,4 @@
-"""Inlines the functions that an exporter made of modules. TensorRT reads them only from release 9."""
+"""This pass inlines the functions that an exporter made of modules, which TensorRT reads only from 9."""
 
 import onnx_ir as ir
 from onnx_ir.passes import common

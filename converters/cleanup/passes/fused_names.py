@@ -1,4 +1,4 @@
-"""Makes names tell the truth after onnxsim.
+"""This module makes each tensor name stand for the same values after onnxsim as before.
 
     before:  Conv ─ c ─ BatchNormalization ─ b ─ Relu
     onnxsim: Conv ─ c ─ Relu                             `c` now holds b's values
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from converters.graph.names import tensors_of
 from converters.graph.operators import CONVOLUTIONS
-from converters.graph.structure import downstream
+from converters.graph.structure import input_dependent
 
 _ABSORBED = {"BatchNormalization", "Add", "Mul"}
 _MAY_DO_NOTHING = {
@@ -32,7 +32,7 @@ _MERGED_INTO_READER = {"Pad", "Transpose", "Concat", "Slice"}
 def settle_names(before: ir.Model, after: ir.Model) -> dict[str, str]:
     """Renames fused tensors in `after`. Returns where the values of tensors that are gone can be found."""
     old, new = tensors_of(before), tensors_of(after)
-    computed = downstream(before.graph, before.graph.inputs, values_only=True)
+    computed = input_dependent(before.graph)
     for node in after.graph:
         result = node.outputs[0]
         if node.op_type in CONVOLUTIONS and result.name in old and not result.is_graph_output():

@@ -1,4 +1,4 @@
-"""Unrolls loops whose count is known, or at least states it.
+"""This pass unrolls loops whose count is known, or at least states it.
 
 TensorRT gives the scan output of a loop with no trip count a length of 1024, whatever the loop does, and
 calibration sees no tensor inside a loop.
@@ -11,7 +11,7 @@ from converters.cleanup.state import Change, State
 from converters.graph.cutting import replace_node
 from converters.graph.editing import Builder, constant_of, input_of, required, set_input, splice
 from converters.graph.shapes import forget_shapes
-from converters.graph.structure import downstream, stops_on
+from converters.graph.structure import input_dependent, stops_on
 
 _MOST_UNROLLED_NODES = 4000
 _FIRST_STATE = 2
@@ -41,9 +41,8 @@ def _body(node: ir.Node) -> ir.Graph:
 
 def _counts(state: State, settled: list[ir.Node]) -> dict[ir.Node, int]:
     """Counts the rounds of each loop whose count no input's values can change, at every size."""
-    graph = state.graph
-    loops = [node for node in graph if node.op_type == "Loop" and node not in settled]
-    from_values = downstream(graph, graph.inputs, values_only=True) if loops else set()
+    loops = [node for node in state.graph if node.op_type == "Loop" and node not in settled]
+    from_values = input_dependent(state.graph) if loops else set()
     loops = [node for node in loops if not _has_count(node) and not stops_on(node, from_values)]
     if not loops or not state.runs:
         return {}

@@ -1,4 +1,4 @@
-"""Raises an opset below 11, which lacks the operators that the repairs are written in."""
+"""This pass raises an opset below 11, which lacks the operators that the repairs are written in."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""States each output's shape, from which bundles and callers size their buffers."""
+"""These passes state each output's shape, from which bundles and callers size their buffers."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""Operators that only a TensorRT plugin implements: they pass through, and run by their twins.
+"""This pass declares the operators that only a TensorRT plugin implements, which run here by their twins.
 
 A twin becomes a function of the model, so ONNX Runtime runs clean.onnx as it is. TensorRT would build
 that function in place of the plugin, so lowering calls `drop_twins` last.

@@ -1,4 +1,4 @@
-"""Settles what a caller must do to a picture, and on request moves the arithmetic into the graph."""
+"""These passes settle what a caller must do to a picture, and on request fold that into the graph."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,4 +1,4 @@
-"""Replaces lists of tensors, which TensorRT does not have, by the tensors themselves.
+"""This pass replaces lists of tensors, which TensorRT does not have, by the tensors themselves.
 
     SequenceEmpty ─ SequenceInsert(a) ─ SequenceInsert(b) ─ ConcatFromSequence     →     Concat(a, b)
 

@@ -1,4 +1,4 @@
-"""Folds constants and fuses neighbours with onnxsim, within limits that suit every TensorRT."""
+"""This pass folds constants and fuses neighbours with onnxsim, within limits that suit every TensorRT."""
 
 import importlib
 import sys
@@ -17,7 +17,7 @@ from converters.graph.cutting import prune
 from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
 from converters.graph.operators import SHAPE_ONLY, WEIGHTED, is_standard
 from converters.graph.shapes import infer_shapes
-from converters.graph.structure import downstream
+from converters.graph.structure import input_dependent
 
 _SKIPPED = (
     # These bring in operators that older releases lack, or that have no INT8 scale of their own.
@@ -85,7 +85,7 @@ def _wiring(model: ir.Model) -> list[object]:
 def _inflating(state: State) -> set[str | None]:
     """The nodes that make a large constant of small ones, such as a mask from two ranges."""
     graph = state.graph
-    from_values = downstream(graph, graph.inputs, values_only=True)
+    from_values = input_dependent(graph)
     nodes = [node for node in graph if node.outputs[0] not in from_values and node.op_type not in SHAPE_ONLY]
     shapes = state.shapes([value for node in nodes for value in (*node.inputs, *node.outputs) if value])
 
@@ -151,7 +151,7 @@ def _hide_weights(model: ir.Model) -> dict[str | None, ir.TensorProtocol]:
     Those that it could fold or fuse stay, unless the model nears the 2 GiB that one message can hold.
     """
     graph, huge = model.graph, weight_bytes(model) >= EXTERNAL_DATA_FROM
-    computed = downstream(graph, graph.inputs, values_only=True)
+    computed = input_dependent(graph)
 
     def is_final(reader: ir.Node) -> bool:
         result = reader.outputs[0]

@@ -1,4 +1,4 @@
-"""Brings any valid ONNX file into the one form that the passes expect. Nothing it computes changes."""
+"""This pass brings any valid ONNX file into the one form that the others expect, with the same results."""
 
 import onnx_ir as ir
 from onnx_ir.passes import common

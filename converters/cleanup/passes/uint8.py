@@ -1,4 +1,4 @@
-"""Carries uint8 tensors inside the graph as float32, which holds them exactly.
+"""This pass carries uint8 tensors inside the graph as float32, which holds them exactly.
 
     input ─ Transpose ─ Resize ─ Cast(float)     →     input ─ Cast(float) ─ Transpose ─ Resize
 

@@ -60,8 +60,8 @@ def test_a_small_graph_stays_small(tmp_path):
 def test_a_fusion_that_changes_the_result_is_dropped(tmp_path, monkeypatch):
     real = simplify._run_onnxsim
 
-    def faulty(work, fuse, shielded):
-        model = real(work, fuse, shielded)
+    def faulty(state, fuse, shielded):
+        model = real(state, fuse, shielded)
         model.graph[-1].op_type = "Sub" if fuse else "Add"
         return model
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from converters.errors import Unsupported
 from converters.graph.cutting import (
     add_outputs,
     extract,
@@ -19,7 +20,7 @@ from converters.graph.editing import constant_of, integers, names_in
 from converters.graph.files import load_graph, save_graph
 from converters.graph.initializers import add_initializer, set_constant
 from converters.graph.names import key, label, name_of, tensors_of
-from converters.graph.operators import WEIGHTED, op
+from converters.graph.operators import WEIGHTED, axes_of, op
 from converters.graph.shapes import fixed_sizes, forget_shapes, infer_shapes, rank_of, static_shape
 from converters.graph.structure import ancestors, descendants, downstream, ragged, sole_reader
 
@@ -125,6 +126,27 @@ def test_integers_come_from_an_attribute_or_an_input(model):
     assert integers(ir.node("Unsqueeze", [x, axes]), "axes", 1) == [0, -1]
     assert integers(ir.node("Unsqueeze", [x], {"axes": [1]}), "axes", 1) == [1]
     assert integers(ir.node("Unsqueeze", [x, x]), "axes", 1) is None
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "opset", "axes"),
+    [
+        ("Softmax", {}, 13, [3]),
+        ("Softmax", {}, 11, [1, 2, 3]),
+        ("ArgMax", {}, 11, [0]),
+        ("LayerNormalization", {"axis": -2}, 17, [2, 3]),
+        ("ReduceMax", {"axes": [-1, 1]}, 13, [1, 3]),
+        ("ReduceSum", {}, 13, [0, 1, 2, 3]),
+        ("ReduceSum", {"noop_with_empty_axes": 1}, 13, []),
+    ],
+)
+def test_the_axes_that_an_operator_works_along(op_type, attributes, opset, axes):
+    assert axes_of(ir.node(op_type, [ir.val("x")], attributes), 4, opset) == axes
+
+
+def test_computed_axes_are_not_taken_for_all_axes():
+    with pytest.raises(Unsupported, match="computes its axes"):
+        axes_of(ir.node("ReduceSum", [ir.val("x"), ir.val("axes")]), 4, 13)
 
 
 def test_shapes_are_inferred_and_forgotten(model):
