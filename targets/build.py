@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from converters.errors import EngineryError
 from converters.findings import Check, Findings
+from converters.precision.formats.table import FORMATS
 from converters.records import Record
 from targets.kit.identity import check_identity, engine_identity, kit_contents
 from targets.kit.results import CheckRecord, EngineRecord
@@ -99,13 +100,10 @@ def judge(check: Path) -> Findings:
         findings.measurements["layer_precisions"] = dict(Counter(layer.precision for layer in record.layers))
         # A layer that the compiler or the DLA took over doesn't show what is inside it.
         opaque = any(layer.type.lower() in ("myelin", "dla", "dlanative") for layer in record.layers)
-        if (
-            record.precision == "int8"
-            and not opaque
-            and "int8" not in findings.measurements["layer_precisions"]
-        ):
+        used, title = findings.measurements["layer_precisions"], record.precision.upper()
+        if record.precision in FORMATS and not opaque and record.precision not in used:
             findings.warnings.append(
-                "No layer of this INT8 engine runs in INT8: TensorRT found float faster."
+                f"No layer of this {title} engine runs in {title}: TensorRT found float faster."
             )
     if record.off_dla:
         shown = ", ".join(record.off_dla[:5]) + ", ..." * (len(record.off_dla) > 5)

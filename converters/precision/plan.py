@@ -35,7 +35,8 @@ def plan_precision(
     fmt, trained = FORMATS.get(scheme.precision), has_qdq(model)
     if fmt and not (observed or settings.calibration.cache or trained):
         raise EngineryError(
-            f"{fmt.title} needs the range of each activation, but this model has no calibration data.",
+            f"{fmt.title} needs to know the range of each activation, "
+            "but this model has no calibration data.",
             "Set calibration.data to a few hundred typical inputs, or calibration.cache to your own cache.",
         )
     with open_splits(settings, interface, observed.samples if observed else None) as splits:

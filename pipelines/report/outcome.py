@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from converters.precision.formats.table import FORMATS
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Build, Plan, Step, kinds_until
 from pipelines.request import Request
@@ -101,7 +102,7 @@ def outcomes_of(plan: Plan, status: StepStatus, worked: set[Step], request: Requ
     """`worked` has the steps whose functions ran in this run."""
     asked = kinds_until(request.until)
     outcomes = [_outcome_of(build, status, worked, asked, request.out) for build in plan.builds]
-    warn_of_slow_int8(outcomes)
+    warn_of_no_speedup(outcomes)
     return outcomes
 
 
@@ -162,7 +163,7 @@ def _stages(
     return list(stages.values())
 
 
-def warn_of_slow_int8(outcomes: list[Outcome]) -> None:
+def warn_of_no_speedup(outcomes: list[Outcome]) -> None:
     """Only here are two builds of one model seen side by side."""
     fp16 = {
         (o.model, o.target): o.figures.get("latency_ms")
@@ -171,8 +172,8 @@ def warn_of_slow_int8(outcomes: list[Outcome]) -> None:
     }
     for outcome in outcomes:
         other = fp16.get((outcome.model, outcome.target))
-        if outcome.precision == "int8" and other and outcome.figures.get("latency_ms", 0) >= other:
+        if outcome.precision in FORMATS and other and outcome.figures.get("latency_ms", 0) >= other:
             own = outcome.figures["latency_ms"]
             outcome.warnings.append(
-                f"INT8 is no faster than FP16 here ({own:.3g} ms against {other:.3g} ms)."
+                f"{outcome.precision.upper()} is no faster than FP16 here ({own:.3g} ms against {other:.3g} ms)."
             )

@@ -153,7 +153,7 @@ def layer_error(outcome: Outcome) -> Plot | None:
     )
     worst = min(rows, key=lambda row: row["sqnr_db"])
     return Plot(
-        "INT8 error by layer",
+        f"{outcome.precision.upper()} error by layer",
         x,
         y,
         bars,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from converters.precision.formats.table import FORMATS
 from pipelines.stages.clean import CleanOnnx
 from pipelines.stages.export import ExportOnnx
 from pipelines.stages.plan import PlanPrecision
@@ -35,7 +36,7 @@ class PrepareTarget(StageTask):
             options=GraphOptions.of(build.target),
             precision=build.precision,
             plugin_ops=build.model.plugin_ops,
-            data=build.model.calibration.data if build.precision == "int8" else None,
+            data=build.model.calibration.data if build.precision in FORMATS else None,
             deepstream="deepstream" in build.target.bundles,
         )
         return build.slice(settings) | {"problem": build.problem}

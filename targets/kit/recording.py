@@ -7,6 +7,7 @@ import numpy as np
 from converters.data.generated import as_fed
 from converters.data.recorded import recorded_inputs, with_ranges_of
 from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.precision.formats.table import FORMATS
 from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
 from targets.kit.script import files
@@ -21,7 +22,7 @@ from targets.settings.build import KitSettings
 _LIMITS = {
     "fp32": Limits(sqnr_db=40, equal_share=0.99, matched_share=0.95, iou=0.9, score=0.01),
     "fp16": Limits(sqnr_db=25, equal_share=0.95, matched_share=0.9, iou=0.8, score=0.03),
-    "int8": Limits(sqnr_db=10, equal_share=0.75, matched_share=0.7, iou=0.5, score=0.2),
+    **dict.fromkeys(FORMATS, Limits(sqnr_db=10, equal_share=0.75, matched_share=0.7, iou=0.5, score=0.2)),
 }
 _SAMPLES = 4
 _FEW_SAMPLES_DB, _FEW_SAMPLES_SHARE = 3, 0.1
@@ -30,16 +31,16 @@ _FEW_SAMPLES_DB, _FEW_SAMPLES_SHARE = 3, 0.1
 def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: bool = False) -> CheckSpec:
     record = Prepared.read(prepared / "prepared.json")
     interface = engine_interface(prepared)
-    # One odd sample must neither fail an INT8 engine, nor leave a detector with nothing to find.
+    # One odd sample must neither fail a quantized engine, nor leave a detector with nothing to find.
     selects = interface.detects or interface.padding is not None
-    # An INT8 engine is made for the range of its calibration, which its interface states.
-    fed = interface if record.precision == "int8" else as_fed(interface)
+    # A quantized engine is made for the range of its calibration, which its interface states.
+    fed = interface if record.precision in FORMATS else as_fed(interface)
     data, limits = settings.data, limits_for(record.precision, settings.accuracy)
     if for_release and data:
         fed, data = with_ranges_of(data, interface), None
         # A budget that is stricter than the default was met on the samples alone.
         limits = Limits(*map(min, limits, _LIMITS[record.precision]))
-    feeds = recorded_inputs(fed, data, at_least=_SAMPLES if selects or record.precision == "int8" else 1)
+    feeds = recorded_inputs(fed, data, at_least=_SAMPLES if selects or record.precision in FORMATS else 1)
     reference = next(path for path in (prepared / "reference.onnx", prepared / files.MODEL) if path.exists())
     try:
         session = Session(reference, optimize=reference.name != files.MODEL or record.int8 != "qdq")

@@ -7,7 +7,7 @@ import pipelines
 from pipelines.nightly.changes import Past, changes_of
 from pipelines.plan.planner import make_plan
 from pipelines.plan.step_status import StepStatus
-from pipelines.report.outcome import Outcome, warn_of_slow_int8
+from pipelines.report.outcome import Outcome, warn_of_no_speedup
 from pipelines.stages.stage import MEMORY
 from pipelines.store.store import Store
 from tests.pipelines.project import write_model
@@ -83,7 +83,7 @@ def test_int8_that_is_no_faster_than_fp16_is_flagged(project, monkeypatch):
             "figures",
             property(lambda o, int8=int8: {"latency_ms": int8 if o.precision == "int8" else 1}),
         )
-        warn_of_slow_int8(outcomes)
+        warn_of_no_speedup(outcomes)
         assert any("no faster" in warning for warning in outcomes[1].warnings) == flagged
 
 

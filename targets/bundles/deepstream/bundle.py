@@ -57,7 +57,8 @@ def _engine(deployment: Deployment, warnings: list[str]) -> Group:
         "onnx-file": files.MODEL,
         "model-engine-file": engine_name(deployment),
         "batch-size": deployment.interface.batch.max,
-        "network-mode": _MODES[prepared.precision],
+        # nvinfer has no mode for another number format, whose graph carries its own types.
+        "network-mode": _MODES.get(prepared.precision, _MODES["fp16"]),
     }
     if prepared.int8 == "cache":
         properties["int8-calib-file"] = files.CALIBRATION

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from converters.precision.formats.table import FORMATS
 from targets.check.blocker import Blocker
 from targets.platform import Platform
 from targets.settings.graph import GraphOptions
@@ -41,6 +42,9 @@ def _precision(platform: Platform, options: GraphOptions, precision: str) -> Ite
         has = ", ".join(platform.precisions)
         cause = f"{platform.board} has no {precision.upper()}; it takes {has}."
         yield Blocker("", cause, f"Give this target `precision: [{has}]`.", rule="precision")
+    elif (fmt := FORMATS.get(precision)) and platform.opset and platform.opset < fmt.opset:
+        cause = f"{fmt.title} needs opset {fmt.opset}, and graphs for {platform.title} have {platform.opset}."
+        yield Blocker("", cause, "Use a newer TensorRT, or another `precision`.", rule="precision")
     if precision != "int8" or options.int8 is None:
         return
     if options.int8 == "cache" and platform.strongly_typed:
@@ -74,6 +78,6 @@ def _dla(platform: Platform, options: GraphOptions, precision: str) -> Iterator[
     if not platform.builds_for_dla:
         fix = "Remove `dla`, or use a release with TensorRT 10.7 or earlier, or 11.4.1 on a Jetson AGX Orin."
         yield Blocker("", f"{platform.title} does not build for the DLA of {machine}.", fix, rule="dla")
-    if precision == "fp32":
+    if precision not in ("fp16", "int8"):
         fix = "Give this target `precision: [fp16, int8]`, or remove `dla`."
         yield Blocker("", "The DLA computes only in FP16 and INT8.", fix, rule="dla")
