@@ -100,10 +100,10 @@ def judge(check: Path) -> Findings:
         findings.measurements["layer_precisions"] = dict(Counter(layer.precision for layer in record.layers))
         # A layer that the compiler or the DLA took over doesn't show what is inside it.
         opaque = any(layer.type.lower() in ("myelin", "dla", "dlanative") for layer in record.layers)
-        used, title = findings.measurements["layer_precisions"], record.precision.upper()
-        if record.precision in FORMATS and not opaque and record.precision not in used:
+        fmt = FORMATS.get(record.precision or "")
+        if fmt and not opaque and fmt.name not in findings.measurements["layer_precisions"]:
             findings.warnings.append(
-                f"No layer of this {title} engine runs in {title}: TensorRT found float faster."
+                f"No layer of this {fmt.title} engine runs in {fmt.title}: TensorRT found float faster."
             )
     if record.off_dla:
         shown = ", ".join(record.off_dla[:5]) + ", ..." * (len(record.off_dla) > 5)

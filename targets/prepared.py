@@ -1,4 +1,4 @@
-"""What `prepare_target` leaves in its folder for the builder.
+"""`prepare_target` leaves these files in its folder for the builder.
 
 model.onnx         what the builder is given, with its `Interface` in model.json
 calibration.cache  INT8 by cache

@@ -1,1 +1,1 @@
-"""Calibration and validation data: finding it, reading it, and turning it into model input."""
+"""This package finds calibration and validation data, reads it, and turns it into model input."""

@@ -1,4 +1,4 @@
-"""Reads `.npy` and `.npz` files of model input, one sample at a time."""
+"""This module reads `.npy` and `.npz` files of model input, one sample at a time."""
 
 import math
 import shutil
@@ -26,7 +26,7 @@ _RESAVE = "Save plain numeric arrays with numpy.save or numpy.savez."
 
 @dataclass(frozen=True)
 class _Rows:
-    """An array on disk, as its header describes it. Its first axis counts samples."""
+    """This is an array on disk, as its header describes it. Its first axis counts samples."""
 
     path: Path
     member: str
@@ -46,7 +46,7 @@ class _Rows:
 
 
 class ArrayFile:
-    """One file: a single sample or a stack of them, for each of the model's inputs.
+    """An array file holds a single sample or a stack of them, for each of the model's inputs.
 
     It is judged by its headers alone. `load` must come before `read` and `label`.
     """

@@ -1,4 +1,4 @@
-"""Which of a model's inputs have a batch axis. Others, such as a threshold, serve a whole batch."""
+"""Some of a model's inputs have a batch axis. Others, such as a threshold, serve a whole batch."""
 
 from converters.graph.interface import BATCH, Input, Interface
 

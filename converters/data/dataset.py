@@ -1,4 +1,4 @@
-"""Samples in an order that depends on their content alone, and the batches made of them."""
+"""Samples come in an order that depends on their content alone, and batches are made of them."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""Decodes an image file: to a Pillow image if it has 8 bits a channel, otherwise to its own values."""
+"""An image file is decoded to a Pillow image if it has 8 bits a channel, otherwise to its own values."""
 
 import struct
 import sys
@@ -33,7 +33,7 @@ _UPRIGHT = {
 
 @dataclass(frozen=True)
 class DeepImage:
-    """An image of more than 8 bits a channel. Pillow would clip it, or keep only its high bytes."""
+    """A deep image has more than 8 bits a channel. Pillow would clip it, or keep only its high bytes."""
 
     values: np.ndarray
     """Height, width, and one or three channels."""

@@ -1,4 +1,4 @@
-"""Finds the value of white in images of more than 8 bits, whose files seldom state it.
+"""This module finds the value of white in images of more than 8 bits, whose files seldom state it.
 
 A dark frame of 12 bits looks like a bright one of 10, so the value is found once, for the whole set.
 """

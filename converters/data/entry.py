@@ -1,4 +1,4 @@
-"""One file of a data set, and what counts as one. The scheduler imports this: standard library only."""
+"""An entry is one file of a data set. The scheduler imports this, so it uses the standard library only."""
 
 from dataclasses import dataclass
 from pathlib import Path

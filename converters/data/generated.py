@@ -1,4 +1,4 @@
-"""Generated inputs for the checks that must not depend on the user's data."""
+"""Generated inputs serve the checks that must not depend on the user's data."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Turns an image file into one sample of a model's input."""
+"""This module turns an image file into one sample of a model's input."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _FILTERS = {
 
 @dataclass(frozen=True)
 class PictureInput:
-    """The input that images feed."""
+    """This is the input that images feed."""
 
     spec: Input
     channels_first: bool
@@ -56,14 +56,8 @@ class PictureInput:
                 f"The input '{spec.name}' has {channels} channel(s), which `preprocess` does not fit.",
                 "Correct preprocess.color, mean and std.",
             )
-        return cls(
-            spec,
-            first,
-            channels,
-            (width, height),
-            preprocess,
-            preprocess.white_level or white_level(pictures),
-        )
+        white = preprocess.white_level or white_level(pictures)
+        return cls(spec, first, channels, (width, height), preprocess, white)
 
     def read(self, path: Path, name: str) -> np.ndarray:
         """The sample, without a batch axis."""

@@ -1,4 +1,4 @@
-"""Finds the column of a list that holds class numbers."""
+"""This module finds the column of a list that holds class numbers."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Finds the files that a `data:` setting stands for. The scheduler calls this, so it imports no NumPy."""
+"""This module finds the files of a `data:` setting. The scheduler calls it, so it imports no NumPy."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Reads a list of samples: plain lines, or a table as a spreadsheet, pandas or R writes it."""
+"""A list of samples is plain lines, or a table as a spreadsheet, pandas or R writes it."""
 
 import csv
 import os

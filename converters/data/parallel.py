@@ -1,4 +1,4 @@
-"""Runs batches on every core, each on one thread from decoding to the result.
+"""Batches run on every core, each on one thread from decoding to the result.
 
 That is faster than sharing the cores within a batch, and no number depends on how many cores there are.
 """

@@ -1,4 +1,4 @@
-"""The inputs on which an engine is checked, and generated samples for a model that has no data."""
+"""This module gives the inputs on which an engine is checked, and samples for a model with no data."""
 
 from functools import partial
 from itertools import cycle, islice

@@ -1,4 +1,4 @@
-"""Generated pictures that drive a network's activations as high as photos do."""
+"""These generated pictures drive a network's activations as high as photos do."""
 
 from functools import partial
 

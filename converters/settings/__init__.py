@@ -1,1 +1,1 @@
-"""The settings that the model stages read, as pydantic models. Nothing here imports an ML library."""
+"""These pydantic models are the settings that the model stages read. Nothing here imports an ML library."""

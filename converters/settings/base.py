@@ -1,4 +1,4 @@
-"""What all settings share: strictness about keys, and tolerance about how people write values.
+"""All settings are strict about keys, and tolerant of how people write values.
 
 The config reader hands every YAML scalar over as text, so `10.10` stays 10.10 and the field's type
 decides what it means.

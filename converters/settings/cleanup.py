@@ -1,4 +1,4 @@
-"""What cleanup may add to a graph, and what it must leave alone."""
+"""These settings say what cleanup may add to a graph, and what it must leave alone."""
 
 from typing import Literal
 

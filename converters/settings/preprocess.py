@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input."""
+"""These settings say how a picture becomes a model's input."""
 
 from collections.abc import Iterable
 from typing import Literal, Self

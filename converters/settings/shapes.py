@@ -1,4 +1,4 @@
-"""The sizes that a model's inputs take."""
+"""These settings give the sizes that a model's inputs take."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Where a model comes from, and how it is exported."""
+"""These settings say where a model comes from, and how it is exported."""
 
 from pathlib import Path
 from typing import Any, Literal

@@ -173,7 +173,7 @@ def warn_of_no_speedup(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         other = fp16.get((outcome.model, outcome.target))
         if outcome.precision in FORMATS and other and outcome.figures.get("latency_ms", 0) >= other:
-            own = outcome.figures["latency_ms"]
+            name, own = outcome.precision.upper(), outcome.figures["latency_ms"]
             outcome.warnings.append(
-                f"{outcome.precision.upper()} is no faster than FP16 here ({own:.3g} ms against {other:.3g} ms)."
+                f"{name} is no faster than FP16 here ({own:.3g} ms against {other:.3g} ms)."
             )

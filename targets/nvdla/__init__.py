@@ -1,1 +1,1 @@
-"""Writes a clean graph as the Caffe network and the table of scales that NVDLA's compiler reads rightly."""
+"""This package writes a clean graph as a Caffe network and a table of scales for NVDLA's compiler."""

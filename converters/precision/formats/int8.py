@@ -6,6 +6,7 @@ INT8 = NumberFormat(
     name="int8",
     element_type="INT8",
     opset=10,
+    ir_version=1,
     largest=127,
     lowest=-128,
     per_channel_weights=True,

@@ -23,6 +23,8 @@ class NumberFormat:
     """ONNX's name for the type of its values and of its zero point."""
     opset: int
     """The first opset whose Q/DQ nodes take that type."""
+    ir_version: int
+    """The first version of ONNX's file format that has it."""
     largest: int
     """The value to which a tensor's range is scaled."""
     lowest: int

@@ -43,7 +43,7 @@ def insert_qdq(model: ir.Model, placement: Placement, ranges: Mapping[str, float
 def simulate_quantization(
     model: ir.Model, placement: Placement, ranges: Mapping[str, float], fmt: NumberFormat
 ) -> None:
-    """The same numbers, at an opset with no scales by channel too, with the weights rounded only once."""
+    """Gives the numbers of `insert_qdq`, but rounds the weights once and not for every batch."""
     build = _round_activations(model, placement, ranges, fmt)
     for layer in placement.layers:
         set_constant(layer.node, 1, round_to_nearest(layer.weights, layer.axis, fmt), build.taken)
@@ -68,15 +68,15 @@ def fused_with_qdq(graph: ir.Graph) -> set[ir.Node]:
 def _round_activations(
     model: ir.Model, placement: Placement, ranges: Mapping[str, float], fmt: NumberFormat
 ) -> Builder:
+    model.ir_version = max(model.ir_version, fmt.ir_version)
     build = Builder(model.graph, fmt.name)
     position = {node: index for index, node in enumerate(model.graph)}
     rounded: dict[ir.Value, ir.Value] = {}
     for node, index in sorted(placement.edges, key=lambda edge: (position[edge[0]], edge[1])):
         value = required(node, index)
         if value not in rounded:
-            rounded[value] = _pair(
-                build.at(node, name_of(value)), value, scale_of(ranges[name_of(value)], fmt), fmt
-            )
+            scale = scale_of(ranges[name_of(value)], fmt)
+            rounded[value] = _pair(build.at(node, name_of(value)), value, scale, fmt)
         node.replace_input_with(index, rounded[value])
     return build
 

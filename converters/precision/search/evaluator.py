@@ -34,7 +34,7 @@ _FP16_SIMULATION = (
 
 @dataclass
 class PlanEvaluator:
-    """It holds the model, the samples and the budget that all of one search's plans are measured by."""
+    """An evaluator has the model, the samples and the budget by which all of one search's plans go."""
 
     model: ir.Model
     interface: Interface
@@ -62,12 +62,12 @@ class PlanEvaluator:
 
     @cached_property
     def baseline(self) -> Baseline | str:
-        """On the samples that give the verdict. Or why there can be none."""
+        """FP32's results on the samples that give the verdict, or why there can be none."""
         return self._baseline_on(self.splits.samples)
 
     @cached_property
     def tuning_baseline(self) -> Baseline | str:
-        """On the samples by which choices are made."""
+        """The same on the samples by which choices are made."""
         return self._baseline_on(self.splits.tuning)
 
     def _baseline_on(self, samples: Sequence[Sample]) -> Baseline | str:
@@ -94,7 +94,7 @@ class PlanEvaluator:
             figures = Figures(own.samples, None, None, top1=own.top1, labelled=own.labelled)
             self._conclude(figures, "the model as it is, on the CPU", "")
         elif baseline and trained:
-            self.findings.checks.append(Check.not_run("accuracy", f"{_NO_TWIN}, and no labelled classes"))
+            self._not_run(f"{_NO_TWIN}, and no labelled classes")
 
     def meet_budget(self, candidates: Sequence[str], fallback: Fallback, *, search: bool = True) -> Plan:
         """The plan that holds the budget with the fewest `candidates` kept."""
@@ -106,9 +106,7 @@ class PlanEvaluator:
             return plan
         figures = at_first = self.measure(baseline, plan, f"simulating {plan.precision}")
         if figures.logit_sqnr_db is None and figures.agreement is None and not self.budget.asked:
-            self.findings.checks.append(
-                Check.not_run("accuracy", "the model has no float32 result to compare")
-            )
+            self._not_run("the model has no float32 result to compare")
             return plan
         if search and candidates and shortfalls(figures, self.budget):
             tuning, baseline = self._baselines_of_a_search(baseline)
@@ -123,7 +121,7 @@ class PlanEvaluator:
             fix = f"Check `preprocess` and the data. Otherwise build in {higher}, or relax `accuracy`."
             self._conclude(figures, self._failure(plan, at_first, figures, candidates, kept), fix)
         elif self.splits.shortage and not self.budget.asked:
-            self.findings.checks.append(Check.not_run("accuracy", self.splits.shortage))
+            self._not_run(self.splits.shortage)
         else:
             quantized = f"TensorRT's {plan.precision.upper()} simulated on the CPU"
             self._conclude(figures, quantized if plan.form else _FP16_SIMULATION, "")
@@ -138,7 +136,7 @@ class PlanEvaluator:
         if isinstance(self.baseline, str):
             needs = "a `twin` for each of `plugin_ops`" if self.splits.samples else "validation.data"
             refuse_limits(self.budget.asked, self.baseline, f"Give {needs}, or remove the limit.")
-            self.findings.checks.append(Check.not_run("accuracy", self.baseline))
+            self._not_run(self.baseline)
             return None
         own = self.baseline.own_figures()
         self._refuse_poor_classifier(self.baseline, own)
@@ -154,11 +152,8 @@ class PlanEvaluator:
         if own.top1 is None or not (found := baseline.predictions()):
             return
         places = [index for index, sample in enumerate(baseline.samples) if sample.label is not None]
-        samples, predicted, classes = (
-            [baseline.samples[index] for index in places],
-            found[0][places],
-            found[1],
-        )
+        samples = [baseline.samples[index] for index in places]
+        predicted, classes = found[0][places], found[1]
         fix = "Check `preprocess`, and that the labels count from 0 in the order of the model's classes."
         if self.budget.top1 is None and near_chance(predicted, np.array([s.label for s in samples]), classes):
             fault = f"near chance for {classes} classes"
@@ -190,6 +185,7 @@ class PlanEvaluator:
     def _sensitivity_search(
         self, baseline: Baseline, candidates: Sequence[str], fallback: Fallback
     ) -> Iterator[tuple[str, ...]]:
+        """Ranks the layers by the error that each gives alone. Then it proposes sets of them to keep."""
         alone = {}
         for number, name in enumerate(candidates, start=1):
             only = fallback([other for other in candidates if other != name])
@@ -220,6 +216,9 @@ class PlanEvaluator:
                 f"multiply-adds left in {precision}, still {'; '.join(shortfalls(figures, self.budget))}."
             )
         return detail
+
+    def _not_run(self, reason: str) -> None:
+        self.findings.checks.append(Check.not_run("accuracy", reason))
 
     def _conclude(self, figures: Figures, detail: str, fix: str) -> None:
         """Records the verdict. One that has a `fix` is a failure."""

@@ -7,12 +7,11 @@ from functools import cache
 # Each try to give a layer back costs one run over the samples.
 _MOST_RETURNS = 8
 
+Holds = Callable[[tuple[str, ...]], bool]
+
 
 def candidates_to_keep(
-    ranked: Sequence[str],
-    costs: Mapping[str, int],
-    allowance: float,
-    holds: Callable[[tuple[str, ...]], bool],
+    ranked: Sequence[str], costs: Mapping[str, int], allowance: float, holds: Holds
 ) -> Iterator[tuple[str, ...]]:
     """The fewest layers for which `holds`, then twice as many each time, up to the allowance.
 
@@ -35,10 +34,7 @@ def _affordable(ranked: Sequence[str], costs: Mapping[str, int], allowance: floa
 
 
 def fewest_kept(
-    ranked: Sequence[str],
-    costs: Mapping[str, int],
-    allowance: float,
-    holds: Callable[[tuple[str, ...]], bool],
+    ranked: Sequence[str], costs: Mapping[str, int], allowance: float, holds: Holds
 ) -> tuple[str, ...]:
     """From layers ranked most sensitive first, whose costs may add up to `allowance`.
 

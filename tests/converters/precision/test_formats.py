@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -29,6 +30,7 @@ E5M2 = NumberFormat(
     name="e5m2",
     element_type="FLOAT8E5M2",
     opset=19,
+    ir_version=9,
     largest=57344,
     lowest=-57344,
     per_channel_weights=False,
@@ -53,6 +55,7 @@ def test_a_formats_rounding_is_that_of_its_qdq_nodes(tmp_path, monkeypatch, fmt,
     exact = run(written, values)
     simulation = run(simulated(one_layer(tmp_path, 17), plan.replace(precision=fmt.name)), values)
     insert_qdq(written, place(written.graph, "qdq", ()), plan.ranges, fmt)
+    onnx.checker.check_model(ir.to_proto(written), full_check=True)
     _, scale, zero = written.graph[-1].inputs[1].producer().inputs
     assert (constant_of(scale).shape, zero.dtype.name) == (scales, fmt.element_type)
     assert sqnr_db([(simulation, run(written, values))]) > 100
