@@ -15,7 +15,7 @@ from targets.bundles.labels import read_labels
 from targets.kit.script import files
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
-from targets.settings.bundles import BundleSettings
+from targets.settings.bundles import BundleSettings, DeepStream
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Deployment:
     def deepstream(self) -> tuple[int, ...]:
         """The major and minor number of the target's DeepStream."""
         return self.settings.platform.deepstream_release
+
+    @property
+    def nvinfer(self) -> DeepStream:
+        return self.settings.model.deepstream
 
     def span(self, dim: int | str) -> Span | None:
         """The sizes that an axis can take, or None if only a run can tell."""

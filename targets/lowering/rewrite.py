@@ -172,13 +172,6 @@ def kept_in_fp32(model: ir.Model) -> list[str]:
     return [value.name or "" for value in results if value.meta.get(_IN_FP32)]
 
 
-def operands(node: ir.Node, count: int) -> list[ir.Value]:
-    """The first inputs, which the operator's definition requires."""
-    values = [value for value in node.inputs[:count] if value is not None]
-    assert len(values) == count, f"{node.op_type} has too few inputs"
-    return values
-
-
 def like(value: ir.Value, numbers: float | np.ndarray) -> np.ndarray:
     """Numbers in a tensor's element type."""
     return np.asarray(numbers, (value.dtype or ir.DataType.FLOAT).numpy())

@@ -101,7 +101,7 @@ def _app(deployment: Deployment) -> dict[str, Group]:
         "source0": {
             "enable": 1,
             "type": 3,
-            "uri": deployment.settings.model.deepstream.source.replace("%", "%%"),  # a printf format
+            "uri": deployment.nvinfer.source.replace("%", "%%"),  # a printf format
             "num-sources": batch,
         },
         "streammux": {"batch-size": batch, "batched-push-timeout": 40000} | frame,

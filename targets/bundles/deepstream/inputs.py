@@ -63,7 +63,7 @@ def _suits_the_vic(deployment: Deployment, preprocess: Preprocess) -> bool:
     return (
         preprocess.filter in ("nearest", "bilinear")
         and all(frame <= _VIC_RATIO * side for frame, side in sides)
-        and str(deployment.settings.model.deepstream.properties.get("process-mode")) != _ON_OBJECTS
+        and str(deployment.nvinfer.properties.get("process-mode")) != _ON_OBJECTS
     )
 
 
@@ -85,7 +85,7 @@ def _picture(deployment: Deployment) -> Input:
             f"DeepStream before 6 feeds only NCHW, but '{picture.name}' is NHWC.",
             f"Set inputs.{picture.name}.layout: nchw.",
         )
-    if others and not deployment.settings.model.deepstream.parser_library:
+    if others and not deployment.nvinfer.parser_library:
         raise EngineryError(
             f"nvinfer feeds only the first input, but the model also has '{others[0].name}'.",
             "Fill the others in NvDsInferInitializeInputLayers of your deepstream.parser_library.",

@@ -29,7 +29,7 @@ class Parsing:
 
 
 def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
-    options = deployment.settings.model.deepstream
+    options = deployment.nvinfer
     network = options.network or _network(deployment)
     properties: Group = {"network-type": _NETWORK_TYPES[network]}
     if options.parser:
@@ -68,12 +68,10 @@ def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
 
 def _network(deployment: Deployment) -> str:
     first, *others = deployment.interface.outputs
-    readable = _has_classes_first(first) or deployment.settings.model.deepstream.parser
+    readable = _has_classes_first(first) or deployment.nvinfer.parser
     if not others and deployment.is_class_vector(first) and readable:
         return "classifier"
-    return (
-        "detector" if deployment.interface.detects or deployment.settings.model.deepstream.parser else "other"
-    )
+    return "detector" if deployment.interface.detects or deployment.nvinfer.parser else "other"
 
 
 def _has_classes_first(output: Tensor) -> bool:
@@ -100,11 +98,7 @@ def _require_class_vectors(deployment: Deployment) -> None:
 
 
 def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> Parsing:
-    options, detects, nms = (
-        deployment.settings.model.deepstream,
-        deployment.interface.detects,
-        deployment.prepared.nms,
-    )
+    options, detects, nms = deployment.nvinfer, deployment.interface.detects, deployment.prepared.nms
     if not options.parser:
         if not detects:
             raise EngineryError(

@@ -85,7 +85,7 @@ def _shape_as_fed(deployment: Deployment, output: Tensor) -> tuple[int, ...]:
 
 def _has_channels_last(deployment: Deployment, output: Tensor, shape: tuple[int, ...]) -> bool:
     """Masks have the picture's size or at least its proportions. Where both orders do, the labels decide."""
-    stated = deployment.settings.model.deepstream.properties.get(ORDER)
+    stated = deployment.nvinfer.properties.get(ORDER)
     if stated is not None:
         return str(stated).lower() in ("1", "true")
     _, height, width = picture_size(deployment)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import INT32_MAX
-from targets.lowering.rewrite import Condition, Results, Target, like, lowers, operands
+from targets.lowering.rewrite import Condition, Results, Target, like, lowers
 from targets.tracing.annotation import traced_constant
 
 T = ir.DataType
@@ -192,7 +192,7 @@ def _may_size_by_floats(target: Target, node: ir.Node) -> bool:
 @lowers("Range", when=_may_size_by_floats, before="8.4", detail="Range of floats as one of integers")
 def _integer_range(build: Builder, node: ir.Node) -> Results:
     """A grid of floats up to a size, as detectors and rotary embeddings make."""
-    bounds, dtype = [_whole_number(value) for value in operands(node, 3)], node.outputs[0].dtype
+    bounds, dtype = [_whole_number(value) for value in filter(None, node.inputs)], node.outputs[0].dtype
     if dtype is None or dtype.is_integer() or any(bound is None for bound in bounds):
         return None
     wide = [build.cast(each, T.INT64) if isinstance(each, ir.Value) else each for each in bounds]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from targets.lowering.rewrite import Results, Target, lowers, operands
+from targets.lowering.rewrite import Results, Target, lowers
 from targets.platform import Platform
 
 _ELLIPSIS_AXES = "01234567"
@@ -85,7 +85,7 @@ def _wanted(target: Target, node: ir.Node) -> bool:
 
 @lowers("Einsum", when=_wanted)
 def _einsum(build: Builder, node: ir.Node, *, equation: str = "") -> Results:
-    inputs = operands(node, len(node.inputs))
+    inputs = list(filter(None, node.inputs))
     spelled = _spelled_out(equation, inputs)
     if spelled is None or not (inputs[0].dtype and inputs[0].dtype.is_floating_point()):
         return None

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of, required, settings_of
 from converters.graph.shapes import fixed_sizes
-from targets.lowering.rewrite import Results, Target, like, lowers, operands
+from targets.lowering.rewrite import Results, Target, like, lowers
 
 
 def _activated(build: Builder, node: ir.Node, x: ir.Value, parameters: list[float]) -> ir.Value:
@@ -33,8 +33,8 @@ def _gemm(build: Builder, node: ir.Node) -> Results:
 
 
 @lowers("FusedMatMul", "TransposeMatMul")
-def _matmul(build: Builder, node: ir.Node, *, alpha: float = 1.0) -> Results:
-    sides = operands(node, 2)
+def _matmul(build: Builder, node: ir.Node, a: ir.Value, b: ir.Value, *, alpha: float = 1.0) -> Results:
+    sides = [a, b]
     for index, letter in enumerate("AB"):
         order = list(range(len(fixed_sizes(sides[index]))))
         if not order:
@@ -46,7 +46,7 @@ def _matmul(build: Builder, node: ir.Node, *, alpha: float = 1.0) -> Results:
         if order != sorted(order):
             sides[index] = build.op("Transpose", sides[index], perm=order)
     product = build.op("MatMul", *sides)
-    return [product if alpha == 1 else build.op("Mul", product, like(required(node), alpha))]
+    return [product if alpha == 1 else build.op("Mul", product, like(a, alpha))]
 
 
 def _attended(

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, replace_value
+from converters.graph.editing import Builder, replace_value, required
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.rules import Nms
 from converters.heads.nms.suppression import suppress
-from targets.lowering.rewrite import operands
 
 T = ir.DataType
 EFFICIENT, BATCHED, BATCHED_STATIC = "EfficientNMS_TRT", "BatchedNMSDynamic_TRT", "BatchedNMS_TRT"
@@ -92,7 +91,7 @@ def twin_of(model: ir.Model, candidates: int | None) -> ir.Model:
     twin = model.clone()
     for node in plugin_nodes(twin):
         build = Builder(twin.graph, "nms/twin", before=node)
-        boxes, scores = operands(node, 2)
+        boxes, scores = required(node), required(node, 1)
         if fixed_sizes(boxes)[2:] == [1, 4]:
             shape, boxes = boxes.shape, build.along("Squeeze", boxes, [2])
             boxes.dtype, boxes.shape = T.FLOAT, ir.Shape([*list(shape or ())[:2], 4])

@@ -11,7 +11,7 @@ from converters.graph.shapes import fixed_sizes, rank_of
 from targets.lowering.indices import INT32_MAX, INT32_MIN, product, reshaped, sizes_of
 from targets.lowering.operators.padding import has_negative_constant
 from targets.lowering.parser_bug import WRONG, ParserBug
-from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers, operands, rebuilt
+from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers, rebuilt
 
 
 def _lacks_shape_range(target: Target, node: ir.Node) -> bool:
@@ -107,7 +107,7 @@ def _reversed_then_forwards(build: Builder, node: ir.Node) -> Results:
         both = build.op("Concat", wide, build.op("Sub", [-1], wide), axis=0)
         return build.op("Gather", both, (np.arange(len(back)) + len(back) * back).tolist())
 
-    bounds = map(mirrored, operands(node, 3)[1:])
+    bounds = (mirrored(required(node, index)) for index in (1, 2))
     return [build.op("Slice", turned, *bounds, axes.tolist(), np.abs(steps).tolist())]
 
 
