@@ -1,53 +1,33 @@
-"""The export stage: any supported model as ONNX, with proof that it computes what its source does."""
+"""This is the export stage: any supported model as ONNX, with proof that it computes what its source does."""
 
 from pathlib import Path
-from types import ModuleType
 
+from converters.depfile.collect import Depfile
 from converters.errors import EngineryError
 from converters.findings import Findings
-from converters.frontends.sources import framework_of
+from converters.frontends.frontend import Frontend
+from converters.frontends.sources import FRONTENDS, frontend_of, home_folder, runs_user_code
 from converters.settings.source import ExportSettings, Source
-
-_OWN_KEYS = {
-    "caffe": ("converter", "layers", "ignore_fields", "ignore_weights"),
-    "tensorflow": ("tags", "signature", "pin", "repair_ssd", "layers", "allow_pickle"),
-    "onnx": ("repair_ssd",),
-    "pytorch": (
-        *("module", "factory", "args", "allow_pickle", "exporter"),
-        *("weights_key", "ignore_weights", "random_weights"),
-    ),
-}
 
 
 def export_model(settings: ExportSettings, out: Path) -> Findings:
     """Writes exported.onnx and exported.json into `out`."""
-    framework = framework_of(settings.source.model_dump(mode="json"))
-    _refuse_foreign_keys(settings.source, framework)
-    findings: Findings = front_end(framework).export(settings, out)
-    findings.facts = {"framework": framework} | findings.facts
+    source = settings.source.model_dump(mode="json")
+    frontend = frontend_of(source)
+    _refuse_foreign_keys(settings.source, frontend)
+    depfile = Depfile(home_folder(source), source["args"]) if runs_user_code(source) else None
+    findings = frontend.export(settings, out, depfile)
+    findings.facts = {"framework": frontend.name} | findings.facts
+    if depfile:
+        findings.measurements["depfile"] = depfile.entries
     return findings
 
 
-def front_end(framework: str) -> ModuleType:
-    """The module with that framework's `export` and `inspect`. Only the one that is needed is imported."""
-    module: ModuleType
-    if framework == "caffe":
-        import converters.caffe.frontend as module
-    elif framework == "tensorflow":
-        import converters.tensorflow.frontend as module
-    elif framework == "pytorch":
-        import converters.pytorch.frontend as module
-    else:
-        import converters.onnx.frontend as module
-    return module
-
-
-def _refuse_foreign_keys(source: Source, framework: str) -> None:
+def _refuse_foreign_keys(source: Source, frontend: Frontend) -> None:
     """A key that nothing reads would let its author believe in a setting that has no effect."""
-    foreign = [key for keys in _OWN_KEYS.values() for key in keys if key not in _OWN_KEYS.get(framework, ())]
-    for key in foreign + (["weights"] if framework == "onnx" else []):
+    for key in (key for each in FRONTENDS.values() for key in each.keys if key not in frontend.keys):
         if getattr(source, key) != Source.model_fields[key].get_default(call_default_factory=True):
             raise EngineryError(
-                f"source.{key} does not apply to this model, whose framework is {framework}.",
+                f"source.{key} does not apply to this model, whose framework is {frontend.name}.",
                 "Remove the key, or correct source.framework.",
             )

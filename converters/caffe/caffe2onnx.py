@@ -14,7 +14,7 @@ from converters.frontends.files import check_file
 from converters.frontends.result import EXPORTED, PARITY
 from converters.graph.interface import Interface
 from converters.isolation.call import call_isolated
-from converters.onnx import frontend as onnx_source
+from converters.onnx.export import export as export_onnx
 from converters.settings.source import ExportSettings, Source
 from converters.text import utf8_copy
 
@@ -35,7 +35,7 @@ def export_with_caffe2onnx(settings: ExportSettings, out: Path) -> Findings:
             "out": theirs,
         }
         call_isolated("converters.caffe.child:run_caffe2onnx", arguments, source.python)
-        passed = onnx_source.export(settings.model_copy(update={"source": Source(path=theirs)}), out)
+        passed = export_onnx(settings.model_copy(update={"source": Source(path=theirs)}), out)
     if faults := [check.detail for check in passed.checks if check.status != "passed"]:
         raise EngineryError(
             f"The graph that caffe2onnx wrote does not run. {faults[0]}",

@@ -4,48 +4,56 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from converters.errors import EngineryError
 
+Place = Tuple[str, str]
+"""A layer, and a blob as that layer leaves it."""
 
-def run_caffe(weights: str, runs: List[Dict[str, str]], wanted: List[List[str]]) -> None:
-    """Runs each `prototxt` on its `feeds`, and saves as `results` the wanted pairs of layer and blob."""
+
+class Run(NamedTuple):
+    """This is a network whose inputs have the shapes of these feeds."""
+
+    prototxt: Path
+    feeds: List[Any]
+
+
+def run_caffe(weights: Optional[Path], runs: List[Run], wanted: List[Place]) -> List[Dict[Place, Any]]:
     os.environ.setdefault("GLOG_minloglevel", "2")
     caffe = _imported("caffe", "Name the interpreter of a pycaffe, or remove source.python.")
-    import numpy as np
-
+    results = []
     for run in runs:
-        net = caffe.Net(run["prototxt"], caffe.TEST)
+        net = caffe.Net(str(run.prototxt), caffe.TEST)
         if weights:
-            net.copy_from(weights)
-        with np.load(run["feeds"]) as feeds:
-            for index, name in enumerate(net.inputs):
-                net.blobs[name].data[...] = feeds[f"arr_{index}"]
-        results = {}
+            net.copy_from(str(weights))
+        for name, feed in zip(net.inputs, run.feeds):
+            net.blobs[name].data[...] = feed
+        blobs = {}
         # One layer at a time, since a later one may overwrite a blob in place.
         for index, layer in enumerate(net._layer_names):
             net._forward(index, index)
-            for place, (name, blob) in enumerate(wanted):
+            for name, blob in wanted:
                 if name == layer and blob in net.blobs:
-                    results[f"arr_{place}"] = net.blobs[blob].data.copy()
-        np.savez(run["results"], **results)
+                    blobs[name, blob] = net.blobs[blob].data.copy()
+        results.append(blobs)
+    return results
 
 
-def run_caffe2onnx(prototxt: str, weights: str, out: str) -> None:
+def run_caffe2onnx(prototxt: Path, weights: Path, out: Path) -> None:
     fix = "It needs its own environment, with protobuf below 3.21: name that in source.python."
     files = _imported("caffe2onnx.src.load_save_model", fix)
     converter = _imported("caffe2onnx.src.caffe2onnx", fix)
     try:
         model = converter.Caffe2Onnx(
-            *files.loadcaffemodel(prototxt, weights), Path(out).name
+            *files.loadcaffemodel(str(prototxt), str(weights)), out.name
         ).createOnnxModel()
     except (Exception, SystemExit) as error:
         raise EngineryError(
             f"caffe2onnx cannot convert the network: {type(error).__name__}: {error}",
             "Remove source.converter to use Enginery's own importer.",
         ) from error
-    Path(out).write_bytes(model.SerializeToString())
+    out.write_bytes(model.SerializeToString())
 
 
 def _imported(module: str, fix: str) -> Any:

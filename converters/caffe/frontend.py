@@ -1,114 +1,32 @@
-"""Exports a Caffe network, and checks it against Caffe if `source.python` names one."""
+"""This module has the front end for Caffe."""
 
 from pathlib import Path
-from typing import Any
 
-from converters.caffe.caffe2onnx import export_with_caffe2onnx
-from converters.caffe.conversion import Conversion, convert, declared_inputs
-from converters.caffe.definition import read_definition
-from converters.caffe.feeds import Feed
-from converters.caffe.importer import OPSET
-from converters.caffe.network import wire_network
-from converters.caffe.pycaffe import caffe_results
-from converters.caffe.registry import layer_types
-from converters.depfile.collect import Depfile
 from converters.errors import EngineryError
-from converters.findings import Check, Findings
-from converters.frontends.ends import adapt_inputs
-from converters.frontends.inputs import infer_layout
-from converters.frontends.result import PARITY, check_parity, write_export
-from converters.graph.interface import Input, Tensor
-from converters.heads.nms.node import find_nms
-from converters.isolation.call import Crashed, call_isolated
-from converters.settings.preprocess import Preprocess
-from converters.settings.source import ExportSettings, Source
+from converters.frontends.companions import files_beside, nearest_in_name
+from converters.frontends.files import check_file
+from converters.frontends.frontend import Companions, Frontend, StoredSource
 
 
-def export(settings: ExportSettings, out: Path) -> Findings:
-    """The user's layers run in a process of their own, which records what they read."""
-    if not settings.source.layers:
-        return _export(settings, out)
-    depfile = Depfile(settings.source.model_dump(mode="json"))
-    arguments = {"settings": settings.model_dump(mode="json"), "out": out}
-    answer = call_isolated("converters.caffe.frontend:export_in_child", arguments, depfile=depfile)
-    findings = Findings.model_validate(answer["findings"])
-    if answer["failure"]:
-        cause, fix = answer["failure"]
-        raise EngineryError(cause, fix, findings)
-    findings.measurements["depfile"] = depfile.entries
-    return findings
+class CaffeFrontend(Frontend):
+    name = "caffe"
+    exporter = "converters.caffe.export"
+    suffixes = (".prototxt", ".caffemodel")
+    keys = ("weights", "converter", "layers", "ignore_fields", "ignore_weights")
+    libraries = ("caffe2onnx",)
+    color = "bgr"
 
+    def claims(self, source: StoredSource) -> bool:
+        return ".caffemodel" in Path(source.get("weights") or "").suffixes
 
-def export_in_child(settings: dict[str, Any], out: str) -> dict[str, Any]:
-    try:
-        findings, failure = _export(ExportSettings.model_validate(settings), Path(out)), None
-    except EngineryError as error:
-        if not error.findings:
-            raise
-        findings, failure = error.findings, (error.cause, error.fix)
-    return {"findings": findings.model_dump(mode="json"), "failure": failure}
-
-
-def _export(settings: ExportSettings, out: Path) -> Findings:
-    if settings.source.converter == "caffe2onnx":
-        return export_with_caffe2onnx(settings, out)
-    conversion = convert(settings)
-    network, imported = conversion.network, conversion.imported
-    findings = imported.findings
-    findings.facts = {"converter": "enginery", "opset": OPSET}
-    if network.dropped:
-        findings.facts["dropped_layers"] = [layer.name for layer in network.dropped]
-    findings.warnings += filter(None, map(_lost_transform, network.feeds))
-    adapt_inputs(imported.model, conversion.plan)
-    graph = write_export(imported.model, conversion.plan, "caffe", imported.layers, out)
-    if settings.source.python:
-        _check_with_caffe(conversion, graph, settings.source.weights, settings.source.python)
-    else:
-        findings.checks.append(Check.not_run(PARITY, "it needs Caffe: name a pycaffe in source.python"))
-    return findings
-
-
-def inspect(source: Source) -> tuple[tuple[Input, ...], tuple[Tensor, ...]]:
-    """Reads the prototxt alone, so the outputs come without shapes."""
-    network = wire_network(read_definition(source.file), None, layer_types(source.layers))
-    inputs = tuple(
-        Input(**dict(tensor), layout=infer_layout(tensor.shape, tensor.dtype), preprocess=_preprocess(feed))
-        for tensor, feed in zip(declared_inputs(network), network.feeds, strict=True)
-    )
-    return inputs, tuple(Tensor(name=name, dtype="float32", shape=()) for name in network.outputs)
-
-
-def _preprocess(feed: Feed) -> Preprocess | None:
-    """A data layer reads BGR, and computes `(pixel - mean) * scale`."""
-    if (not feed.mean and feed.scale == 1) or len(feed.mean) not in (0, 1, 3) or feed.scale <= 0:
-        return None
-    color = "bgr" if len(feed.mean) == 3 or feed.shape[1:2] == (3,) else None
-    return Preprocess.model_validate({"color": color, "mean": feed.mean or 0, "std": 1 / feed.scale})
-
-
-def _lost_transform(feed: Feed) -> str:
-    steps = [f"subtracted the mean picture {Path(feed.mean_file).name}"] if feed.mean_file else []
-    steps += [f"subtracted {', '.join(f'{mean:g}' for mean in feed.mean)}"] if feed.mean else []
-    steps += [f"multiplied by {feed.scale:g}"] if feed.scale != 1 else []
-    if not steps:
-        return ""
-    return f"The data layer of '{feed.name}' {' and '.join(steps)}. Do that in `preprocess`, in BGR order."
-
-
-def _check_with_caffe(conversion: Conversion, graph: Path, weights: Path | None, python: str) -> None:
-    findings, plan = conversion.imported.findings, conversion.plan
-    if findings.repairs:  # Caffe would take the Reshape's batch literally
-        plan = plan.with_batch(conversion.file_batch)
-    feeds = plan.probes()
-    found = find_nms(conversion.imported.model)
-    try:
-        native = [plan.to_native(arrays) for arrays in feeds]
-        results = caffe_results(
-            conversion.network, weights, native, python, found.nms.max_detections if found else 0
+    def companions(self, file: Path) -> Companions:
+        check_file(file, "the model's file")
+        if ".caffemodel" not in file.suffixes:
+            return Companions(file, nearest_in_name(file, files_beside(file, ".caffemodel")))
+        definitions = [each for each in files_beside(file, ".prototxt") if "solver" not in each.name]
+        prototxt = nearest_in_name(
+            file, [each for each in definitions if "deploy" in each.name] or definitions
         )
-    except Crashed:
-        reason = "the Caffe in source.python aborted, as it does on another fork's layers and fields"
-        findings.checks.append(Check.not_run(PARITY, reason))
-        findings.warnings.append(f"Source parity was not run: {reason}.")
-        return
-    check_parity(graph, zip(feeds, results, strict=True), findings, nms=found.nms if found else None)
+        if prototxt is None:
+            raise EngineryError(f"There is no .prototxt beside '{file.name}'.", "Name the prototxt instead.")
+        return Companions(prototxt, file)

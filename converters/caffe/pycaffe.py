@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from converters.caffe.child import Run
 from converters.caffe.network import Network
 from converters.caffe.prototxt import Field, Message
 from converters.evaluate.runtime import Arrays
@@ -19,26 +20,17 @@ def caffe_results(
     """The outputs for each set of feeds, with a DetectionOutput's rows as the four detection tensors."""
     tops = {name: (top.layer, top.blob) for name, top in network.outputs.items() if top.layer}
     with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
-        files = [
-            {
-                key: Path(folder, f"{key}{index}.{suffix}")
-                for key, suffix in (("prototxt", "txt"), ("feeds", "npz"), ("results", "npz"))
-            }
-            for index in range(len(runs))
-        ]
-        for names, feeds in zip(files, runs, strict=True):
-            names["prototxt"].write_text(str(_deployed(network, feeds)), "utf-8")
-            np.savez(names["feeds"], *feeds.values())
+        asked = [Run(Path(folder, f"{at}.prototxt"), list(feeds.values())) for at, feeds in enumerate(runs)]
+        for run, feeds in zip(asked, runs, strict=True):
+            run.prototxt.write_text(str(_deployed(network, feeds)), "utf-8")
         wanted = [(layer.name, blob) for layer, blob in tops.values()]
-        call_isolated(
-            "converters.caffe.child:run_caffe", {"weights": weights, "runs": files, "wanted": wanted}, python
-        )
-        saved = [dict(np.load(names["results"])) for names in files]
+        arguments = {"weights": weights, "runs": asked, "wanted": wanted}
+        given = call_isolated("converters.caffe.child:run_caffe", arguments, python)
     results = []
-    for arrays, feeds in zip(saved, runs, strict=True):
+    for blobs, run in zip(given, asked, strict=True):
         outputs: Arrays = {}
-        for place, (name, (layer, _)) in enumerate(tops.items()):
-            array, batch = arrays[f"arr_{place}"], len(next(iter(feeds.values())))
+        for name, (layer, blob) in tops.items():
+            array, batch = blobs[layer.name, blob], len(run.feeds[0])
             outputs |= (
                 as_detections(array, batch, detections_kept)
                 if layer.type == "DetectionOutput"

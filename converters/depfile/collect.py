@@ -12,8 +12,7 @@ from typing import Any
 
 from converters.depfile.callers import INSTALLED, counts_as_library_file
 from converters.depfile.native import may_read, may_write
-from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
-from converters.frontends.sources import home_folder
+from converters.depfile.state import IN_CWD, ON_PATH, Recording, find_on_path, state_of
 
 _NEVER = re.compile(
     r"/(proc|sys)(/|$)|/dev(?!/shm/)(/|$)|.*/lib(64)?/python[\d.]+(/(?!\w+-packages/.)|\.zip|$)"
@@ -31,10 +30,10 @@ _SEARCHED_BYTES = 1 << 20
 class Depfile:
     """`entries` has a name such as `file sizes.yaml` for each dependency, with its state when it was read."""
 
-    def __init__(self, source: Mapping[str, Any]) -> None:
+    def __init__(self, home: str, args: Mapping[str, Any]) -> None:
+        """`home` is the folder of the user's code, and `args` are those of its factory."""
         self.entries: dict[str, str | None] = {}
-        self._source = source
-        self._home = home_folder(source)
+        self._home, self._args = home, args
         self._native: dict[tuple[str, str], str | None] = {}
         self._written: set[str] = set()
 
@@ -47,17 +46,17 @@ class Depfile:
         if may_read(flags) and is_own and not (_NEVER.match(whole) or _NOT_DATA.search(whole)):
             self._native.setdefault((folder, path), state_of("file", whole))
 
-    def add(self, noted: Mapping[str, Any]) -> None:
+    def add(self, noted: Recording) -> None:
         """Takes in what a process's `Recorder` noted, and the native opens of that process."""
-        self._written.update(noted["written"])
-        reads = list(noted["reads"])
-        judged = {_BYTECODE.sub(r"\1.py", path) for path in noted["opened"]}
+        self._written.update(noted.written)
+        reads = [(kind, path, state) for (kind, path), state in noted.reads.items()]
+        judged = {_BYTECODE.sub(r"\1.py", path) for path in noted.opened}
         for (folder, path), state in self._native.items():
             whole = os.path.join(folder, path)
             if os.path.normpath(whole) not in judged:
-                reads.append(["file", whole if noted["left_cwd"] or folder != os.getcwd() else path, state])
+                reads.append(("file", whole if noted.left_cwd or folder != os.getcwd() else path, state))
         self._native.clear()
-        typed = self._typed_paths(noted["variables"], [path for kind, path, _ in reads if kind == "file"])
+        typed = self._typed_paths(noted.variables, [path for kind, path, _ in reads if kind == "file"])
         touched = {str(place) for path in self._written for place in (path, Path(path).parent)}
         for kind, path, state in reads:
             whole = os.path.abspath(path)
@@ -69,19 +68,19 @@ class Depfile:
                     self.entries.setdefault(name, state)
                 elif left is not None and not path.endswith(".lock"):
                     self.entries[name] = left
-        self.entries |= dict.fromkeys(f"variable {name}" for name in noted["variables"])
-        self.entries |= dict.fromkeys(f"library {name}" for name in _libraries(noted["installed"]))
+        self.entries |= dict.fromkeys(f"variable {name}" for name in noted.variables)
+        self.entries |= dict.fromkeys(f"library {name}" for name in _libraries(noted.installed))
 
     def _typed_paths(self, variables: list[str], files: list[str]) -> tuple[str, ...]:
         """The absolute paths that are spelt out somewhere. They stay behind when the project moves."""
-        texts = [json.dumps(self._source.get("args"), ensure_ascii=False)]
+        texts = [json.dumps(self._args, ensure_ascii=False)]
         texts += [os.environ.get(name, "") for name in variables]
         texts += map(_own_text, files)
         found = {os.path.normpath(path) for text in texts for path in _ABSOLUTE.findall(text)}
         # The last part of a longer one may be only the start of a name, as in f"/data/run{number}".
         return tuple(path if path.count("/") > 1 else f"{path}/" for path in found)
 
-    def _names(self, kind: str, path: str, noted: Mapping[str, Any], typed: tuple[str, ...]) -> list[str]:
+    def _names(self, kind: str, path: str, noted: Recording, typed: tuple[str, ...]) -> list[str]:
         if path.startswith(ON_PATH):
             return [path]
         if not os.path.isabs(path):
@@ -118,14 +117,14 @@ def _own_text(file: str) -> str:
     return ""
 
 
-def _on_path(path: str, noted: Mapping[str, Any]) -> str | None:
+def _on_path(path: str, noted: Recording) -> str | None:
     """The file's name on the interpreter's own search path, if that is how it was found."""
     if installed := INSTALLED.match(path):
         names = [path[installed.end() :]]
     else:
-        found = (entry for top, entry in noted["on_path"].items() if path.startswith(f"{entry}/{top}"))
+        found = (entry for top, entry in noted.on_path.items() if path.startswith(f"{entry}/{top}"))
         names = [] if _NEVER.match(path) else [os.path.relpath(path, entry) for entry in found]
-    return next((name for name in names if name and find_on_path(name, noted["search_path"]) == path), None)
+    return next((name for name in names if name and find_on_path(name, noted.search_path) == path), None)
 
 
 def _libraries(files: list[str]) -> Iterator[str]:

@@ -22,7 +22,7 @@ from converters.depfile.callers import (
     variable_counts,
 )
 from converters.depfile.native import may_read, may_write
-from converters.depfile.state import ON_PATH, state_of
+from converters.depfile.state import ON_PATH, Recording, state_of
 
 _CHANGES = ("os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.symlink", "os.link")
 
@@ -57,7 +57,7 @@ class Recorder:
         if not sees_native_opens:
             sys.setprofile(self._on_call)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> Recording:
         sys.setprofile(None)
         self._busy.now = True
         installed = []
@@ -69,16 +69,17 @@ class Recorder:
                 installed.append(file)
             elif owner_of(file) == "user":
                 self._note_code(file)
-        return {
-            "reads": [[kind, path, state] for (kind, path), state in self._reads.items()],
-            "written": sorted(self._written),
-            "opened": sorted(self._opened),
-            "variables": sorted(self._variables),
-            "installed": installed,
-            "on_path": self._on_path,
-            "search_path": [os.path.abspath(entry) for entry in self._search_path],
-            "left_cwd": self._left_cwd,
-        }
+        # Copies, since the user's threads may go on reading.
+        return Recording(
+            reads=dict(self._reads),
+            written=set(self._written),
+            opened=set(self._opened),
+            variables=sorted(self._variables),
+            installed=installed,
+            on_path=dict(self._on_path),
+            search_path=[os.path.abspath(entry) for entry in self._search_path],
+            left_cwd=self._left_cwd,
+        )
 
     def _guarded(self, handler: Callable[..., None], *arguments: Any) -> None:
         """A handler's own look at the disk is not noted."""

@@ -4,9 +4,27 @@ from __future__ import annotations
 
 import fnmatch
 import os
+from typing import NamedTuple
 
 ON_PATH, IN_CWD = "<sys.path>/", "<cwd>/"
 """Prefixes of names that are found through the interpreter's search path, and from the working folder."""
+
+
+class Recording(NamedTuple):
+    """This is what the `Recorder` of one process noted."""
+
+    reads: dict[tuple[str, str], str | None]
+    """The state of each dependency, by its kind and its path."""
+    written: set[str]
+    opened: set[str]
+    """The files that Python opened, whether they count or not."""
+    variables: list[str]
+    installed: list[str]
+    """The files of the libraries' modules that were imported."""
+    on_path: dict[str, str]
+    """The entry of the search path in which each top-level module was found."""
+    search_path: list[str]
+    left_cwd: bool
 
 
 def state_of(kind: str, path: str) -> str | None:

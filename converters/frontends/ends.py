@@ -1,16 +1,16 @@
 """Gives a graph the inputs and outputs that the config asks for."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx.defs
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.inputs import FROM_OTHER_LAYOUT, InputPlan
+from converters.graph.cutting import remove_unused_inputs, set_outputs
 from converters.graph.files import ir_dtype
 from converters.graph.interface import BATCH, Input
+from converters.graph.shapes import infer_shapes
 
 
 def find_outputs(
@@ -49,9 +49,8 @@ def choose_outputs(model: ir.Model, names: Sequence[str], aliases: Mapping[str, 
             model.graph.append(copy)
             value = copy.outputs[0]
         outputs.append(value)
-    model.graph.outputs[:] = outputs
-    common.RemoveUnusedNodesPass()(model)
-    model.graph.inputs[:] = [value for value in model.graph.inputs if value.uses() or value in outputs]
+    set_outputs(model, outputs)
+    remove_unused_inputs(model.graph)
 
 
 def adapt_inputs(model: ir.Model, plan: InputPlan) -> None:
@@ -99,8 +98,7 @@ def refresh_shapes(model: ir.Model, inputs: Sequence[Input]) -> None:
         for value in node.outputs:
             # Only the file knows what a plugin gives.
             value.shape = None if onnx.defs.has(node.op_type, node.domain) else _renamed(value.shape, renamed)
-    logging.getLogger("onnx_ir.passes.common.shape_inference").setLevel(logging.ERROR)
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    infer_shapes(model)
     axes = {dim for spec in inputs for dim in spec.shape if isinstance(dim, str)}
     for value, shape in zip(model.graph.outputs, stated, strict=True):
         value.shape = _completed(value.shape, shape, axes)

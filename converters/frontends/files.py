@@ -38,9 +38,9 @@ def check_file(path: Path, key: str = "source.path") -> None:
         raise truncated(path, "the archive has no table of contents at its end")
 
 
-def truncated(path: Path, evidence: str) -> EngineryError:
+def truncated(path: Path, reason: str) -> EngineryError:
     size = path.stat().st_size
-    return EngineryError(f"'{path.name}' is truncated at {size:,} bytes: {evidence}.", _FETCH_AGAIN)
+    return EngineryError(f"'{path.name}' is truncated at {size:,} bytes: {reason}.", _FETCH_AGAIN)
 
 
 def _not_a_file(path: Path, key: str) -> EngineryError:

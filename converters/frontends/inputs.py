@@ -9,6 +9,7 @@ import numpy as np
 from converters.data.generated import probe
 from converters.errors import EngineryError, suggest
 from converters.evaluate.runtime import Arrays
+from converters.frontends.declared import Declared
 from converters.graph.interface import BATCH, Input, Interface, Size, Tensor
 from converters.settings.shapes import InputSettings, Span, size_problem
 from converters.settings.source import ExportSettings
@@ -137,6 +138,15 @@ def infer_layout(shape: Shape, dtype: str, usual: Layout = "nchw") -> Layout | N
     if first == last:
         return usual if first else None
     return "nchw" if first else "nhwc"
+
+
+def as_tensor(declared: Declared) -> Tensor:
+    shape = tuple("?" if size is None else size for size in declared.shape or ())
+    return Tensor(name=declared.name, dtype=declared.dtype, shape=shape)
+
+
+def as_input(tensor: Tensor, usual: Layout = "nchw") -> Input:
+    return Input(**dict(tensor), layout=infer_layout(tensor.shape, tensor.dtype, usual))
 
 
 def shown(shape: Sequence[int | str]) -> str:

@@ -21,6 +21,12 @@ PARITY = "source parity"
 Framework = Literal["caffe", "tensorflow", "pytorch", "onnx"]
 
 
+def node_layers(model: ir.Model) -> dict[str, str]:
+    """In a bare graph, a layer is a node. One with no name goes by its result's."""
+    results = ((node, node.outputs[0].name) for node in model.graph if node.op_type != "Constant")
+    return {node.name or tensor: tensor for node, tensor in results if tensor}
+
+
 def write_export(
     model: ir.Model, plan: InputPlan, framework: Framework, layers: Mapping[str, str], out: Path
 ) -> Path:

@@ -6,11 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from converters.export import front_end
-from converters.frontends.companions import complete_source
 from converters.frontends.inputs import shown
-from converters.frontends.sources import framework_of
-from converters.graph.interface import BATCH, DETECTION_OUTPUTS, Input, Tensor
+from converters.frontends.sources import frontend_of
+from converters.graph.interface import BATCH, Input, Tensor
 from converters.settings.source import Source
 
 _PICTURE_SIDE = 224
@@ -26,7 +24,7 @@ _NAMES_THAT_SAY_NOTHING = (
 )
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
-_SSD_INPUT = "# It takes RGB pixels of 0..255 and normalises them itself, so it needs no `preprocess`."
+_OWN_PREPROCESS = "# It takes RGB pixels of 0..255 and normalises them itself, so it needs no `preprocess`."
 _TARGETS = """\
 targets:
   desktop: {tensorrt: rtx}  # builds with no GPU
@@ -37,18 +35,15 @@ targets:
 
 def starter_config(model_file: Path, config_folder: Path) -> str:
     """Paths are relative to `config_folder`. Whatever had to be guessed says so in a comment."""
-    source = complete_source(model_file)
-    framework = framework_of(source.model_dump(mode="json"))
-    inputs, outputs = front_end(framework).inspect(source)
-    states_inputs = framework != "pytorch" or front_end(framework).states_inputs(source)
-    is_ssd = framework == "tensorflow" and {each.name for each in outputs} == set(DETECTION_OUTPUTS)
-    states_outputs = framework != "tensorflow" or is_ssd or front_end(framework).states_outputs(source)
+    frontend = frontend_of({"path": str(model_file)})
+    source = Source(**frontend.companions(model_file)._asdict())
+    model = frontend.describe(source)
     lines = [
         *_source_lines(source, config_folder),
-        *_input_lines(inputs, states_inputs),
-        *_output_lines(outputs, states_outputs),
-        _batch_line(inputs),
-        *([_SSD_INPUT] if is_ssd else _preprocess_lines(inputs, framework)),
+        *_input_lines(model.inputs, model.states_inputs),
+        *_output_lines(model.outputs, model.states_outputs),
+        _batch_line(model.inputs),
+        *([_OWN_PREPROCESS] if model.normalises else _preprocess_lines(model.inputs, frontend.color)),
         "precision: [fp32]  # add fp16; int8 needs calibration data too",
         "# calibration: {data: images/}  # a few hundred typical samples: images, or .npy/.npz arrays",
     ]
@@ -136,7 +131,7 @@ def _batch_line(inputs: Sequence[Input]) -> str:
     return f"batch: {batch}  # or a range: {{min: 1, opt: 4, max: 8}}"
 
 
-def _preprocess_lines(inputs: Sequence[Input], framework: str) -> Iterator[str]:
+def _preprocess_lines(inputs: Sequence[Input], usual_color: str) -> Iterator[str]:
     pictures = [each for each in inputs if each.layout]
     if not pictures:
         return
@@ -146,6 +141,6 @@ def _preprocess_lines(inputs: Sequence[Input], framework: str) -> Iterator[str]:
         yield f"preprocess: {{{color}mean: {mean}, std: {known.std[0]:g}}}  # from the data layer"
         return
     channels = pictures[0].shape[1 if pictures[0].layout == "nchw" else 3]
-    color = "gray" if channels == 1 else "bgr" if framework == "caffe" else "rgb"
+    color = "gray" if channels == 1 else usual_color
     yield "# As in training: (pixel - mean) / std on pixels of 0..255. Calibration and bundles rely on it."
     yield f"# preprocess: {{resize: stretch, color: {color}, mean: 0, std: 255}}"

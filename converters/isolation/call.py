@@ -1,20 +1,21 @@
-"""Calls a function in a fresh interpreter, so that a framework's imports and crashes stay there."""
+"""This module calls a function in a fresh interpreter, where a framework's imports and crashes stay."""
 
-import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from converters.depfile.collect import Depfile
 from converters.depfile.native import opens
 from converters.errors import EngineryError
+from converters.isolation.channel import Channel, Question
 
 _ENTRY = Path(__file__).with_name("entry.py")
 
@@ -26,52 +27,90 @@ class Crashed(EngineryError):
 def call_isolated(
     function: str, arguments: Mapping[str, Any], python: str | None = None, depfile: Depfile | None = None
 ) -> Any:
-    """Calls `module:function` with JSON keyword arguments, and returns its JSON result.
+    """Calls `module:function` with keyword arguments in a `Child`, and returns its result."""
+    with Child(python, depfile) as child:
+        child.call(function, arguments)
+        return child.result()
 
-    Another interpreter sees the `converters` package and its own libraries, not ours: the module may
-    import only what that environment has. The child's output goes where ours does. What it reads is added
+
+class Child:
+    """This is a process that serves one call. Arguments and results are messages of a `Channel`.
+
+    Another interpreter sees the `converters` package and its own libraries, not ours: the function's module
+    may import only what that environment has. The child's output goes where ours does. What it reads is added
     to `depfile`.
     """
-    interpreter = python or sys.executable
-    if not shutil.which(interpreter):
-        raise EngineryError(
-            f"source.python names '{interpreter}', which is not an executable here.",
-            "Give the path of the environment's interpreter, such as .venv/bin/python.",
-        )
-    with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
-        request, reply = Path(folder, "request.json"), Path(folder, "reply.json")
-        request.write_text(json.dumps({"function": function, "arguments": arguments}, default=str))
-        command = [interpreter, str(_ENTRY), str(request), str(reply)]
+
+    def __init__(self, python: str | None = None, depfile: Depfile | None = None) -> None:
+        interpreter = python or sys.executable
+        if not shutil.which(interpreter):
+            raise EngineryError(
+                f"source.python names '{interpreter}', which is not an executable here.",
+                "Give the path of the environment's interpreter, such as .venv/bin/python.",
+            )
+        self._depfile, self._resources = depfile, ExitStack()
+        ours, theirs, our_opens, their_opens = map(self._resources.enter_context, _socket_pairs(2))
+        self.channel = Channel(ours)
+        self._resources.callback(self.channel.close)
+        passed = [their_opens.fileno()] if depfile else []
         # Exporters walk sets of names, and the order of a walk shows in their output.
         environment = os.environ | {"PYTHONHASHSEED": "0"}
-        if depfile:
-            status = _run_recording(command, environment, depfile)
-        else:
-            status = subprocess.run(
-                command, stdin=subprocess.DEVNULL, env=environment, check=False
-            ).returncode
-        if not reply.exists():
-            raise Crashed(f"The exporter's process {ending(status)}.", crash_fix(status))
-        answer = json.loads(reply.read_text())
-    if "cause" in answer:
-        raise EngineryError(answer["cause"], answer["fix"])
-    if depfile:
-        depfile.add(answer["noted"])
-    return answer["result"]
+        with their_opens:
+            command = [interpreter, str(_ENTRY), *map(str, passed)]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, pass_fds=passed)
+        watcher = self._resources.enter_context(ThreadPoolExecutor(1))
+        self._status = watcher.submit(self._watch, theirs, our_opens)
+        self._resources.callback(self._process.kill)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def call(self, function: str, arguments: Mapping[str, Any]) -> None:
+        self._send(function)
+        self._send(dict(arguments))
+
+    def result(self, answer: Callable[[Any], Any] | None = None) -> Any:
+        """Waits for the function to return. `answer` replies to whatever it asks meanwhile."""
+        while isinstance(message := self._receive(), Question):
+            assert answer
+            self._send(answer(message.content))
+        if isinstance(message, EngineryError):
+            raise message
+        self._status.result()
+        if self._depfile:
+            self._depfile.add(message.recording)
+        return message.value
+
+    def _send(self, message: Any) -> None:
+        with suppress(ConnectionError):  # the child has ended, and `result` says how
+            self.channel.send(message)
+
+    def _receive(self) -> Any:
+        try:
+            return self.channel.receive()
+        except EOFError:
+            status = self._status.result()
+            raise Crashed(f"The exporter's process {ending(status)}.", crash_fix(status)) from None
+
+    def _watch(self, their_end: socket.socket, our_opens: socket.socket) -> int:
+        """Follows the process to its end, and then shuts the pipe, which a fork of it may still hold open."""
+        try:
+            if self._depfile:
+                for opened in opens(our_opens, self._process.pid, lambda: self._process.poll() is None):
+                    self._depfile.native_open(*opened)
+            return self._process.wait()
+        finally:
+            their_end.shutdown(socket.SHUT_RDWR)
 
 
-def _run_recording(command: list[str], environment: dict[str, str], depfile: Depfile) -> int:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        channel = [theirs.fileno()]
-        command = [*command, str(theirs.fileno())]
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=channel)
-    try:
-        for opened in opens(ours, child.pid, lambda: child.poll() is None):
-            depfile.native_open(*opened)
-        return child.wait()
-    finally:
-        child.kill()
+def _socket_pairs(count: int) -> list[socket.socket]:
+    ends = [end for _ in range(count) for end in socket.socketpair()]
+    for end in ends:
+        end.setblocking(True)  # whatever default timeout the user's program has set
+    return ends
 
 
 def ending(status: int) -> str:

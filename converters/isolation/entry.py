@@ -1,13 +1,13 @@
-"""The child's side of `call_isolated`. Runs on Python 3.6 and later, with the standard library alone."""
+"""This is the child's side of `call_isolated`. It keeps to Python 3.6 and the standard library."""
 
 import importlib
 import importlib.util
-import json
 import os
+import socket
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any
 
 
 def _expose_package() -> None:
@@ -20,37 +20,52 @@ def _expose_package() -> None:
     sys.modules["converters"] = importlib.util.module_from_spec(spec)
 
 
-def _answer(request: Dict[str, Any]) -> Dict[str, Any]:
-    from converters.errors import EngineryError
+def connect() -> None:
+    """The pipe arrives as standard input, which any wrapper of an interpreter passes on."""
+    from converters.isolation import channel
 
-    module, function = request["function"].split(":")
+    channel.parent = channel.Channel(socket.socket(socket.AF_UNIX, fileno=os.dup(0)))
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+
+def serve(recorder: Any = None) -> None:
+    """Answers one call."""
+    from converters.errors import EngineryError
+    from converters.isolation.channel import Result, parent
+
+    def reply(message: Any) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        assert parent
+        parent.send(message)
+
+    assert parent
     try:
-        return {"result": getattr(importlib.import_module(module), function)(**request["arguments"])}
+        module, name = parent.receive().split(":")
+        # Its module says what to install, so that comes before arguments that need NumPy.
+        function = getattr(importlib.import_module(module), name)
+        reply(Result(function(**parent.receive()), recorder and recorder.finish()))
     except EngineryError as error:
         traceback.print_exc()
-        return {"cause": error.cause, "fix": error.fix}
+        reply(EngineryError(error.cause, error.fix, error.findings))  # its own class may need the framework
     except Exception as error:
         traceback.print_exc()
-        return {"cause": f"{type(error).__name__}: {error}"[:2000], "fix": "The log holds the traceback."}
+        reply(EngineryError(f"{type(error).__name__}: {error}"[:2000], "The log holds the traceback."))
 
 
-def _recorded_answer(request: Dict[str, Any], channel: int) -> Dict[str, Any]:
-    import socket
-
+def _start_recording(descriptor: int) -> Any:
     from converters.depfile.native import report_opens
     from converters.depfile.recorder import Recorder
 
     recorder = Recorder()
-    with socket.socket(fileno=channel) as parent:
+    with socket.socket(fileno=descriptor) as parent:
         recorder.start(report_opens(parent))
-    return dict(_answer(request), noted=recorder.finish())
+    return recorder
 
 
 if __name__ == "__main__":
     _expose_package()
-    asked, reply, channels = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]), sys.argv[3:]
-    del sys.argv[3:]
-    reply.write_text(json.dumps(_recorded_answer(asked, int(channels[0])) if channels else _answer(asked)))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    connect()
+    serve(_start_recording(int(sys.argv.pop())) if sys.argv[1:] else None)
     os._exit(0)  # the frameworks take a second or more to tear themselves down

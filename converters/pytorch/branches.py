@@ -7,12 +7,12 @@ import math
 import random
 import sys
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 from unittest import mock
 
 import torch
 
-Sizes = Dict[str, int]
+from converters.pytorch.messages import Sizes
 
 _MOST_SIZES, _MOST_RUNS = 4096, 24
 

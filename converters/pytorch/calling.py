@@ -78,7 +78,7 @@ class Flat(torch.nn.Module):
         inner: dict[str, Any] = {}
         hooks = [
             module.register_forward_hook(_keeper(inner, name))
-            for name, module in self._tappable().items()
+            for name, module in self._submodules().items()
             if name in self.asked
         ]
         try:
@@ -94,7 +94,7 @@ class Flat(torch.nn.Module):
             self.names = list(chosen)
         return tuple(chosen.values())
 
-    def _tappable(self) -> dict[str, Any]:
+    def _submodules(self) -> dict[str, Any]:
         if not self.asked or isinstance(self.model, torch.jit.ScriptModule):
             return {}
         return {name: module for name, module in self.model.named_modules() if name}
@@ -114,7 +114,7 @@ class Flat(torch.nn.Module):
         raise EngineryError(
             f"outputs: the network has no output or module '{strangers[0]}'. "
             f"Its own outputs are {', '.join(own)}.",
-            suggest(strangers[0], [*own, *self._tappable()])
+            suggest(strangers[0], [*own, *self._submodules()])
             + (f" To name its outputs, list {len(own)} new names." if nameless else ""),
         )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from converters.errors import EngineryError
+from converters.frontends.declared import Declared
 from converters.frontends.extras import require_extra
 
 require_extra("torch", "torch", "numpy")
@@ -20,6 +21,7 @@ from converters.pytorch.calling import Flat
 from converters.pytorch.exporters import FixedAxis, Job, export_graph
 from converters.pytorch.factory import build_network, explained
 from converters.pytorch.guessing import guess_inputs
+from converters.pytorch.messages import Arrays, Conversion, Model, Plan, Sizes
 from converters.pytorch.programs import Program, load_script
 from converters.pytorch.seeds import seed_everything, unloaded_digests
 from converters.pytorch.unpickling import load_file
@@ -30,76 +32,70 @@ _ENDS = 2
 """The first feeds of a plan have the smallest and the largest shapes."""
 
 
-def describe(source: dict[str, Any]) -> dict[str, Any]:
+def describe(source: Model) -> list[Declared]:
     """What the model says of its inputs: all of it for a program, and for the others a guess."""
     network, _ = _load(source)
-    return {"inputs": network.inputs if isinstance(network, Program) else guess_inputs(network)}
+    return network.inputs if isinstance(network, Program) else guess_inputs(network)
 
 
 def export(
-    source: dict[str, Any],
-    inputs: list[str],
-    outputs: list[str] | None,
-    plans: list[dict[str, Any]],
-    folder: str,
-) -> dict[str, Any]:
-    """Exports by the first plan that the network can follow, and saves its results for that plan's feeds."""
+    source: Model, inputs: list[str], outputs: list[str] | None, plans: list[Plan], folder: Path
+) -> Conversion:
+    """Exports into `folder`, by the first plan that the network can follow."""
     network, warnings = _load(source)
     flat = _flat(network, inputs, outputs)
-    digests = unloaded_digests(network, bool(source["weights"])) if source["format"] == "factory" else {}
+    digests = unloaded_digests(network, bool(source.weights)) if source.format == "factory" else {}
     with torch.no_grad():
         for chosen, plan in enumerate(plans):
             with _foldable_modules(network) as fed_by:
-                if not (runs := _record(flat, plan, Path(folder), is_last=plan is plans[-1])):
+                if not (expected := _record(flat, plan, is_last=plan is plans[-1])):
                     continue
-            dynamic = [{int(axis): name for axis, name in axes.items()} for axes in plan["dynamic"]]
             try:
                 exported = export_graph(
-                    Job(flat, _tensors(plan["example"]), dynamic, Path(folder)), source["exporter"]
+                    Job(flat, _tensors(plan.example), plan.dynamic, folder), source.exporter
                 )
                 break
             except FixedAxis:
                 if chosen == len(plans) - 1:
                     raise
         has_branches = exported.frozen or exported.exporter == "dynamo"
-        sizes = sizes_to_check(plan["sizes"], plan["spans"], exported.conditions) if has_branches else []
-        cuts = _record_cuts(flat, plan, dynamic, sizes, Path(folder))
+        sizes = sizes_to_check(plan.sizes, plan.spans, exported.conditions) if has_branches else []
+        cuts = _record_cuts(flat, plan, sizes)
     if exported.frozen:
         warnings.append(
             f"The trace keeps what Python decided for one example at {', '.join(exported.frozen[:5])}. "
             "It was checked at a spread of sizes, not at all of them."
         )
-    return {
-        "plan": chosen,
-        "runs": runs,
-        "cuts": cuts,
-        "graph": str(exported.file),
-        "exporter": exported.exporter,
-        "outputs": flat.names,
-        "modules": [name for name, _ in network.named_modules() if name],
-        "fed_by": fed_by,
-        "warnings": warnings,
-        "digests": digests,
-        "torch": str(torch.__version__),
-    }
+    return Conversion(
+        plan=chosen,
+        graph=str(exported.file),
+        exporter=exported.exporter,
+        torch=str(torch.__version__),
+        outputs=flat.names,
+        expected=expected,
+        cuts=cuts,
+        modules=[name for name, _ in network.named_modules() if name],
+        fed_by=fed_by,
+        digests=digests,
+        warnings=warnings,
+    )
 
 
 def random_tensors(
-    source: dict[str, Any],
+    source: Model,
     inputs: list[str],
     outputs: list[str] | None,
-    folder: str,
-    feeds: dict[str, str],
+    runs: list[tuple[Arrays, Arrays]],
     digests: dict[str, str],
 ) -> list[str]:
     """The tensors that come out otherwise from other seeds than in `export`, if the outputs do too."""
     network, _ = _load(source, seed=1)
-    now = unloaded_digests(network, bool(source["weights"]))
+    now = unloaded_digests(network, bool(source.weights))
     random = [name for name in digests if now.get(name) != digests[name]]
     flat = _flat(network, inputs, outputs)
     with torch.no_grad():
-        for run, file in feeds.items() if random else ():
-            for before, result in zip(_tensors(f"{folder}/expected{run}.npz"), flat(*_tensors(file))):
+        for feeds, expected in runs if random else ():
+            for before, result in zip(expected, flat(*_tensors(feeds))):
                 if before.shape != result.shape or not np.allclose(before, result.detach(), 1e-6, 0, True):
                     return random
     return []
@@ -113,28 +109,27 @@ def _flat(network: Any, inputs: list[str], outputs: list[str] | None) -> Flat:
     return flat
 
 
-def _load(source: dict[str, Any], seed: int = 0) -> tuple[Any, list[str]]:
+def _load(source: Model, seed: int = 0) -> tuple[Any, list[str]]:
     seed_everything(seed)
     sys.dont_write_bytecode = True  # the user's folders are not ours to write in
-    path, trusted = Path(source["path"] or ""), source["allow_pickle"]
+    path, trusted = Path(source.path or ""), source.allow_pickle
     warnings: list[str] = []
     network: Any
-    if source["format"] == "program":
+    if source.format == "program":
         network = Program(path, trusted)
         return network, network.warnings
-    if source["format"] == "script":
+    if source.format == "script":
         network, warnings = load_script(path)
-    elif source["format"] == "factory":
-        network = build_network(*(source[key] for key in ("path", "module", "roots", "factory", "args")))
+    elif source.format == "factory":
+        assert source.module and source.factory
+        network = build_network(source.path, source.module, source.roots, source.factory, source.args)
     else:
         sys.path.append(str(path.parent))
-        network = _pickled_network(load_file(path, "source.path", trusted), path, source["weights_key"])
-    if source["weights"]:
-        weights = Path(source["weights"])
+        network = _pickled_network(load_file(path, "source.path", trusted), path, source.weights_key)
+    if source.weights:
+        weights = Path(source.weights)
         checkpoint = load_file(weights, "source.weights", trusted)
-        warnings += load_weights(
-            network, checkpoint, weights.name, source["weights_key"], source["ignore_weights"]
-        )
+        warnings += load_weights(network, checkpoint, weights.name, source.weights_key, source.ignore_weights)
     while isinstance(network, torch.nn.DataParallel) or hasattr(network, "_orig_mod"):
         network = getattr(network, "_orig_mod", None) or network.module
     return network.cpu().float(), warnings
@@ -151,19 +146,19 @@ def _pickled_network(loaded: Any, path: Path, key: str | None) -> Any:
     )
 
 
-def _tensors(file: str) -> tuple[Any, ...]:
-    with np.load(file) as arrays:
-        return tuple(torch.from_numpy(arrays[f"arr_{index}"]) for index in range(len(arrays)))
+def _tensors(arrays: Arrays) -> tuple[Any, ...]:
+    """These are copies, as are `_arrays`, since a network may write into its inputs and its last results."""
+    return tuple(torch.from_numpy(array.copy()) for array in arrays)
 
 
-def _record(flat: Flat, plan: dict[str, Any], folder: Path, is_last: bool) -> list[int]:
-    """Saves the network's own results, and lists the feeds that gave them.
+def _arrays(tensors: tuple[Any, ...]) -> Arrays:
+    return [tensor.detach().numpy().copy() for tensor in tensors]
 
-    It lists none if the network fails or loses the batch, and a plan is left.
-    """
-    runs = []
-    for run, file in enumerate(plan["feeds"]):
-        feeds = _tensors(file)
+
+def _record(flat: Flat, plan: Plan, is_last: bool) -> dict[int, Arrays]:
+    """The network's own results, by feed. Empty if it fails or loses the batch, and a plan is left."""
+    expected = {}
+    for run, feeds in enumerate(map(_tensors, plan.feeds)):
         try:
             results = flat(*feeds)
         except EngineryError:
@@ -172,35 +167,28 @@ def _record(flat: Flat, plan: dict[str, Any], folder: Path, is_last: bool) -> li
             if run >= _ENDS:  # between them, many networks take only multiples of their stride
                 continue
             if not is_last:
-                return []
+                return {}
             shapes = ", ".join(f"{name} {list(each.shape)}" for name, each in zip(flat.inputs, feeds))
             raise EngineryError(
                 f"The network itself fails on {shapes}: {explained(error)}",
                 "Check `shape`, `dtype` and `range` under `inputs`, and the sizes in `batch` and `axes`.",
             ) from error
         if not is_last and any(each.shape[:1] != feeds[0].shape[:1] for each in results):
-            return []
-        np.savez(folder / f"expected{run}.npz", *(each.detach().numpy() for each in results))
-        runs.append(run)
-    return runs
+            return {}
+        expected[run] = _arrays(results)
+    return expected
 
 
-def _record_cuts(
-    flat: Flat, plan: dict[str, Any], dynamic: list[dict[int, str]], tried: list[dict[str, int]], folder: Path
-) -> list[dict[str, int]]:
-    """Saves the results for the largest feed cut down to each of these sizes, and lists those that ran."""
-    cuts: list[dict[str, int]] = []
+def _record_cuts(flat: Flat, plan: Plan, tried: list[Sizes]) -> list[tuple[Sizes, Arrays]]:
+    """The results for the largest feed cut down to each of these sizes, where the network takes it."""
+    cuts = []
     for sizes in tried:
         feeds = [
             feed[tuple(slice(sizes.get(axes.get(at, ""))) for at in range(feed.dim()))].contiguous()
-            for feed, axes in zip(_tensors(plan["feeds"][1]), dynamic)
+            for feed, axes in zip(_tensors(plan.feeds[1]), plan.dynamic)
         ]
-        try:
-            results = flat(*feeds)
-        except Exception:  # the network does not take this size
-            continue
-        np.savez(folder / f"expected-cut{len(cuts)}.npz", *(each.detach().numpy() for each in results))
-        cuts.append(sizes)
+        with contextlib.suppress(Exception):  # the network does not take this size
+            cuts.append((sizes, _arrays(flat(*feeds))))
     return cuts
 
 

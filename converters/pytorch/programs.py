@@ -12,6 +12,7 @@ from typing import Any, Iterator
 import torch
 
 from converters.errors import EngineryError
+from converters.frontends.declared import Declared
 from converters.pytorch.unpickling import guarded
 
 _SWITCHES = {"train": False, "training": False, "dropout_p": 0.0}
@@ -98,10 +99,10 @@ class Program(torch.nn.Module):
             return interpreter.run(*args, *kwargs.values())
 
 
-def _described(name: str, example: Any) -> dict[str, Any]:
-    shape = [size if isinstance(size, int) else "?" for size in example.shape]
+def _described(name: str, example: Any) -> Declared:
+    shape = [size if isinstance(size, int) else None for size in example.shape]
     dtype = "float32" if example.dtype.is_floating_point else str(example.dtype).split(".")[-1]
-    return {"name": name, "dtype": dtype, "shape": shape}
+    return Declared(name, dtype, shape)
 
 
 def _is_other_float(value: Any) -> bool:

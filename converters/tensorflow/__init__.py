@@ -1,1 +1,1 @@
-"""The TensorFlow and Keras front end. `frontend.py` is its entry."""
+"""This package is the front end for TensorFlow and Keras."""

@@ -1,68 +1,54 @@
-"""Makes the export out of what TensorFlow's process has left, and proves it."""
+"""This module makes the export out of a graph that was converted from TensorFlow, and proves it."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
-from pydantic import JsonValue
 
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays
 from converters.findings import Check, Findings, Repair
 from converters.frontends.ends import adapt_inputs, refresh_shapes
 from converters.frontends.inputs import InputPlan
-from converters.frontends.result import PARITY, check_parity, write_export
-from converters.graph import files as graphs
-from converters.graph.interface import BATCH
-from converters.records import Record
-from converters.tensorflow.arrays import load_arrays
+from converters.frontends.result import PARITY, Framework, check_parity, node_layers, write_export
+from converters.graph.cutting import remove_unused
+from converters.graph.files import load_graph
+from converters.graph.interface import BATCH, Input
+from converters.graph.names import label, name_of, tensors_of
 from converters.tensorflow.canonical import make_canonical
 from converters.tensorflow.flatten import absorb_flatten_transposes
+from converters.tensorflow.messages import Conversion
 from converters.tensorflow.planning import Planner, as_converted
-from converters.tensorflow.ssd.head import SsdFacts
+from converters.tensorflow.ssd.head import take_pixels
 from converters.tensorflow.ssd.repair import finish_ssd
 
 
-class Pinned(Record):
-    name: str
-    value: JsonValue
-    reason: str
+def load_converted(folder: Path, plan: InputPlan) -> ir.Model:
+    """The graph that TensorFlow's process has left. Its inputs beyond the plan's stand for large weights."""
+    model = load_graph(folder / "model.onnx")
+    graph = model.graph
+    weights = list(graph.inputs)[len(plan.native) :]
+    graph.inputs[:] = list(graph.inputs)[: len(plan.native)]
+    for position, value in enumerate(weights):
+        array = np.load(folder / f"weight{position}.npy", mmap_mode="r")
+        value.const_value = ir.tensor(array, name=value.name)
+        graph.register_initializer(value)
+    return model
 
 
-class Conversion(Record):
-    """What TensorFlow's process reports beside its files."""
-
-    outputs: tuple[str, ...]
-    layers: dict[str, str]
-    pins: tuple[Pinned, ...]
-    declined: str
-    """Why a graph with an NMS was not repaired."""
-    batch_statistics: tuple[str, ...]
-    widened: tuple[str, ...]
-    failures: tuple[str, ...] = ()
-    """Why TensorFlow could not run some of the checks' inputs."""
-    ssd: SsdFacts | None = None
-
-
-def finish(reply: dict[str, Any], planner: Planner, folder: Path, out: Path) -> Findings:
-    conversion, plan = Conversion.model_validate(reply), planner.plan
-    model, layers = _finished_graph(folder, conversion, plan)
-    findings = _findings(conversion, model)
-    expected = [folder / f"expected{run}.npz" for run in range(len(planner.feeds))]
-    runs = [
-        (feeds, load_arrays(file))
-        for feeds, file in zip(planner.feeds, expected, strict=True)
-        if file.exists()
-    ]
+def finish(
+    model: ir.Model, conversion: Conversion, planner: Planner, framework: Framework, out: Path
+) -> Findings:
+    """Writes the export into `out`."""
+    plan, findings = planner.plan, _findings(conversion, model)
+    layers = _settle(model, conversion, plan)
+    runs = [(planner.feeds[run], expected) for run, expected in conversion.expected.items()]
     _name_open_axes(model, plan, runs)
     if conversion.ssd:
-        anchors, crowds = (load_arrays(folder / f"{name}.npz") for name in ("anchors", "crowds"))
-        finish_ssd(model, conversion.ssd, anchors, crowds, runs, findings)
-    graph = write_export(model, plan, "tensorflow", layers, out)
+        finish_ssd(model, conversion.ssd, runs, findings)
+    graph = write_export(model, plan, framework, layers, out)
     if not runs:
         findings.checks.append(Check.not_run(PARITY, f"TensorFlow cannot run it: {conversion.failures[0]}"))
     elif not conversion.ssd:
@@ -87,26 +73,23 @@ def _check_parity(
         ) from error
 
 
-def _finished_graph(folder: Path, conversion: Conversion, plan: InputPlan) -> tuple[ir.Model, dict[str, str]]:
-    model = graphs.load_graph(folder / "model.onnx")
-    graph = model.graph
-    weights = list(graph.inputs)[len(plan.native) :]
-    graph.inputs[:] = list(graph.inputs)[: len(plan.native)]
-    for position, value in enumerate(weights):
-        value.const_value = ir.tensor(
-            np.load(folder / f"weight{position}.npy", mmap_mode="r"), name=value.name
-        )
-        graph.register_initializer(value)
-    values = {value.name: value for node in graph for value in node.outputs}
-    layers = {layer: values[tensor] for layer, tensor in conversion.layers.items() if tensor in values}
-
-    converted = as_converted(plan)
-    common.RemoveUnusedNodesPass()(model)
-    make_canonical(model, [spec.name for spec in converted], conversion.outputs)
-    refresh_shapes(model, converted)
+def _settle(model: ir.Model, conversion: Conversion, plan: InputPlan) -> dict[str, str]:
+    """Gives the graph its names, its shapes and the engine's inputs. Returns each layer's tensor."""
+    values, inputs = tensors_of(model), as_converted(plan)
+    found = {layer: values[tensor] for layer, tensor in (conversion.layers or {}).items() if tensor in values}
+    if conversion.ssd:
+        resizer = conversion.ssd.resizer
+        found = {label(node): node.outputs[0] for node in take_pixels(model, resizer)} | found
+        shape = (BATCH, len(resizer.gain), *resizer.size)
+        inputs = (Input(name=inputs[0].name, dtype="float32", shape=shape, layout="nchw"),)
+    remove_unused(model)
+    make_canonical(model, [spec.name for spec in inputs], conversion.outputs)
+    refresh_shapes(model, inputs)
     absorb_flatten_transposes(model)
-    adapt_inputs(model, replace(plan, native=converted))
-    return model, {layer: value.name or "" for layer, value in layers.items()}
+    named = {layer: name_of(value) for layer, value in found.items()}
+    layers = node_layers(model) if conversion.layers is None else named
+    adapt_inputs(model, replace(plan, native=inputs))
+    return layers
 
 
 def _name_open_axes(model: ir.Model, plan: InputPlan, runs: list[tuple[Arrays, Arrays]]) -> None:

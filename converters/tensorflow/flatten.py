@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
+from converters.graph.operators import MATRIX_PRODUCTS
 
 _TO_NHWC = (0, 2, 3, 1)
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh")
@@ -65,7 +66,7 @@ def _is_single(value: ir.Value) -> bool:
 
 def _is_dense(node: ir.Node) -> bool:
     transposed = any(node.attributes.get_int(flag, 0) for flag in ("transA", "transB"))
-    return node.op_type in ("MatMul", "Gemm") and not transposed
+    return node.op_type in MATRIX_PRODUCTS and not transposed
 
 
 def _is_own_weight(weight: ir.Value, axis: int, length: int) -> bool:

@@ -1,19 +1,22 @@
 """Tells which of TensorFlow's formats a source is, and names a damaged file, before TensorFlow starts."""
 
+from __future__ import annotations
+
 import re
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from converters.errors import EngineryError, suggest
 from converters.frontends import wire
 from converters.frontends.files import check_file, truncated
-from converters.records import Record
-from converters.settings.source import Source
+
+if TYPE_CHECKING:
+    from converters.settings.source import Source
 
 Kind = Literal["saved_model", "frozen_graph", "checkpoint", "keras"]
 
-_SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
-_CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
+SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
+CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _TABLE_FOOTER = bytes.fromhex("57fb808b247547db")
 _KEYS_OF: dict[str, tuple[Kind, ...]] = {
@@ -24,7 +27,7 @@ _KEYS_OF: dict[str, tuple[Kind, ...]] = {
 }
 
 
-class ModelFiles(Record):
+class ModelFiles(NamedTuple):
     kind: Kind
     graph: Path
     """The file that describes the network."""
@@ -43,13 +46,17 @@ def locate(source: Source) -> ModelFiles:
     return files
 
 
+def is_checkpoint_prefix(path: Path) -> bool:
+    return any(Path(f"{path}.{end}").exists() for end in ("meta", "index"))
+
+
 def _files(path: Path, weights: Path | None) -> ModelFiles:
     if path.is_dir():
         path = _model_in(path)
-    if _CHECKPOINT_PART.search(path.name) or any(Path(f"{path}.{end}").exists() for end in ("meta", "index")):
+    if CHECKPOINT_PART.search(path.name) or is_checkpoint_prefix(path):
         return _checkpoint(path, weights)
     check_file(path)
-    if path.name in _SAVED_MODEL:
+    if path.name in SAVED_MODEL:
         _check_protobuf(path)
         variables = path.parent / "variables" / "variables"
         has_variables = any(variables.parent.glob("variables.*"))
@@ -73,8 +80,8 @@ def _files(path: Path, weights: Path | None) -> ModelFiles:
 def _model_in(folder: Path) -> Path:
     """Also looks one level down, where the model zoo and TensorFlow Serving keep a SavedModel."""
     searches = (
-        _SAVED_MODEL,
-        [f"*/{name}" for name in _SAVED_MODEL],
+        SAVED_MODEL,
+        [f"*/{name}" for name in SAVED_MODEL],
         ["*.meta"],
         ["*.pb", "*.keras", "*.h*5"],
     )
@@ -106,7 +113,7 @@ def _checkpoint(path: Path, weights: Path | None) -> ModelFiles:
 
 
 def _prefix(path: Path) -> Path:
-    return path.with_name(_CHECKPOINT_PART.sub("", path.name))
+    return path.with_name(CHECKPOINT_PART.sub("", path.name))
 
 
 def _bundle(prefix: Path) -> Path:

@@ -1,68 +1,58 @@
-"""Settles the inputs that TensorFlow's process has found."""
+"""Settles the inputs that have been found in a TensorFlow graph."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Arrays
-from converters.frontends.inputs import InputPlan, infer_layout, plan_inputs
-from converters.graph.interface import Input, Tensor
+from converters.frontends.inputs import InputPlan, as_tensor, plan_inputs
+from converters.graph.interface import Input
+from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
-from converters.tensorflow.arrays import save_arrays
-from converters.tensorflow.ssd.repair import plan_pixels
+from converters.tensorflow.messages import FoundInputs, SettledInputs
 
 
 class Planner:
-    """Answers that process's question, and leaves it the checks' feeds."""
+    """This settles the inputs against the config, and keeps the plan and the checks' feeds for later."""
 
     plan: InputPlan
     feeds: list[Arrays]
 
-    def __init__(self, settings: ExportSettings, folder: Path) -> None:
-        self._settings, self._folder = settings, folder
+    def __init__(self, settings: ExportSettings) -> None:
+        self._settings = settings
 
-    def __call__(self, question: dict[str, Any]) -> dict[str, Any]:
+    def settle(self, found: FoundInputs) -> SettledInputs:
         try:
-            self.plan = _plan(question["inputs"], question["ssd"], self._settings)
+            self.plan = plan = _plan(found, self._settings)
         except EngineryError as error:
-            raise EngineryError(f"{error.cause} {question['declined']}".strip(), error.fix) from error
-        self.feeds = self.plan.probes()
-        for run, feeds in enumerate(self.feeds):
-            save_arrays(self._folder / f"feeds{run}.npz", self.plan.to_native(feeds))
-        return {
-            "shapes": {
-                spec.name: [size if isinstance(size, int) else None for size in spec.shape]
-                for spec in self.plan.native
-            },
-            "nchw": [spec.name for spec in as_converted(self.plan) if spec not in self.plan.native],
-            "runs": len(self.feeds),
-        }
+            raise EngineryError(f"{error.cause} {found.declined}".strip(), error.fix) from error
+        self.feeds = plan.probes()
+        shapes = {spec.name: [n if isinstance(n, int) else None for n in spec.shape] for spec in plan.native}
+        nchw = [spec.name for spec in as_converted(plan) if spec not in plan.native]
+        return SettledInputs(shapes, nchw, [plan.to_native(feeds) for feeds in self.feeds])
 
 
-def declared_input(described: dict[str, Any]) -> Input:
-    tensor = declared_tensor(described)
-    return Input(**dict(tensor), layout=infer_layout(tensor.shape, tensor.dtype, "nhwc"))
-
-
-def declared_tensor(described: dict[str, Any]) -> Tensor:
-    return Tensor(**described | {"shape": described["shape"] or ()})
-
-
-def _plan(described: list[dict[str, Any]], ssd: bool, settings: ExportSettings) -> InputPlan:
+def _plan(found: FoundInputs, settings: ExportSettings) -> InputPlan:
     given = {name.removesuffix(":0"): asked for name, asked in settings.inputs.items()}
-    # The other process has checked the names. One that is not here feeds none of the chosen outputs.
-    inputs = {each["name"]: given.get(each["name"], InputSettings()) for each in described}
-    for each in described:
-        if each["shape"] is None and inputs[each["name"]].shape is None:
+    # The names have been checked. One that is not here feeds none of the chosen outputs.
+    inputs = {each.name: given.get(each.name, InputSettings()) for each in found.inputs}
+    for name, _, shape in found.inputs:
+        if shape is None and inputs[name].shape is None:
             raise EngineryError(
-                f"The model does not state the shape of its input '{each['name']}'.",
-                f"Give inputs.{each['name']}.shape, without the batch, or a constant for it in source.pin.",
+                f"The model does not state the shape of its input '{name}'.",
+                f"Give inputs.{name}.shape, without the batch, or a constant for it in source.pin.",
             )
-    settings = settings.model_copy(update={"inputs": inputs})
-    if ssd:
-        return plan_pixels(described[0]["name"], described[0]["shape"][1:], settings)
-    return plan_inputs([declared_tensor(each) for each in described], settings, "nhwc")
+    if found.is_ssd:
+        # The engine takes pixels as they are, and NCHW unless the config says otherwise.
+        ((name, asked),) = inputs.items()
+        inputs[name] = asked.model_copy(update={"layout": asked.layout or "nchw", "range": None})
+    plan = plan_inputs(
+        list(map(as_tensor, found.inputs)), settings.model_copy(update={"inputs": inputs}), "nhwc"
+    )
+    if not found.is_ssd:
+        return plan
+    pixels = Preprocess(color="gray" if plan.native[0].shape[3] == 1 else "rgb")
+    return replace(plan, engine=(plan.engine[0].model_copy(update={"preprocess": pixels}),))
 
 
 def as_converted(plan: InputPlan) -> tuple[Input, ...]:

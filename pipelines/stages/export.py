@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from converters.frontends.sources import framework_of
+from converters.frontends.sources import frontend_of
 from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
@@ -14,12 +14,6 @@ if TYPE_CHECKING:
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
     from pipelines.plan.tools import Installed
-
-_FRAMEWORKS = {
-    "tensorflow": ("tensorflow", "tensorflow-cpu", "tf2onnx", "keras", "tf-keras", "h5py"),
-    "pytorch": ("torch", "onnxscript", "safetensors", "torchvision", "timm", "transformers"),
-    "caffe": ("caffe2onnx",),
-}
 
 
 class ExportOnnx(StageTask):
@@ -48,7 +42,7 @@ class ExportOnnx(StageTask):
     @classmethod
     def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:
         source = settings["source"]
-        framework = _FRAMEWORKS.get(framework_of(source), ())
+        framework = frontend_of(source).libraries
         if not source["python"]:
             return installed.versions((*cls.libraries, *framework))
         theirs = installed.for_python(source["python"]).versions((*framework, "numpy", "onnx", "protobuf"))
@@ -57,4 +51,4 @@ class ExportOnnx(StageTask):
     @classmethod
     def preload(cls) -> None:
         super().preload()
-        importlib.import_module("converters.onnx.frontend")
+        importlib.import_module("converters.onnx.export")

@@ -25,7 +25,7 @@ def not_repaired(reason: Unsupported) -> str:
 
 @dataclass(frozen=True)
 class Suppression:
-    """What the NMS nodes, and their place in the graph, say."""
+    """This is what the NMS nodes, and their place in the graph, say."""
 
     score: float
     iou: float
@@ -35,8 +35,8 @@ class Suppression:
 
 
 @dataclass(frozen=True)
-class Landmarks:
-    """Tensors of the original graph. A list holds alternatives, earliest first; their shapes decide."""
+class CutPoints:
+    """These are tensors of the original graph. A list holds alternatives, earliest first."""
 
     entry: str
     """The resized batch, NHWC."""
@@ -49,14 +49,14 @@ class Landmarks:
 
 
 @dataclass(frozen=True)
-class Specimen:
-    """The original graph, as far as measuring it goes."""
+class SourceGraph:
+    """This is the original graph, as far as measuring it goes."""
 
     name: str
     size: Sequence[int | str | None]
     """The height and width that its input states. Either may be open."""
     channels: int
-    marks: Landmarks
+    cuts: CutPoints
     detections: dict[str, str]
     """Name → tensor, for the outputs that come after NMS."""
     run: Callable[[np.ndarray, Mapping[str, np.ndarray], Sequence[str]], Sequence[np.ndarray]]

@@ -19,10 +19,6 @@ class Coder:
     scales: np.ndarray
     """What y, x, height and width are divided by."""
 
-    @property
-    def anchors(self) -> dict[str, np.ndarray]:
-        return {"centres": self.centres, "sizes": self.sizes}
-
     def decode(self, encodings: np.ndarray) -> np.ndarray:
         steps = encodings / self.scales
         centres, halves = self.centres + steps[:, :2] * self.sizes, np.exp(steps[:, 2:]) * self.sizes / 2

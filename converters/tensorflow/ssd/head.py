@@ -1,62 +1,49 @@
-"""Builds the batched head that stands for an SSD's decoder and its loop of NMS."""
+"""This module builds what stands for an SSD's loops: its normalisation, its decoder and one batched NMS."""
 
-from collections.abc import Mapping
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.findings import Repair
 from converters.graph.editing import Builder
 from converters.graph.interface import BATCH
 from converters.heads.nms.node import append_nms
 from converters.heads.nms.rules import Nms
-from converters.records import Record
-from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.cut_points import BOXES
+from converters.tensorflow.ssd.facts import SsdFacts
+from converters.tensorflow.ssd.resizer import Resizer
 
 
-class SsdFacts(Record):
-    """What was read from the graph."""
+def take_pixels(backbone: ir.Model, resizer: Resizer) -> list[ir.Node]:
+    """Makes the backbone take NCHW pixels, and gives the nodes that this needed."""
 
-    size: tuple[int, int]
-    distorts: bool
-    """Whether the source keeps a picture's aspect ratio, and nobody has said what that is."""
-    anchors: int
-    columns: int
-    has_background: bool
-    box_scales: tuple[float, float, float, float]
-    score_function: str
-    nms: Nms
-    cut_at: tuple[str, ...]
-    places: dict[str, str]
-    """Each output that the config asks for → a detection output, `BOXES`, or an output of the backbone."""
-    dropped: tuple[str, ...]
-    """The source's other outputs."""
+    def per_channel(values: np.ndarray) -> np.ndarray:
+        values = values.astype(np.float32)
+        return np.array(values[0]) if (values == values[0]).all() else values.reshape(1, -1, 1, 1)
 
-    @property
-    def classes(self) -> int:
-        return self.columns - self.has_background
-
-    def repair(self) -> Repair:
-        nms = self.nms
-        scales = ", ".join(f"{scale:g}" for scale in self.box_scales)
-        detail = (
-            f"Replaced the per-image loops with a float input of {self.size[0]}×{self.size[1]} and one "
-            f"batched head: {self.classes} class{'es' if self.classes > 1 else ''}, {self.anchors} anchors, "
-            f"box scales {scales}, {self.score_function} scores above {nms.score_threshold:g}, "
-            f"IoU {nms.iou_threshold:g}, at most {nms.max_detections} detections."
-        )
-        if self.dropped:
-            detail += f" Left out: {', '.join(self.dropped)}."
-        return Repair(name="tensorflow_ssd", detail=detail, nodes=tuple(map(tidy_name, self.cut_at)))
+    graph, first = backbone.graph, backbone.graph[0]
+    build = Builder(graph, "normalise", before=first)
+    picture = pixels = ir.val(build.name("pixels"), ir.DataType.FLOAT)
+    gain, offset = resizer.gain.astype(np.float32), resizer.offset
+    if resizer.mixes_colours:
+        picture = build.op("Conv", picture, gain.T[:, :, None, None])
+    elif (np.diag(gain) != 1).any():
+        picture = build.op("Mul", picture, per_channel(np.diag(gain)))
+    if resizer.canvas != resizer.size:
+        picture = build.op("Add", picture, per_channel(offset - resizer.padding))
+        picture = build.op("Pad", picture, [0] * 6 + np.subtract(resizer.canvas, resizer.size).tolist())
+        offset = resizer.padding
+    if offset.any():
+        picture = build.op("Add", picture, per_channel(offset))
+    graph.inputs[0].replace_all_uses_with(picture)
+    graph.inputs[0] = pixels
+    return [node for node in takewhile(lambda node: node is not first, graph) if node.op_type != "Constant"]
 
 
-def decode(
-    model: ir.Model, encodings: ir.Value, anchors: Mapping[str, np.ndarray], facts: SsdFacts
-) -> ir.Value:
-    """Boxes as y1, x1, y2, x2. `anchors` holds their `centres` and `sizes`."""
+def decode(model: ir.Model, encodings: ir.Value, facts: SsdFacts) -> ir.Value:
+    """Boxes as y1, x1, y2, x2."""
     build = Builder(model.graph, "ssd/decode")
-    centres, sizes, scales = anchors["centres"], anchors["sizes"], np.array(facts.box_scales)
+    centres, sizes, scales = facts.coder.centres, facts.coder.sizes, facts.coder.scales
 
     def constant(values: np.ndarray) -> np.ndarray:
         return values.reshape(1, -1, 2).astype(np.float32)
@@ -70,15 +57,17 @@ def decode(
     return _shaped(boxes, facts.anchors, 4)
 
 
-def detect(model: ir.Model, boxes: ir.Value, scores: ir.Value, facts: SsdFacts) -> tuple[ir.Value, ...]:
+def detect(
+    model: ir.Model, boxes: ir.Value, scores: ir.Value, facts: SsdFacts, nms: Nms
+) -> tuple[ir.Value, ...]:
     """The four detection tensors."""
     build = Builder(model.graph, "ssd/classes")
-    if facts.has_background:
+    if facts.rules.has_background:
         scores = build.slice(scores, 2, 1, facts.columns)
-    if facts.nms.class_agnostic:
+    if nms.class_agnostic:
         beaten = build.op("Less", scores, build.along("ReduceMax", scores, [2], keepdims=1))
-        scores = build.op("Where", beaten, min(facts.nms.score_threshold, 0.0), scores)
-    return append_nms(model, boxes, _shaped(scores, facts.anchors, facts.classes), facts.nms)
+        scores = build.op("Where", beaten, min(nms.score_threshold, 0.0), scores)
+    return append_nms(model, boxes, _shaped(scores, facts.anchors, facts.classes), nms)
 
 
 def _shaped(value: ir.Value, *sizes: int) -> ir.Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, SCORES
-from converters.tensorflow.ssd.reading import Ssd
+from converters.tensorflow.ssd.measuring import Ssd
 
 _FEW = 40
 _CROWD = 900
@@ -22,7 +22,7 @@ def on_pictures(
     observe: Callable[[np.ndarray, Sequence[str], Sequence[str]], Sequence[np.ndarray]],
     extra: Sequence[str],
 ) -> dict[str, np.ndarray]:
-    """The tensors at the seam, and the source's outputs. One picture at a time, which every SSD takes.
+    """The tensors at the cuts, and the source's outputs. One picture at a time, which every SSD takes.
 
     `observe` gives, for a picture, the values of some inner tensors and then those of some outputs.
     """
@@ -37,7 +37,7 @@ def on_pictures(
 def on_crowds(ssd: Ssd) -> dict[str, np.ndarray]:
     """Made-up predictions and their detections."""
     results = []
-    for encodings, scores in (*_crowds(ssd), *_roll_call(ssd)):
+    for encodings, scores in (*_crowds(ssd), *_every_class(ssd)):
         outputs = ssd.detect(encodings, scores)
         detections = {role: outputs[name] for role, name in ssd.rules.roles.items()}
         results.append({ENCODINGS: encodings[None], SCORES: scores[None], **detections})
@@ -46,7 +46,7 @@ def on_crowds(ssd: Ssd) -> dict[str, np.ndarray]:
 
 def _crowds(ssd: Ssd) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """A few, a crowd, and a crowd of one class."""
-    random, suppression = np.random.RandomState(0), ssd.specimen.marks.suppression
+    random, suppression = np.random.RandomState(0), ssd.source.cuts.suppression
     for count, columns in ((_FEW, ssd.columns), (_CROWD, ssd.columns), (_CROWD, 1)):
         encodings = (random.normal(0, 0.25, (ssd.anchors, 4)) * ssd.coder.scales).astype(np.float32)
         if count == _FEW or not suppression.best_class_only:
@@ -62,13 +62,13 @@ def _crowds(ssd: Ssd) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield encodings, scores
 
 
-def _roll_call(ssd: Ssd) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _every_class(ssd: Ssd) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Every class, and boxes from a speck to the whole picture, with room in the outputs for each.
 
     A crowd's boxes are about their anchors' size, and its best few show only some of many classes. So it
     would not tell of a class that is dropped or renumbered, or of a filter on size.
     """
-    threshold = ssd.specimen.marks.suppression.score
+    threshold = ssd.source.cuts.suppression.score
     room = min(ssd.rules.nms["max_detections"], ssd.anchors, _CROWD)
     grid = int(np.ceil(np.sqrt(room)))
     # One box in each cell of a grid, so that none suppresses another.

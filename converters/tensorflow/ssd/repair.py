@@ -1,27 +1,24 @@
 """Joins an SSD's converted backbone to its new head, and proves the whole against TensorFlow."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
-from converters.findings import Check, Findings
-from converters.frontends.inputs import InputPlan, plan_inputs
+from converters.findings import Check, Findings, Repair
 from converters.frontends.result import PARITY
+from converters.graph.cutting import set_outputs
 from converters.graph.editing import Builder
-from converters.graph.interface import BATCH, DETECTION_OUTPUTS, Tensor
+from converters.graph.interface import BATCH, DETECTION_OUTPUTS
 from converters.heads.matching import detections_of
-from converters.heads.nms.rules import TOPK_LIMIT
+from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.progress import report
-from converters.settings.preprocess import Preprocess
-from converters.settings.shapes import InputSettings
-from converters.settings.source import ExportSettings
+from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES
-from converters.tensorflow.ssd.head import SsdFacts, decode, detect
+from converters.tensorflow.ssd.facts import SsdFacts
+from converters.tensorflow.ssd.head import decode, detect
 
 HEAD_CHECK = "SSD head"
 BACKBONE_CHECK = "SSD backbone"
@@ -34,53 +31,61 @@ _TOLERANCE_BEHIND_BACKBONE = 1e-3
 # ONNX Runtime's sigmoid is exact to about 1e-7, which leaves the order of far smaller scores to chance.
 _LOWEST_RANKED_SCORE = 1e-3
 
-
-def plan_pixels(name: str, shape: Sequence[int], settings: ExportSettings) -> InputPlan:
-    """The repaired input: NCHW unless the config says otherwise, and pixels as they are. `shape` is HWC."""
-    asked = settings.inputs.get(name, InputSettings())
-    inputs = {name: asked.model_copy(update={"layout": asked.layout or "nchw", "range": None})}
-    image = Tensor(name=name, dtype="float32", shape=(BATCH, *shape))
-    plan = plan_inputs([image], settings.model_copy(update={"inputs": inputs}), "nhwc")
-    pixels = Preprocess(color="gray" if shape[2] == 1 else "rgb")
-    return replace(plan, engine=(plan.engine[0].model_copy(update={"preprocess": pixels}),))
+Runs = Sequence[tuple[Arrays, Arrays]]
 
 
-def finish_ssd(
-    model: ir.Model,
-    facts: SsdFacts,
-    anchors: Arrays,
-    crowds: Arrays,
-    runs: Sequence[tuple[Arrays, Arrays]],
-    findings: Findings,
-) -> None:
-    """Gives the backbone its head and its outputs. `crowds` and `runs` are the source's evidence."""
+def finish_ssd(model: ir.Model, facts: SsdFacts, runs: Runs, findings: Findings) -> None:
+    """Gives the backbone its head and its outputs. `runs` pairs feeds with the source's results."""
     report("proving the SSD's repair")
-    facts = _with_enough_candidates(facts, [expected for _, expected in runs])
-    findings.repairs.append(facts.repair())
-    findings.facts["ssd"] = facts.model_dump(mode="json", exclude={"cut_at", "places", "dropped"})
+    nms = _with_enough_candidates(facts, [expected for _, expected in runs])
+    height, width = facts.resizer.size
+    findings.repairs.append(_repair(facts, nms))
+    findings.facts["ssd"] = {
+        "size": [height, width],
+        "distorts": facts.distorts,
+        "anchors": facts.anchors,
+        "columns": facts.columns,
+        "has_background": facts.rules.has_background,
+        "box_scales": facts.coder.scales.tolist(),
+        "score_function": facts.score_function,
+        "nms": nms.model_dump(mode="json"),
+    }
     if facts.distorts:
         findings.warnings.append(
             f"This SSD was trained on pictures that keep their aspect ratio, and the engine takes "
-            f"{facts.size[0]}×{facts.size[1]}. Give the input a `shape` with your camera's aspect ratio."
+            f"{height}×{width}. Give the input a `shape` with your camera's aspect ratio."
         )
-    findings.require(_check_head(facts, anchors, crowds, model.opset_imports[""]), _FIX)
+    findings.require(_check_head(facts, nms, model.opset_imports[""]), _FIX)
 
     tensors = {value.name: value for value in model.graph.outputs}
     encodings = tensors[ENCODINGS]
     if runs[0][1][ENCODINGS].ndim == 4:
         encodings = Builder(model.graph, ENCODINGS).along("Squeeze", encodings, [2])
-    boxes = tensors[BOXES] = decode(model, encodings, anchors, facts)
+    boxes = tensors[BOXES] = decode(model, encodings, facts)
     extra = {name: place for name, place in facts.places.items() if place not in DETECTION_OUTPUTS}
     outputs = [
         _copy(model, boxes, name) if place == BOXES else tensors[name] for name, place in extra.items()
     ]
     if not extra or len(extra) < len(facts.places):
-        outputs[:0] = detect(model, boxes, tensors[SCORES], facts)
+        outputs[:0] = detect(model, boxes, tensors[SCORES], facts, nms)
     model.graph.outputs[:] = [*outputs, *(tensors[name] for name in (ENCODINGS, BOXES, LOGITS, SCORES))]
-    for check in _check_whole(model, facts, runs):
+    for check in _check_whole(model, nms, runs):
         findings.require(check, _FIX)
-    model.graph.outputs[:] = outputs
-    common.RemoveUnusedNodesPass()(model)
+    set_outputs(model, outputs)
+
+
+def _repair(facts: SsdFacts, nms: Nms) -> Repair:
+    height, width = facts.resizer.size
+    scales = ", ".join(f"{scale:g}" for scale in facts.coder.scales)
+    detail = (
+        f"Replaced the per-image loops with a float input of {height}×{width} and one "
+        f"batched head: {facts.classes} class{'es' if facts.classes > 1 else ''}, {facts.anchors} anchors, "
+        f"box scales {scales}, {facts.score_function} scores above {nms.score_threshold:g}, "
+        f"IoU {nms.iou_threshold:g}, at most {nms.max_detections} detections."
+    )
+    if facts.dropped:
+        detail += f" Left out: {', '.join(facts.dropped)}."
+    return Repair(name="tensorflow_ssd", detail=detail, nodes=tuple(map(tidy_name, facts.cut_at)))
 
 
 def _copy(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
@@ -91,16 +96,16 @@ def _copy(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
     return node.outputs[0]
 
 
-def _check_head(facts: SsdFacts, anchors: Arrays, crowds: Arrays, opset: int) -> Check:
+def _check_head(facts: SsdFacts, nms: Nms, opset: int) -> Check:
     """Generated pictures may hold no detection, so the head is also tried alone, on made-up predictions."""
-    feeds = {name: crowds[name] for name in (ENCODINGS, SCORES)}
+    feeds = {name: facts.crowds[name] for name in (ENCODINGS, SCORES)}
     encodings, scores = (ir.val(name, ir.DataType.FLOAT, [BATCH, *feeds[name].shape[1:]]) for name in feeds)
     head = ir.Model(
         ir.Graph([encodings, scores], [], nodes=[], opset_imports={"": opset}, name="head"), ir_version=8
     )
-    head.graph.outputs.extend(detect(head, decode(head, encodings, anchors, facts), scores, facts))
-    expected = {name: crowds[name] for name in DETECTION_OUTPUTS}
-    check = compare(HEAD_CHECK, [(expected, Session(head).run(feeds))], nms=facts.nms)
+    head.graph.outputs.extend(detect(head, decode(head, encodings, facts), scores, facts, nms))
+    expected = {name: facts.crowds[name] for name in DETECTION_OUTPUTS}
+    check = compare(HEAD_CHECK, [(expected, Session(head).run(feeds))], nms=nms)
     # Both sides have the same scores, with no ties, so rounding excuses far less than between two networks.
     contested = check.figures.get("contested_detections", 0)
     if check.status == "not_run" or contested > _BORDERLINE_OVERLAPS:
@@ -109,18 +114,17 @@ def _check_head(facts: SsdFacts, anchors: Arrays, crowds: Arrays, opset: int) ->
     return check
 
 
-def _check_whole(model: ir.Model, facts: SsdFacts, runs: Sequence[tuple[Arrays, Arrays]]) -> list[Check]:
+def _check_whole(model: ir.Model, nms: Nms, runs: Runs) -> list[Check]:
     """Every anchor's predictions; then its box and score, and the detections if the pictures give any."""
     session = Session(model)
     predicted, whole = [], []
-    floor = max(facts.nms.score_threshold, _LOWEST_RANKED_SCORE)
+    floor = max(nms.score_threshold, _LOWEST_RANKED_SCORE)
     for feeds, source in runs:
         expected, actual = {name: source[name] for name in session.outputs}, session.run(feeds)
         predicted.append(({name: expected.pop(name) for name in (ENCODINGS, LOGITS)}, actual))
         for side in (expected, actual):
-            side[SCORES] = (
-                side[SCORES] + 1
-            )  # so that an error counts against 1, not against a tiny best score
+            # So that an error counts against 1, not against a tiny best score.
+            side[SCORES] = side[SCORES] + 1
             if _COUNT in side:
                 side[_COUNT] = np.minimum(
                     side[_COUNT], (side["detection_scores"] > floor).sum(1, keepdims=True)
@@ -131,27 +135,18 @@ def _check_whole(model: ir.Model, facts: SsdFacts, runs: Sequence[tuple[Arrays, 
             ({name: one[name] for name in one if name not in DETECTION_OUTPUTS}, other)
             for one, other in whole
         ]
-    nms = facts.nms.model_copy(update={"score_threshold": floor})
+    nms = nms.model_copy(update={"score_threshold": floor})
     return [compare(BACKBONE_CHECK, predicted), compare(PARITY, whole, _TOLERANCE_BEHIND_BACKBONE, nms)]
 
 
-def _with_enough_candidates(facts: SsdFacts, runs: Sequence[Mapping[str, np.ndarray]]) -> SsdFacts:
+def _with_enough_candidates(facts: SsdFacts, runs: Sequence[Arrays]) -> Nms:
     """Plain NMS is quick where its first candidates fill the outputs. Takes more if the pictures ask."""
-    needed = max(_candidates_needed(facts, expected) for expected in runs)
-    if needed <= facts.nms.candidate_count(facts.anchors, facts.classes):
-        return facts
-    candidates = min(1 << needed.bit_length(), TOPK_LIMIT)
-    return facts.model_copy(update={"nms": facts.nms.model_copy(update={"candidates": candidates})})
-
-
-def _ranks(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """For each of TensorFlow's detections, how many of its picture's scores are at least as high."""
-    ranks = []
-    for found, scores in zip(detections_of(expected), expected[SCORES], strict=True):
-        ordered = np.sort(scores[:, int(facts.has_background) :], axis=None)
-        ranks.append(ordered.size - np.searchsorted(ordered, found.scores))
-    return ranks
-
-
-def _candidates_needed(facts: SsdFacts, expected: Mapping[str, np.ndarray]) -> int:
-    return max(int(ranks.max(initial=0)) for ranks in _ranks(facts, expected))
+    nms, needed = Nms(**facts.rules.nms), 0
+    for expected in runs:
+        for found, scores in zip(detections_of(expected), expected[SCORES], strict=True):
+            # As many as there are scores that reach that of TensorFlow's last detection.
+            reaching = scores[:, int(facts.rules.has_background) :] >= found.scores.min(initial=np.inf)
+            needed = max(needed, int(reaching.sum()))
+    if needed <= nms.candidate_count(facts.anchors, facts.classes):
+        return nms
+    return nms.model_copy(update={"candidates": min(1 << needed.bit_length(), TOPK_LIMIT)})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from converters.errors import Unsupported
 from converters.tensorflow.ssd.cut_points import (
-    Landmarks,
+    CutPoints,
     Suppression,
     the_one,
 )
@@ -54,7 +54,7 @@ def suppressors_in(index: Wiring) -> list[NodeDef]:
     return list(filter(_suppresses, index.nodes.values()))
 
 
-def find_landmarks(index: Wiring, image: str) -> Landmarks:
+def find_cut_points(index: Wiring, image: str) -> CutPoints:
     suppressors = suppressors_in(index)
     if not suppressors:
         raise Unsupported("no output depends on its NMS")
@@ -69,25 +69,23 @@ def find_landmarks(index: Wiring, image: str) -> Landmarks:
     learnt = index.downstream(node.name for node in convolutions)
     first = [node for node in convolutions if node_name(node.input[0]) not in learnt]
 
-    routes = [_trace(index, operands(node)[1], lambda node: _picked(index, node)) for node in suppressors]
-    scorer = index.node(
-        the_one({route[0] for route in routes}, "its classes' scores come from several tensors")
-    )
-    box_route = _box_route(index, suppressors, learnt)
-    looped = index.downstream(node.name for node in box_route if node.op == "Enter")
-    scored = index.downstream([scorer.name]) - index.downstream([box_route[0].name])
+    paths = [_trace(index, operands(node)[1], lambda node: _picked(index, node)) for node in suppressors]
+    scorer = index.node(the_one({path[0] for path in paths}, "its classes' scores come from several tensors"))
+    box_path = _box_path(index, suppressors, learnt)
+    looped = index.downstream(node.name for node in box_path if node.op == "Enter")
+    scored = index.downstream([scorer.name]) - index.downstream([box_path[0].name])
     converts = scorer.op in ("Sigmoid", "Softmax")
-    return Landmarks(
+    return CutPoints(
         entry=_entry(index, first, pictured),
-        encodings=_encodings(index, box_route[0], learnt),
-        boxes=[node.name + ":0" for node in box_route if node.op == "Reshape" and node.name not in looped],
-        scores=_before_loop(index, routes[0]),
+        encodings=_encodings(index, box_path[0], learnt),
+        boxes=[node.name + ":0" for node in box_path if node.op == "Reshape" and node.name not in looped],
+        scores=_before_loop(index, paths[0]),
         score_function=scorer.op.lower() if converts else "its own",
         logits=operands(scorer)[0] if converts else None,
         suppression=Suppression(
             *read_thresholds(index, suppressors, scored),
-            clips_first=any(node.op in ("Minimum", "Maximum") for node in box_route),
-            best_class_only=any(index.node(tensor).op == "Max" for tensor in routes[0]),
+            clips_first=any(node.op in ("Minimum", "Maximum") for node in box_path),
+            best_class_only=any(index.node(tensor).op == "Max" for tensor in paths[0]),
         ),
     )
 
@@ -100,15 +98,15 @@ def _picked(index: Wiring, node: NodeDef) -> list[str]:
 
 def _trace(index: Wiring, tensor: str, step: Callable[[NodeDef], list[str]]) -> list[str]:
     """Goes back for as long as `step` gives one way on. The earliest tensor comes first."""
-    route = [tensor]
-    while len(step(index.node(route[0]))) == 1:
-        route[:0] = step(index.node(route[0]))
-    return route
+    path = [tensor]
+    while len(step(index.node(path[0]))) == 1:
+        path[:0] = step(index.node(path[0]))
+    return path
 
 
-def _before_loop(index: Wiring, route: list[str]) -> list[str]:
-    ends = (at for at, tensor in enumerate(route) if index.node(tensor).op.startswith(("Enter", "Tensor")))
-    return route[: next(ends, len(route))]
+def _before_loop(index: Wiring, path: list[str]) -> list[str]:
+    ends = (at for at, tensor in enumerate(path) if index.node(tensor).op.startswith(("Enter", "Tensor")))
+    return path[: next(ends, len(path))]
 
 
 def _among(node: NodeDef, names: set[str]) -> list[str]:
@@ -124,15 +122,15 @@ def _entry(index: Wiring, first: Sequence[NodeDef], pictured: set[str]) -> str:
     return the_one(entries, "its backbone does not start with convolutions of one picture")
 
 
-def _box_route(index: Wiring, suppressors: Sequence[NodeDef], learnt: set[str]) -> list[NodeDef]:
+def _box_path(index: Wiring, suppressors: Sequence[NodeDef], learnt: set[str]) -> list[NodeDef]:
     def step(node: NodeDef) -> list[str]:
         return [] if node.op in CONVOLUTIONS else _picked(index, node) or _among(node, learnt)
 
-    route = index.upstream([node.input[0] for node in suppressors], step)
-    decoded = index.downstream(name for name in route if route[name].op == "Exp")
+    path = index.upstream([node.input[0] for node in suppressors], step)
+    decoded = index.downstream(name for name in path if path[name].op == "Exp")
     if not decoded:
         raise Unsupported("its boxes are not decoded with exponentials, as faster_rcnn_box_coder's are")
-    return [node for node in route.values() if node.name in decoded]
+    return [node for node in path.values() if node.name in decoded]
 
 
 def _encodings(index: Wiring, exponential: NodeDef, learnt: set[str]) -> list[str]:

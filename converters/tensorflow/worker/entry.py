@@ -7,33 +7,28 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
+from converters.frontends.declared import Declared
 from converters.frontends.extras import require_extra
+from converters.tensorflow.messages import Conversion, Request
 
 _GRAPHS = ("saved_model", "frozen_graph", "checkpoint")
 _KERAS_HOOK = "keras.src.optimizers"
 """The module by which TensorFlow loads Keras. It carries on if that cannot be imported."""
 
 
-def export(request: dict[str, Any], folder: str) -> dict[str, Any]:
-    _set_up(request["kind"])
+def export(request: Request, folder: Path) -> Conversion:
+    _set_up(request.kind)
     from converters.tensorflow.worker.exporting import export_into
 
-    return export_into(Path(folder), _request(request))
+    return export_into(folder, request)
 
 
-def inspect(request: dict[str, Any]) -> dict[str, Any]:
-    _set_up(request["kind"])
+def describe(request: Request) -> tuple[list[Declared], list[Declared]]:
+    _set_up(request.kind)
     from converters.tensorflow.worker.exporting import describe_ends
 
-    return describe_ends(_request(request))
-
-
-def _request(fields: dict[str, Any]) -> Any:
-    from converters.tensorflow.worker.exporting import Request
-
-    return Request(**fields)
+    return describe_ends(request)
 
 
 def _set_up(kind: str) -> None:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from converters.errors import EngineryError, Unsupported
-from converters.tensorflow.arrays import load_arrays, save_arrays
-from converters.tensorflow.dialogue import ask
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, not_repaired
-from converters.tensorflow.ssd.from_graph_def.backbone import PIXELS
-from converters.tensorflow.ssd.from_graph_def.cutting import SsdGraph
-from converters.tensorflow.ssd.from_graph_def.translation import translate_plain
+from converters.frontends.declared import Declared
+from converters.isolation.channel import ask
+from converters.tensorflow.messages import Conversion, FoundInputs, Pinned, Request, SettledInputs
+from converters.tensorflow.ssd.cut_points import BOXES, not_repaired
+from converters.tensorflow.ssd.facts import SsdFacts
 from converters.tensorflow.ssd.reference import on_crowds, on_pictures
 from converters.tensorflow.ssd.structure import has_nms
-from converters.tensorflow.wiring import GraphDef, short_name
+from converters.tensorflow.wiring import node_name, short_name
 from converters.tensorflow.worker.conversion import convert, layer_tensors
 from converters.tensorflow.worker.endpoints import guessed_outputs
 from converters.tensorflow.worker.graph_files import load_checkpoint, load_frozen_graph, load_saved_model
@@ -27,6 +24,9 @@ from converters.tensorflow.worker.graph_index import GraphIndex, make_placeholde
 from converters.tensorflow.worker.inference import Inference, Port, prepare
 from converters.tensorflow.worker.network import Network, first_line
 from converters.tensorflow.worker.pins import refuse_randomness, uses_batch_statistics
+from converters.tensorflow.worker.ssd.backbone import PICTURE
+from converters.tensorflow.worker.ssd.graph import SsdGraph
+from converters.tensorflow.worker.ssd.translation import translate_plain
 
 _DETECTOR_OUTPUTS = {"detection_boxes", "num_detections"}
 _NO_NMS = (
@@ -35,26 +35,8 @@ _NO_NMS = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
-    """The files, and the keys of the config that this side reads."""
-
-    kind: str
-    graph: str
-    weights: str | None
-    tags: list[str] | None
-    signature: str | None
-    pin: dict[str, Any]
-    layers: list[str]
-    allow_pickle: bool
-    repair_ssd: bool
-    inputs: dict[str, dict[str, Any]]
-    outputs: list[str]
-    most_bytes: int
-
-
-def export_into(folder: Path, request: Request) -> dict[str, Any]:
-    """Leaves model.onnx and the arrays of the checks in `folder`, and returns the fields of `Conversion`."""
+def export_into(folder: Path, request: Request) -> Conversion:
+    """Leaves model.onnx in `folder`, with the weights that are too large for it."""
     inference, graph, declined = _read(_load(request), request)
     try:
         result = (
@@ -65,32 +47,25 @@ def export_into(folder: Path, request: Request) -> dict[str, Any]:
     except EngineryError as error:
         raise EngineryError(f"{error.cause} {declined}".strip(), error.fix) from error
     pins = [
-        {"name": short_name(pin.tensor), "value": np.asarray(pin.value).tolist(), "reason": pin.reason}
-        for pin in inference.pins
+        Pinned(short_name(pin.tensor), np.asarray(pin.value).tolist(), pin.reason) for pin in inference.pins
     ]
     in_training = [short_name(node.name) for node in inference.graph_def.node if uses_batch_statistics(node)]
-    notes = {"declined": declined, "batch_statistics": in_training, "widened": inference.network.widened}
-    return {**result, "pins": pins, **notes}
+    widened = inference.network.widened
+    return result._replace(pins=pins, declined=declined, batch_statistics=in_training, widened=widened)
 
 
-def describe_ends(request: Request) -> dict[str, Any]:
+def describe_ends(request: Request) -> tuple[list[Declared], list[Declared]]:
     network = _load(request)
     if request.kind == "checkpoint":
-        request = replace(request, outputs=guessed_outputs(GraphIndex(network.graph_def)))
+        request = request._replace(outputs=guessed_outputs(GraphIndex(network.graph_def)))
     inference, graph, _ = _read(network, request)
-    inputs, outputs = inference.inputs, inference.outputs
     if graph:
-        inputs = [replace(inputs[0], dtype="float32", shape=[None, *graph.ssd.input_shape])]
-        shapes = zip(graph.ssd.rules.roles, graph.ssd.output_shapes)
-        outputs = [Port(role, role, role, "float32", [None, *shape]) for role, shape in shapes]
-    return {
-        "inputs": [port.described() for port in inputs],
-        "outputs": [port.described() for port in outputs],
-    }
+        return graph.ssd.repaired_ends()
+    return [port.declared() for port in inference.inputs], [port.declared() for port in inference.outputs]
 
 
 def _load(request: Request) -> Network:
-    graph, weights = Path(request.graph), Path(request.weights) if request.weights else None
+    graph, weights = request.graph, request.weights
     if request.kind == "saved_model":
         return load_saved_model(graph, weights, request.tags, request.signature)
     if request.kind == "frozen_graph":
@@ -111,7 +86,7 @@ def _read(network: Network, request: Request) -> tuple[Inference, SsdGraph | Non
     declined = ""
     if request.repair_ssd and has_nms(network.graph_def):
         inference = prepare(*arguments, with_own=True)
-        shapes = {short_name(name): asked["shape"] for name, asked in request.inputs.items()}
+        shapes = {short_name(name): asked.shape for name, asked in request.inputs.items()}
         by_name = {port.name: port for port in inference.outputs}
         asked = [by_name[short_name(name)] for name in request.outputs]
         _refuse_text(inference.inputs)
@@ -137,71 +112,51 @@ def _refuse_text(ports: list[Port]) -> None:
             )
 
 
-def _export_plain(folder: Path, inference: Inference, declined: str) -> dict[str, Any]:
-    refuse_randomness(inference.graph_def)
-    plan = ask(
-        folder,
-        {"inputs": [port.described() for port in inference.inputs], "ssd": False, "declined": declined},
-    )
-    index = GraphIndex(inference.graph_def)
+def _export_plain(folder: Path, inference: Inference, declined: str) -> Conversion:
+    graph_def = inference.graph_def
+    refuse_randomness(graph_def)
+    settled: SettledInputs = ask(FoundInputs([port.declared() for port in inference.inputs], False, declined))
+    index = GraphIndex(graph_def)
     for port in inference.inputs:
-        make_placeholder(index.node(port.tensor), port.dtype, plan["shapes"][port.name])
+        make_placeholder(index.node(port.tensor), port.dtype, settled.shapes[port.name])
     inputs = [port.tensor for port in inference.inputs]
-    nchw = [port.tensor for port in inference.inputs if port.name in plan["nchw"]]
+    nchw = [port.tensor for port in inference.inputs if port.name in settled.nchw]
     outputs = {port.name: port.tensor for port in inference.outputs}
-    result = _convert(folder, inference.graph_def, inputs, outputs, nchw, inference)
-    failures = []
-    for run in range(plan["runs"]):
-        try:
-            expected = inference.expected(load_arrays(folder / f"feeds{run}.npz"), inference.outputs)
-            save_arrays(folder / f"expected{run}.npz", dict(zip(outputs, expected)))
-        except (tf.errors.OpError, ValueError) as error:
-            failures.append(first_line(error))
-    return {**result, "failures": failures}
-
-
-def _export_ssd(folder: Path, inference: Inference, graph: SsdGraph) -> dict[str, Any]:
-    ssd = graph.ssd
-    image = replace(
-        inference.inputs[0], dtype="float32", shape=[None, *ssd.resizer.size, ssd.specimen.channels]
-    )
-    extra = {name: place for name, place in graph.places.items() if place not in ssd.rules.roles}
-    outputs = {**ssd.backbone_outputs, **{name: place for name, place in extra.items() if place != BOXES}}
-
-    def gather_evidence() -> None:
-        save_arrays(folder / "anchors.npz", ssd.coder.anchors)
-        save_arrays(folder / "crowds.npz", on_crowds(ssd))
-        for run in range(plan.result()["runs"]):
-            pictures = load_arrays(folder / f"feeds{run}.npz")[image.name]
-            save_arrays(folder / f"expected{run}.npz", on_pictures(ssd, pictures, graph.observe, list(extra)))
-
-    # TensorFlow runs outside the interpreter's lock, which the conversion holds throughout.
-    with ThreadPoolExecutor(1) as pool:
-        plan = pool.submit(ask, folder, {"inputs": [image.described()], "ssd": True, "declined": ""})
-        evidence = pool.submit(gather_evidence)
-        backbone = graph.backbone(list(outputs.values()))
-        nchw = [PIXELS] if plan.result()["nchw"] else []
-        result = _convert(folder, backbone, [PIXELS], outputs, nchw, inference)
-        evidence.result()
-    return {**result, "ssd": ssd.facts(graph.places, [port.name for port in inference.outputs])}
-
-
-def _convert(
-    folder: Path,
-    graph_def: GraphDef,
-    inputs: list[str],
-    outputs: dict[str, str],
-    nchw: list[str],
-    inference: Inference,
-) -> dict[str, Any]:
-    present = {node.name + ":0" for node in graph_def.node}
-    outside = [tensor for tensor in inference.outside if tensor in present]
-    results, is_backbone = list(outputs.values()), ENCODINGS in outputs
-    model = translate_plain(graph_def, results, bool(nchw)) if is_backbone else None
-    if model is None:
-        model = convert(graph_def, [*inputs, *outside], results, nchw, static=is_backbone)
+    outside = [tensor for tensor in inference.outside if node_name(tensor) in index.nodes]
+    model = convert(graph_def, [*inputs, *outside], list(outputs.values()), nchw, static=False)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     for position, tensor in enumerate(outside):
         np.save(folder / f"weight{position}.npy", inference.outside[tensor])
     layers = layer_tensors(graph_def, inputs, model, inference.network.layers)
-    return {"outputs": list(outputs), "layers": layers}
+    expected, failures = {}, []
+    for run, feeds in enumerate(settled.feeds):
+        try:
+            expected[run] = dict(zip(outputs, inference.expected(feeds, inference.outputs)))
+        except (tf.errors.OpError, ValueError) as error:
+            failures.append(first_line(error))
+    return Conversion(list(outputs), layers, expected, failures)
+
+
+def _export_ssd(folder: Path, inference: Inference, graph: SsdGraph) -> Conversion:
+    ssd, name = graph.ssd, graph.ssd.source.name
+    extra = {name: place for name, place in graph.places.items() if place not in ssd.rules.roles}
+    outputs = {**ssd.backbone_outputs, **{name: place for name, place in extra.items() if place != BOXES}}
+
+    def run_original() -> tuple[SsdFacts, list[dict[str, np.ndarray]]]:
+        image = Declared(name, "float32", [None, *ssd.resizer.size, ssd.source.channels])
+        settled: SettledInputs = ask(FoundInputs([image], is_ssd=True))
+        facts = ssd.facts(graph.places, [port.name for port in inference.outputs], on_crowds(ssd))
+        return facts, [on_pictures(ssd, feeds[name], graph.observe, list(extra)) for feeds in settled.feeds]
+
+    # TensorFlow runs outside the interpreter's lock, which the conversion holds throughout.
+    with ThreadPoolExecutor(1) as pool:
+        original = pool.submit(run_original)
+        results = list(outputs.values())
+        backbone = graph.backbone(results)
+        model = translate_plain(backbone, results)
+        if model is None:
+            model = convert(backbone, [PICTURE], results, [PICTURE], static=True)
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        layers = layer_tensors(backbone, [PICTURE], model, inference.network.layers)
+        facts, expected = original.result()
+    return Conversion(list(outputs), layers, dict(enumerate(expected)), ssd=facts)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import EngineryError
+from converters.frontends.declared import Declared
 from converters.tensorflow.wiring import GraphDef, node_name, operands, short_name, tensor_name
 from converters.tensorflow.worker.endpoints import FEEDERS, chosen_outputs, name_of_input, named_inputs
 from converters.tensorflow.worker.freezing import frozen
@@ -30,10 +31,8 @@ class Port:
     dtype: str
     shape: list[int | None] | None
 
-    def described(self) -> dict[str, Any]:
-        """As a `Tensor` of the interface; an unknown rank is None."""
-        shape = None if self.shape is None else ["?" if size is None else size for size in self.shape]
-        return {"name": self.name, "dtype": self.dtype, "shape": shape}
+    def declared(self) -> Declared:
+        return Declared(self.name, self.dtype, self.shape)
 
 
 @dataclass(frozen=True)

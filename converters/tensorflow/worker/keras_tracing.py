@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import EngineryError, suggest
+from converters.tensorflow.messages import AskedInput
 from converters.tensorflow.wiring import short_name
 from converters.tensorflow.worker.graph_index import make_constant, rewrite
 from converters.tensorflow.worker.network import Network
@@ -33,7 +34,7 @@ class KerasRunner:
         return [np.asarray(by_handle[id(self._handles[name])].numpy()) for name in names]
 
 
-def trace(keras: Any, model: Any, given: Mapping[str, Any], outputs: Sequence[str]) -> Network:
+def trace(keras: Any, model: Any, given: Mapping[str, AskedInput], outputs: Sequence[str]) -> Network:
     """`given` is the config's `inputs`. `outputs` may name layers."""
     specs = _input_specs(model, given)
     for name in given:
@@ -115,7 +116,7 @@ def _watch(layers: Sequence[Any]) -> dict[str, str]:
     return nodes
 
 
-def _input_specs(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _input_specs(model: Any, given: Mapping[str, AskedInput]) -> dict[str, Any]:
     tensors = getattr(model, "inputs", None)
     if tensors:
         names = getattr(model, "input_names", None) or [tensor.name for tensor in tensors]
@@ -124,7 +125,7 @@ def _input_specs(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return _subclass_specs(model, given)
 
 
-def _subclass_specs(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _subclass_specs(model: Any, given: Mapping[str, AskedInput]) -> dict[str, Any]:
     """A subclass states no inputs. If it takes one tensor, its file has the shape that it was built for."""
     built = (
         (model.get_build_config() or {}).get("input_shape") if hasattr(model, "get_build_config") else None
@@ -133,18 +134,18 @@ def _subclass_specs(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         isinstance(size, (list, tuple, dict)) for size in built
     )
     own = list(built[1:]) if built and is_one and len(given) <= 1 else None
-    asked_for = given or {"input": {"shape": None, "layout": None, "dtype": None}}
-    if own is None and not all(asked["shape"] for asked in asked_for.values()):
+    asked_for = given or {"input": AskedInput()}
+    if own is None and not all(asked.shape for asked in asked_for.values()):
         raise EngineryError(
             "The model is a subclass of keras.Model, so it does not state its inputs.",
             "Give each a name and a shape under `inputs`, in the order that the model takes them.",
         )
     specs = {}
     for name, asked in asked_for.items():
-        shape = [size if isinstance(size, int) else None for size in asked["shape"] or own or ()]
-        if asked["layout"] == "nchw" and own and len(shape) == 3 and shape[0] == own[-1] != shape[-1]:
+        shape = [size if isinstance(size, int) else None for size in asked.shape or own or ()]
+        if asked.layout == "nchw" and own and len(shape) == 3 and shape[0] == own[-1] != shape[-1]:
             shape = [*shape[1:], shape[0]]
-        specs[short_name(name)] = tf.TensorSpec([None, *shape], asked["dtype"] or "float32")
+        specs[short_name(name)] = tf.TensorSpec([None, *shape], asked.dtype or "float32")
     return specs
 
 

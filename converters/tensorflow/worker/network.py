@@ -75,9 +75,9 @@ def first_line(error: Exception) -> str:
     return lines[0][:400] if lines else type(error).__name__
 
 
-def foreign_weights(file: str, evidence: str) -> EngineryError:
+def foreign_weights(file: str, reason: str) -> EngineryError:
     return EngineryError(
-        f"The weights in '{file}' belong to another network: {evidence}",
+        f"The weights in '{file}' belong to another network: {reason}",
         "Use the network and the weights of one training run.",
     )
 

@@ -11,7 +11,6 @@ from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.settings.source import ExportSettings
-from converters.tensorflow import frontend
 from tests.converters.tensorflow.worker import Worker
 
 
@@ -68,5 +67,5 @@ def export_alone(tmp_path, worker):
 
 @pytest.fixture
 def export(export_alone, worker, monkeypatch):
-    monkeypatch.setattr(frontend, "call_isolated", worker.call)
+    monkeypatch.setattr("converters.tensorflow.export.Child", worker.as_child)
     return export_alone

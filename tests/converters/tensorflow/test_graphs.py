@@ -8,7 +8,8 @@ from converters.errors import EngineryError
 from converters.frontends.starter import starter_config
 from converters.graph import files as graphs
 from converters.settings.source import Source
-from converters.tensorflow import finishing, frontend
+from converters.tensorflow import finishing
+from converters.tensorflow.export import describe_source
 
 ONES = np.ones((1, 2), np.float32)
 PICTURE = {"image": {"shape": [8, 6, 3]}}
@@ -209,7 +210,7 @@ def test_refuses_a_signature(export, saved_model, signature, message):
 
 def test_weights_too_large_for_a_graph_go_round_it(export, saved_model, monkeypatch):
     monkeypatch.setattr(graphs, "EXTERNAL_DATA_FROM", 1000)
-    monkeypatch.setattr(frontend, "GRAPH_WEIGHTS_LIMIT", 1000)
+    monkeypatch.setattr("converters.tensorflow.export.GRAPH_WEIGHTS_LIMIT", 1000)
     result = export(saved_model, **TOKENS)
     assert result.proved and list(result.inputs) == ["state", "tokens"]
     assert result.path.with_name("exported.onnx.data").stat().st_size >= 50 * 8 * 4
@@ -237,7 +238,7 @@ def test_a_wrong_conversion_fails_the_export(export, frozen, monkeypatch):
 
 @pytest.mark.usefixtures("export")
 def test_inspect(frozen):
-    inputs, outputs = frontend.inspect(Source(path=frozen("cnn")))
+    inputs, outputs, *_ = describe_source(Source(path=frozen("cnn")))
     assert [(each.name, each.shape, each.layout) for each in inputs] == [
         ("image", ("?", "?", "?", 3), "nhwc")
     ]

@@ -4,11 +4,11 @@ import pytest
 from converters.data.generated import probe
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
+from converters.frontends.sources import FRONTENDS
 from converters.graph.files import load_graph
 from converters.graph.interface import DETECTION_OUTPUTS
-from converters.onnx import frontend as onnx_frontend
+from converters.heads.nms.rules import Nms
 from converters.settings.source import Source
-from converters.tensorflow import frontend
 from converters.tensorflow.ssd import repair
 
 
@@ -140,7 +140,7 @@ def test_raw_outputs_on_request(export, ssd):
 def test_proof_has_teeth_even_if_pictures_give_no_detection(export, ssd, monkeypatch, fault):
     def spoilt(facts, runs):
         assert not any(expected["num_detections"].any() for expected in runs)
-        return facts.model_copy(update={"nms": facts.nms.model_copy(update=fault)})
+        return Nms(**facts.rules.nms | fault)
 
     monkeypatch.setattr(repair, "_with_enough_candidates", spoilt)
     model = ssd(bias=-40.0, per_class=100, total=100)
@@ -182,7 +182,7 @@ def test_an_unrepaired_graph_is_still_exported(export, ssd):
 
 @pytest.mark.usefixtures("export")
 def test_inspect_gives_the_repaired_ends(ssd):
-    inputs, outputs = frontend.inspect(Source(path=ssd()))
+    inputs, outputs, *_ = FRONTENDS["tensorflow"].describe(Source(path=ssd()))
     assert [(each.dtype, each.shape, each.layout) for each in inputs] == [
         ("float32", ("?", 3, 48, 64), "nchw")
     ]
@@ -202,7 +202,7 @@ def test_repairs_what_tf2onnx_has_converted(export, worker, ssd, tmp_path, desig
     result = export(tmp_path / "ssd.onnx", batch={"max": 4}, inputs=inputs)
     assert result.proved and result.findings.facts["ssd"] == export(model).findings.facts["ssd"]
     assert "Loop" not in result.ops and matches_tensorflow(worker, model, result)
-    assert onnx_frontend.inspect(Source(path=tmp_path / "ssd.onnx"))[0][0].shape == ("?", 3, 48, 64)
+    assert FRONTENDS["onnx"].describe(Source(path=tmp_path / "ssd.onnx"))[0][0].shape == ("?", 3, 48, 64)
 
 
 def test_says_why_a_converted_graph_is_not_repaired(export, worker, ssd, tmp_path):

@@ -1,18 +1,21 @@
 """One TensorFlow process for many tests, since importing it takes longer than a small export."""
 
-import json
 import os
+import socket
 import subprocess
 import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from converters.errors import EngineryError
+from converters.isolation import entry
+from converters.isolation.channel import Channel, Question
 
 ROOT = Path(__file__).parents[3]
 
 
 class Worker:
-    """Stands in for `call_isolated`, and calls this package's model makers."""
+    """Stands in for `Child`, and calls this package's model makers."""
 
     def __init__(self):
         environment = os.environ | {"PYTHONHASHSEED": "0", "KERAS_BACKEND": "tensorflow"}
@@ -21,29 +24,44 @@ class Worker:
             "TF_CPP_MIN_LOG_LEVEL": "3",
             "TF_ENABLE_ONEDNN_OPTS": "1",
         }
-        command = [sys.executable, "-m", __name__]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, env=environment, text=True
-        )
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        with theirs:
+            command = [sys.executable, "-m", __name__]
+            self._process = subprocess.Popen(command, stdin=theirs, cwd=ROOT, env=environment)
 
-    def call(self, function, arguments, python=None, depfile=None):
+    def as_child(self, python=None, depfile=None):
         assert python is None
-        print(
-            json.dumps({"function": function, "arguments": arguments}, default=str), file=self._process.stdin
-        )
-        self._process.stdin.flush()
-        answer = json.loads(self._process.stdout.readline())
-        if "cause" in answer:
-            raise EngineryError(answer["cause"], answer["fix"])
-        return answer["result"]
+        return nullcontext(self)
+
+    def call(self, function, arguments):
+        self._channel.send(function)
+        self._channel.send(arguments)
+
+    def result(self, answer=None):
+        while isinstance(message := self._channel.receive(), Question):
+            try:
+                self._channel.send(answer(message.content))
+            except EngineryError:
+                # A real child would be killed. This one fails on the empty answer, and serves the next test.
+                self._channel.send(None)
+                with suppress(EngineryError):
+                    self.result()
+                raise
+        if isinstance(message, EngineryError):
+            raise message
+        return message.value
 
     def make(self, maker, **arguments):
         """Calls `module:function` of this package."""
-        return self.call(f"tests.converters.tensorflow.{maker}", arguments)
+        plain = {key: str(value) if isinstance(value, Path) else value for key, value in arguments.items()}
+        self.call(f"tests.converters.tensorflow.{maker}", plain)
+        return self.result()
 
     def close(self):
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        self._channel.close()
 
     def __enter__(self):
         return self
@@ -52,14 +70,7 @@ class Worker:
         self.close()
 
 
-def _serve():
-    from converters.isolation.entry import _answer
-
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    for line in sys.stdin:
-        print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
-
-
 if __name__ == "__main__":
-    _serve()
+    entry.connect()
+    while True:
+        entry.serve()

@@ -14,9 +14,10 @@ import numpy as np
 import tensorflow as tf
 from onnx import TensorProto, helper, numpy_helper
 
-from converters.tensorflow.ssd.from_graph_def.backbone import PIXELS
+from converters.errors import Unsupported
 from converters.tensorflow.wiring import GraphDef
 from converters.tensorflow.worker.conversion import OPSET
+from converters.tensorflow.worker.ssd.backbone import PICTURE
 
 Tensor = Any
 Operation = Any
@@ -24,29 +25,26 @@ Operation = Any
 _TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 _ARITHMETIC = {"Add": "Add", "AddV2": "Add", "BiasAdd": "Add", "Sub": "Sub", "Mul": "Mul", "RealDiv": "Div"}
 _IR_VERSION = 8
+_NOT_PLAIN = "the backbone needs tf2onnx"
 
 
-class _NotPlain(Exception):
-    """The backbone needs tf2onnx."""
-
-
-def translate_plain(graph_def: GraphDef, outputs: Sequence[str], nchw: bool) -> Any:
-    """The ONNX model from `PIXELS`, which is channels-first if `nchw`. None if it needs tf2onnx."""
+def translate_plain(graph_def: GraphDef, outputs: Sequence[str]) -> Any:
+    """The ONNX model from `PICTURE`, channels-first. None if it needs tf2onnx."""
     if any(node.op not in (*_STEPS, "Const", "Placeholder") for node in graph_def.node):
         return None
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
-    pixels, results = graph.get_tensor_by_name(PIXELS), [graph.get_tensor_by_name(name) for name in outputs]
-    writer = _Writer(graph_def, outputs, nchw)
+    pixels, results = graph.get_tensor_by_name(PICTURE), [graph.get_tensor_by_name(name) for name in outputs]
+    writer = _Writer(graph_def, outputs)
     try:
         for node in graph_def.node:
             if node.op in _STEPS:
                 writer.translate(graph.get_operation_by_name(node.name))
         ends = [_declared(writer.output(result), result.shape.as_list()) for result in results]
-    except _NotPlain:
+    except Unsupported:
         return None
     shape = pixels.shape.as_list()
-    start = _declared(PIXELS, [shape[axis] for axis in _TO_NCHW] if nchw else shape)
+    start = _declared(PICTURE, [shape[axis] for axis in _TO_NCHW])
     body = helper.make_graph(writer.nodes, "backbone", [start], ends, writer.weights)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="enginery")
@@ -59,14 +57,14 @@ def _declared(name: str, shape: Sequence[int | None]) -> Any:
 class _Writer:
     """A tensor keeps TensorFlow's name, so that layers can be found again. The graph's nodes are in order."""
 
-    def __init__(self, graph_def: GraphDef, outputs: Sequence[str], nchw: bool) -> None:
+    def __init__(self, graph_def: GraphDef, outputs: Sequence[str]) -> None:
         self.nodes: list[Any] = []
         self.weights: list[Any] = []
         self.outputs = outputs
         self._constants = {node.name + ":0": node for node in graph_def.node if node.op == "Const"}
-        self._names = {(PIXELS, nchw): PIXELS}
+        self._names = {(PICTURE, True): PICTURE}
         """(TensorFlow's tensor, whether channels-first) → ONNX's."""
-        self._first = {PIXELS: nchw}
+        self._first = {PICTURE: True}
         self._ends: set[str] = set()
 
     def translate(self, op: Operation) -> None:
@@ -74,9 +72,9 @@ class _Writer:
         if result.name in self._first:  # a bias, which its convolution has taken
             return
         if result.dtype != tf.float32 or result.shape.rank is None or None in result.shape.as_list()[1:]:
-            raise _NotPlain
+            raise Unsupported(_NOT_PLAIN)
         if "data_format" in op.node_def.attr and op.get_attr("data_format") != b"NHWC":
-            raise _NotPlain
+            raise Unsupported(_NOT_PLAIN)
         _STEPS[op.type](self, op)
 
     def add(
@@ -96,7 +94,7 @@ class _Writer:
 
     def constant(self, tensor: Tensor) -> np.ndarray:
         if not self.is_constant(tensor):
-            raise _NotPlain
+            raise Unsupported(_NOT_PLAIN)
         return np.asarray(tf.make_ndarray(self._constants[tensor.name].attr["value"].tensor))
 
     def weight(self, op: Operation, role: str, values: np.ndarray) -> str:
@@ -116,14 +114,14 @@ class _Writer:
                 source, order = self._names[tensor.name, not first], _TO_NCHW if first else _TO_NHWC
                 self.nodes.append(helper.make_node("Transpose", [source], [name], name, perm=order))
             else:
-                raise _NotPlain
+                raise Unsupported(_NOT_PLAIN)
             self._names[tensor.name, first] = name
         return self._names[tensor.name, first]
 
     def output(self, tensor: Tensor) -> str:
         """A tensor that is an input too, or is listed twice, is copied."""
         name = source = self.read(tensor, False)
-        if name in self._ends or name == PIXELS or self.is_constant(tensor):
+        if name in self._ends or name == PICTURE or self.is_constant(tensor):
             name = f"output/{len(self._ends)}"
             self.nodes.append(helper.make_node("Identity", [source], [name], name))
         self._ends.add(name)
@@ -133,7 +131,7 @@ class _Writer:
 def _convolution(writer: _Writer, op: Operation) -> None:
     x, kernel, result = op.inputs[0], writer.constant(op.inputs[1]), op.outputs[0]
     if op.get_attr("padding") not in (b"SAME", b"VALID"):
-        raise _NotPlain
+        raise Unsupported(_NOT_PLAIN)
     if op.type == "DepthwiseConv2dNative":
         kernel = kernel.reshape(*kernel.shape[:2], 1, -1)
     inputs = [writer.read(x, True), writer.weight(op, "kernel", kernel.transpose(3, 2, 0, 1))]
@@ -147,7 +145,7 @@ def _convolution(writer: _Writer, op: Operation) -> None:
     is_private = not others and result.name not in writer.outputs
     if is_private and bias.type == "BiasAdd" and writer.is_constant(bias.inputs[1]):
         if bias.get_attr("data_format") != b"NHWC":
-            raise _NotPlain
+            raise Unsupported(_NOT_PLAIN)
         inputs.append(writer.weight(op, "bias", writer.constant(bias.inputs[1])))
         result = bias.outputs[0]
     settings = {"kernel_shape": kernel.shape[:2], "strides": strides, "dilations": steps}
@@ -191,7 +189,7 @@ def _reshape(writer: _Writer, op: Operation) -> None:
 
 def _squeeze(writer: _Writer, op: Operation) -> None:
     if not op.get_attr("squeeze_dims"):
-        raise _NotPlain
+        raise Unsupported(_NOT_PLAIN)
     axes = writer.weight(op, "axes", np.array(op.get_attr("squeeze_dims"), np.int64))
     writer.add("Squeeze", op, [writer.read(op.inputs[0], False), axes], op.outputs[0], False)
 

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
+from converters.graph.structure import subgraphs_of
 from converters.tensorflow.wiring import Wiring
 
 _TENSORFLOW_OPS = {
@@ -74,9 +75,7 @@ class OnnxView(Wiring):
         for node in graph:
             inputs = [self._read(value, graph, gate) if value else "" for value in node.inputs]
             present = [tensor for tensor in inputs if tensor]
-            bodies = [
-                each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH
-            ]
+            bodies = subgraphs_of(node)
             inner = "Enter" if node.op_type == "Loop" else "Switch"
             for body in bodies:
                 for value, start in zip(body.inputs, inputs, strict=False):

@@ -8,12 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import Unsupported
-from converters.tensorflow.ssd.from_graph_def.batch_norm import fold_batch_norms
 from converters.tensorflow.ssd.resizer import Resizer
 from converters.tensorflow.wiring import GraphDef, NodeDef, node_name, operands, short_name
-from converters.tensorflow.worker.graph_index import GraphIndex, make_constant, pruned, rewrite
+from converters.tensorflow.worker.graph_index import (
+    GraphIndex,
+    make_constant,
+    make_placeholder,
+    pruned,
+    rewrite,
+)
+from converters.tensorflow.worker.ssd.batch_norm import fold_batch_norms
 
-PIXELS = "pixels:0"
+PICTURE = "picture:0"
+"""The resized and normalised batch."""
 
 _REPEATING = ("Pack", "Reshape", "Mul", "Tile", "Identity")
 
@@ -25,7 +32,7 @@ def cut_backbone(
     resizer: Resizer,
     evaluate: Callable[[Sequence[str]], Sequence[np.ndarray]],
 ) -> GraphDef:
-    """The graph from `PIXELS` to `results`. `evaluate` gives the original's tensors for one picture.
+    """The graph from `PICTURE` to `results`. `evaluate` gives the original's tensors for one picture.
 
     With the picture's size settled, whatever does not depend on its values is a constant.
     """
@@ -45,8 +52,10 @@ def cut_backbone(
     fetched = sorted({*fixed, *reshapes, *reshapes.values()})
     values = dict(zip(fetched, evaluate(fetched)))
 
-    graph_def, normalised = _normalisation(resizer)
-    renamed = {entry: normalised, **{tensor: tensor.replace(":", "/value_") for tensor in fixed}}
+    graph_def = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+    shape = [None, *resizer.canvas, len(resizer.offset)]
+    make_placeholder(graph_def.node.add(name=node_name(PICTURE)), "float32", shape)
+    renamed = {entry: PICTURE, **{tensor: tensor.replace(":", "/value_") for tensor in fixed}}
     for tensor in fixed:
         make_constant(graph_def.node.add(name=renamed[tensor]), values[tensor])
     for node in nodes:
@@ -60,29 +69,6 @@ def cut_backbone(
             _free_batch(graph_def, copy, values, reshapes[node.name + ":0"])
     fold_batch_norms(graph_def, list(results))
     return pruned(graph_def, results)
-
-
-def _normalisation(resizer: Resizer) -> tuple[GraphDef, str]:
-    gain, offset = resizer.gain.astype(np.float32), resizer.offset
-    margins = [[0, whole - part] for whole, part in zip(resizer.canvas, resizer.size)]
-    with tf.Graph().as_default() as graph:
-        picture = tf.compat.v1.placeholder(tf.float32, [None, *resizer.size, len(gain)], node_name(PIXELS))
-        with tf.name_scope("normalise"):
-            if resizer.mixes_colours:
-                picture = tf.nn.conv2d(picture, gain[None, None], [1, 1, 1, 1], "VALID")
-            elif (np.diag(gain) != 1).any():
-                picture = picture * _per_channel(np.diag(gain))
-            if resizer.canvas != resizer.size:
-                picture = tf.pad(picture + _per_channel(offset - resizer.padding), [[0, 0], *margins, [0, 0]])
-                offset = resizer.padding
-            if offset.any():
-                picture = picture + _per_channel(offset)
-    return graph.as_graph_def(), picture.name
-
-
-def _per_channel(values: np.ndarray) -> np.ndarray:
-    values = values.astype(np.float32)
-    return values[0] if (values == values[0]).all() else values.reshape(1, 1, 1, -1)
 
 
 def _repeated(index: GraphIndex, reshape: NodeDef, inward: Callable[[NodeDef], list[str]]) -> str:

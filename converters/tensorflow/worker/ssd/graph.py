@@ -8,15 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import Unsupported
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, Specimen
-from converters.tensorflow.ssd.from_graph_def.backbone import cut_backbone
-from converters.tensorflow.ssd.reading import Ssd
-from converters.tensorflow.ssd.structure import find_landmarks, origin, suppressors_in
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, SourceGraph
+from converters.tensorflow.ssd.measuring import Ssd
+from converters.tensorflow.ssd.structure import find_cut_points, origin, suppressors_in
 from converters.tensorflow.wiring import GraphDef, node_name
 from converters.tensorflow.worker.graph_index import GraphIndex, make_placeholder
 from converters.tensorflow.worker.inference import Inference, Port
 from converters.tensorflow.worker.inlining import inlined
 from converters.tensorflow.worker.network import Runner, first_line
+from converters.tensorflow.worker.ssd.backbone import cut_backbone
 
 
 class SsdGraph:
@@ -32,7 +32,7 @@ class SsdGraph:
         as_it_is = self._is_open(inference)
         graph_def = inference.graph_def if as_it_is else self._opened_up(channels)
         self._index = index = GraphIndex(graph_def)
-        marks = find_landmarks(index, self._image.tensor)
+        cuts = find_cut_points(index, self._image.tensor)
         self._runner = inference.network.original if as_it_is else Runner(graph_def)
         self._suppressed = index.downstream((node.name for node in suppressors_in(index)), stop_at=())
         numeric = {port.name for port in inference.outputs if port.dtype != "string"}
@@ -43,12 +43,12 @@ class SsdGraph:
             if node_name(each) in self._suppressed and name in numeric
         }
         size = (self._image.shape or [])[1:3]
-        self.ssd = Ssd(Specimen(self._image.name, size, channels, marks, detections, self._run), shape)
+        self.ssd = Ssd(SourceGraph(self._image.name, size, channels, cuts, detections, self._run), shape)
         self.places = {port.name: self._place_of(port) for port in asked}
         """Each output that is asked for → a detection output, `BOXES`, or a tensor of the backbone."""
 
     def backbone(self, results: Sequence[str]) -> GraphDef:
-        entry = self.ssd.specimen.marks.entry
+        entry = self.ssd.source.cuts.entry
         return cut_backbone(self._index, entry, results, self.ssd.resizer, self.ssd.evaluate)
 
     def observe(self, picture: np.ndarray, tensors: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
@@ -93,13 +93,13 @@ class SsdGraph:
         index, ssd = self._index, self.ssd
         tensor = origin(index, port.tensor)
         for role, name in ssd.rules.roles.items():
-            if ssd.specimen.detections[name] == tensor:
+            if ssd.source.detections[name] == tensor:
                 return role
         is_boxes = origin(index, tensor, ("Identity", "Squeeze", "ExpandDims")) == ssd.tensors[BOXES]
         if is_boxes and len(port.shape or "NA4") == 3 and ssd.resizer.size == ssd.resizer.canvas:
             return BOXES
         decoder = index.downstream(node.name for node in index.readers[node_name(ssd.tensors[ENCODINGS])])
-        kept = index.downstream([ssd.specimen.marks.entry]) - self._suppressed - decoder
+        kept = index.downstream([ssd.source.cuts.entry]) - self._suppressed - decoder
         if node_name(tensor) not in kept:
             raise Unsupported(f"`outputs` names '{port.name}', which is in the part that the repair replaces")
         return tensor

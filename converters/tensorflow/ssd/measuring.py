@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from converters.errors import Unsupported
-from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, Specimen
+from converters.frontends.declared import Declared
+from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, SourceGraph
 from converters.tensorflow.ssd.decoder import Coder, measure_coder
+from converters.tensorflow.ssd.facts import SsdFacts
 from converters.tensorflow.ssd.resizer import check_size, measure_resizer
 from converters.tensorflow.ssd.rules import measure_rules
 
@@ -19,78 +21,73 @@ _MOST_CHANNELS = 4
 class Ssd:
     """Raises `Unsupported` where the graph does not behave as one. `shape` is the config's, for the input."""
 
-    def __init__(self, specimen: Specimen, shape: Sequence[int | str] | None) -> None:
-        self.specimen = specimen
-        self._asked_size = _size_in(shape, specimen.channels)
-        stated = _size_in([specimen.channels, *specimen.size], specimen.channels)
-        self.resizer = measure_resizer(self._resize, specimen.channels, self._asked_size, stated)
+    def __init__(self, source: SourceGraph, shape: Sequence[int | str] | None) -> None:
+        self.source = source
+        self._asked_size = _size_in(shape, source.channels)
+        stated = _size_in([source.channels, *source.size], source.channels)
+        self.resizer = measure_resizer(self._resize, source.channels, self._asked_size, stated)
         self.zoom = np.divide(self.resizer.canvas, self.resizer.size)
         """The API gives boxes as shares of the picture, not of the padded canvas."""
-        self._picture = np.random.RandomState(0).randint(0, 256, (*self.resizer.size, specimen.channels))
-        self.tensors, self._shapes = self._seam()
+        self._picture = np.random.RandomState(0).randint(0, 256, (*self.resizer.size, source.channels))
+        self.tensors, self._shapes = self._choose_cuts()
         self.anchors, self.columns = self._shapes[SCORES][1:]
         coder = measure_coder(self._decode, self.anchors)
         self.coder = Coder(coder.centres * self.zoom, coder.sizes * self.zoom, coder.scales)
-        self.rules = measure_rules(self._detect_one, specimen.marks.suppression, self.anchors, self.columns)
-        check_size(self.resizer, specimen.name, self._asked_size, stated is not None)
+        self.rules = measure_rules(self._detect_one, source.cuts.suppression, self.anchors, self.columns)
+        check_size(self.resizer, source.name, self._asked_size, stated is not None)
 
     @property
     def backbone_outputs(self) -> dict[str, str]:
         return {role: tensor for role, tensor in self.tensors.items() if role != BOXES}
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """Once repaired, and without the batch; as are the four `output_shapes`."""
-        return (self.specimen.channels, *self.resizer.size)
-
-    @property
-    def output_shapes(self) -> list[tuple[int, ...]]:
+    def repaired_ends(self) -> tuple[list[Declared], list[Declared]]:
+        """The input and the four outputs, once it is repaired."""
         most = self.rules.nms["max_detections"]
-        return [(most, 4), (most,), (most,), (1,)]
+        shapes = zip(self.rules.roles, [(most, 4), (most,), (most,), (1,)])
+        image = Declared(self.source.name, "float32", (None, self.source.channels, *self.resizer.size))
+        return [image], [Declared(role, "float32", (None, *shape)) for role, shape in shapes]
 
-    def facts(self, places: Mapping[str, str], outputs: Sequence[str]) -> dict[str, Any]:
-        """The fields of `SsdFacts`. `outputs` are all of the source's."""
-        cuts = (self.specimen.marks.entry, self.tensors[ENCODINGS], self.tensors[SCORES])
-        return {
-            "size": self.resizer.size,
-            "distorts": self.resizer.keeps_aspect and not self._asked_size,
-            "anchors": self.anchors,
-            "columns": self.columns,
-            "has_background": self.rules.has_background,
-            "box_scales": self.coder.scales.tolist(),
-            "score_function": self.specimen.marks.score_function,
-            "nms": self.rules.nms,
-            "cut_at": cuts,
-            "places": dict(places),
-            "dropped": [name for name in outputs if name not in (*self.rules.roles.values(), *places)],
-        }
+    def facts(
+        self, places: dict[str, str], outputs: Sequence[str], crowds: dict[str, np.ndarray]
+    ) -> SsdFacts:
+        """`outputs` are all of the source's."""
+        return SsdFacts(
+            self.resizer,
+            self.coder,
+            self.rules,
+            distorts=self.resizer.keeps_aspect and not self._asked_size,
+            columns=self.columns,
+            score_function=self.source.cuts.score_function,
+            cut_at=(self.source.cuts.entry, self.tensors[ENCODINGS], self.tensors[SCORES]),
+            places=places,
+            dropped=[name for name in outputs if name not in (*self.rules.roles.values(), *places)],
+            crowds=crowds,
+        )
 
     def evaluate(self, tensors: Sequence[str]) -> Sequence[np.ndarray]:
         """The original's tensors, for one picture of noise."""
-        return self.specimen.run(self._picture, {}, tensors)
+        return self.source.run(self._picture, {}, tensors)
 
     def no_scores(self) -> np.ndarray:
-        return np.full(
-            (self.anchors, self.columns), min(self.specimen.marks.suppression.score, 0), np.float32
-        )
+        return np.full((self.anchors, self.columns), min(self.source.cuts.suppression.score, 0), np.float32)
 
     def detect(self, encodings: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
         """The original's outputs, by name, had its backbone predicted these for one picture."""
         replaced = {**self._as_predicted(encodings), self.tensors[SCORES]: scores[None]}
-        outputs = self.specimen.detections
-        return dict(zip(outputs, self.specimen.run(self._picture, replaced, list(outputs.values()))))
+        outputs = self.source.detections
+        return dict(zip(outputs, self.source.run(self._picture, replaced, list(outputs.values()))))
 
     def _resize(self, picture: np.ndarray) -> np.ndarray:
-        entry = self.specimen.marks.entry
-        (resized,) = self.specimen.run(picture, {}, [entry])
+        entry = self.source.cuts.entry
+        (resized,) = self.source.run(picture, {}, [entry])
         if resized.ndim != 4 or resized.shape[3] > _MOST_CHANNELS or resized.dtype != np.float32:
             raise Unsupported(f"its backbone reads '{entry}', which is not a float NHWC picture")
         return resized[0]
 
-    def _seam(self) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
-        """Of each landmark's alternatives, the first with one row for each anchor; and its shape."""
-        marks = self.specimen.marks
-        choices = {BOXES: marks.boxes, ENCODINGS: marks.encodings, SCORES: marks.scores}
+    def _choose_cuts(self) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
+        """Of each cut point's alternatives, the first with one row for each anchor; and its shape."""
+        cuts = self.source.cuts
+        choices = {BOXES: cuts.boxes, ENCODINGS: cuts.encodings, SCORES: cuts.scores}
         every = [tensor for tensors in choices.values() for tensor in tensors]
         shapes = {tensor: value.shape for tensor, value in zip(every, self.evaluate(every))}
         found: dict[str, str] = {}
@@ -104,7 +101,7 @@ class Ssd:
                 raise Unsupported(f"it has no tensor of {role.split('/')[1]} with one row for each anchor")
             found[role] = rows[0]
         sizes = {role: shapes[tensor] for role, tensor in found.items()}
-        return {**found, LOGITS: marks.logits or found[SCORES]}, sizes
+        return {**found, LOGITS: cuts.logits or found[SCORES]}, sizes
 
     def _as_predicted(self, encodings: np.ndarray) -> dict[str, np.ndarray]:
         """Keypoints, where there are any, follow the four numbers of a box."""
@@ -113,7 +110,7 @@ class Ssd:
         return {self.tensors[ENCODINGS]: whole}
 
     def _decode(self, encodings: np.ndarray) -> np.ndarray:
-        return self.specimen.run(self._picture, self._as_predicted(encodings), [self.tensors[BOXES]])[0][
+        return self.source.run(self._picture, self._as_predicted(encodings), [self.tensors[BOXES]])[0][
             0, :, :4
         ]
 

@@ -1,0 +1,77 @@
+"""This module pairs a network's Python file with its weights, and finds its factory without running it."""
+
+import ast
+from pathlib import Path
+
+from converters.errors import EngineryError
+from converters.frontends.companions import files_beside, nearest_in_name
+from converters.frontends.files import check_file
+from converters.frontends.frontend import Companions
+from converters.pytorch.formats import file_format
+
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
+_MAKERS = ("build", "create", "make", "get_", "load_model", "model", "net")
+
+
+def find_companions(file: Path) -> Companions:
+    check_file(file, "the model's file")
+    if file.suffix == ".py":
+        weights = [each for each in files_beside(file, *_WEIGHTS) if file_format(each) == "pickle"]
+        return _with_factory(file, nearest_in_name(file, weights))
+    if file_format(file) != "pickle":
+        return Companions(file)
+    code = nearest_in_name(file, [each for each in files_beside(file, ".py") if _factory_in(each)])
+    if code is None:
+        raise EngineryError(
+            f"'{file.name}' holds weights, and no Python file beside it defines a network.",
+            "Name the Python file that builds the network, or save the model with torch.export.save.",
+        )
+    return _with_factory(code, file)
+
+
+def _with_factory(code: Path, weights: Path | None) -> Companions:
+    if not (factory := _factory_in(code)):
+        raise EngineryError(
+            f"'{code.name}' has no function or class that makes a network with no arguments.",
+            "Add one called `build`, or write source.factory and source.args in the config yourself.",
+        )
+    return Companions(code, weights, factory)
+
+
+def _factory_in(code: Path) -> str | None:
+    """A function that returns one of the file's classes or is named like a factory, else the last module."""
+    try:
+        text = code.read_bytes()
+        body = ast.parse(text).body if b"torch" in text or b"transformers" in text else []
+    except (SyntaxError, ValueError):
+        return None
+    functions = [node for node in body if isinstance(node, ast.FunctionDef) and not _required(node)]
+    classes = [node for node in body if isinstance(node, ast.ClassDef) and node.bases]
+    made = {node.name for node in classes}
+    wrappers = [
+        node.name
+        for node in functions
+        if any(isinstance(each, ast.Return) and _called(each.value) in made for each in ast.walk(node))
+    ]
+    named = [node.name for node in functions if node.name.lower().startswith(_MAKERS)]
+    plain = [node.name for node in reversed(classes) if _is_plain_module(node)]
+    return next(iter([name for name in named if name in wrappers] + wrappers + named + plain), None)
+
+
+def _called(node: ast.expr | None) -> str:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _required(function: ast.FunctionDef) -> int:
+    arguments = function.args
+    return (
+        len(arguments.posonlyargs + arguments.args)
+        - len(arguments.defaults)
+        + arguments.kw_defaults.count(None)
+    )
+
+
+def _is_plain_module(node: ast.ClassDef) -> bool:
+    methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+    is_module = "forward" in methods or any("Sequential" in ast.unparse(base) for base in node.bases)
+    return is_module and ("__init__" not in methods or _required(methods["__init__"]) <= 1)

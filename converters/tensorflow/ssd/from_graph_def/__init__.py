@@ -1,1 +1,0 @@
-"""Runs and cuts an SSD that is a GraphDef. Runs in TensorFlow's process."""

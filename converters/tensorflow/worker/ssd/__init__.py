@@ -1,0 +1,1 @@
+"""This package runs and cuts an SSD that is a GraphDef."""
