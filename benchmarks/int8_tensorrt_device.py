@@ -12,11 +12,9 @@ import tensorrt as trt
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+from converters.predictor.cuda import Gpu
+from converters.predictor.engine import EngineRunner
 from targets.kit.script.calibration import header_number
-from targets.kit.script.cuda import Gpu
-from targets.kit.script.execution import Runner
-from targets.kit.script.log import Log
-from targets.kit.script.machine import Machine
 from targets.kit.script.spec import parse_version
 
 BATCH = 16
@@ -88,12 +86,11 @@ def run(folder: Path, kinds: list, gpu: Gpu) -> None:
     images = np.load(folder.parent / "validation.npy")
     filled = np.concatenate([images, images[: -len(images) % BATCH]]).reshape(-1, *SHAPE)
     runtime, runners = trt.Runtime(LOGGER), {}
-    machine = Machine(trt, VERSION, Log(trt, VERSION, False), gpu, "")
     for kind in kinds:
         engine = runtime.deserialize_cuda_engine((folder / f"{kind}.engine").read_bytes())
         layers = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
         (folder / f"{kind}.layers.json").write_text(layers)
-        runners[kind] = runner = Runner(machine, gpu, engine)
+        runners[kind] = runner = EngineRunner(trt, VERSION, gpu, engine)
         logits = np.concatenate([runner.run({"image": batch})["logits"] for batch in filled])
         np.save(folder / f"{kind}.npy", logits[: len(images)])
     times: dict = {kind: [] for kind in kinds}

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from converters.errors import EngineryError
-from converters.graph.files import EXTERNAL_DATA_FROM, save_graph, weight_bytes
+from converters.graph.files import save_graph, weight_bytes
 from converters.predictor.runner import Arrays, Runner
 
 # Protobuf copies the weights several times over.
@@ -76,11 +76,7 @@ class Session(Runner):
     def _serialized(self, model: ir.Model) -> Path:
         self._folder = tempfile.TemporaryDirectory(prefix="enginery-")
         path = Path(self._folder.name) / "graph.onnx"
-        if _WEIGHTS_APART_FROM <= weight_bytes(model) < EXTERNAL_DATA_FROM:
-            # The operators' own constants stay inside, where shape inference can read them.
-            ir.save(model, path, external_data="weights", size_threshold_bytes=1 << 16)
-        else:
-            save_graph(model, path)
+        save_graph(model, path, weights_apart=weight_bytes(model) >= _WEIGHTS_APART_FROM)
         return path
 
     def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> Arrays:

@@ -5,12 +5,12 @@ from typing import Literal
 
 from pydantic import Field
 
+from converters.predictor.outputs import DETECTION_OUTPUTS
 from converters.records import Record
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import Span
 
 BATCH = "batch"
-DETECTION_OUTPUTS = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
 
 Size = Literal["min", "opt", "max"]
 

@@ -1,1 +1,1 @@
-"""Detection heads: box decoding, NMS, and comparing sets of detections."""
+"""A head knows one task or one form of outputs. `table` lists the heads."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from converters.heads.table import DETECTORS
 from converters.settings.base import Choice, InputPath, Many, Settings
 from converters.settings.preprocess import Preprocess
 
@@ -11,7 +12,7 @@ from converters.settings.preprocess import Preprocess
 class Detection(Settings):
     """Appends box decoding and NMS to a raw detection head."""
 
-    head: Choice[Literal["yolov5", "yolov8", "boxes_scores"]]
+    head: Choice[Literal[*DETECTORS]]  # type: ignore[valid-type]
     """The form of the model's raw outputs."""
     score: float = Field(0.25, ge=0, le=1)
     """Only scores above this are kept."""

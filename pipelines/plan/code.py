@@ -93,13 +93,13 @@ class _Sources:
         yield from self._data(folder)
 
     def _find_data(self, folder: str) -> list[str]:
-        """What is below a package and is no module. A kit's script is copied whole, so all of that."""
+        """What is below a package and is no module. A kit copies its script and the predictor whole."""
+        copied = (f"{folder}/", "converters/predictor/") if folder.endswith("/script") else ()
         inside = [(file.rpartition("/")[0], file) for file in self._files if file.startswith(f"{folder}/")]
-        return [
+        return [file for file in self._files if file.startswith(copied)] + [
             file
             for parent, file in inside
-            if (parent == folder and (folder.endswith("/script") or not file.endswith(".py")))
-            or f"{parent}/__init__.py" not in self._files
+            if (parent == folder and not file.endswith(".py")) or f"{parent}/__init__.py" not in self._files
         ]
 
 

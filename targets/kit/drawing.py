@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from converters.data.dataset import fitted
 from converters.data.generated import probe
 from converters.evaluate.runtime import Arrays, Session
+from converters.graph.cutting import set_outputs
+from converters.graph.editing import constant_of
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 
@@ -32,8 +33,7 @@ def with_objects(graph: Path, interface: Interface, feeds: list[Arrays]) -> list
     if spec is None or (cut := _score_cut(model)) is None:
         return feeds
     scores, threshold = cut
-    model.graph.outputs[:] = [scores]
-    common.RemoveUnusedNodesPass()(model)
+    set_outputs(model, [scores])
     session, start = Session(model), probe(interface, "min")
     order = (0, 1, 2, 3) if spec.layout == "nchw" else (0, 3, 1, 2)
 
@@ -66,9 +66,9 @@ def _score_cut(model: ir.Model) -> tuple[ir.Value, float] | None:
     for node in model.graph:
         if node.op_type in places and len(node.inputs) > max(places[node.op_type]):
             scores, bound = (node.inputs[place] for place in places[node.op_type])
-            constant = ir.convenience.get_const_tensor(bound) if bound else None
-            if scores and constant is not None and constant.size == 1 and 0 < constant.numpy().item() < 1:
-                return scores, constant.numpy().item()
+            constant = constant_of(bound)
+            if scores and constant is not None and constant.size == 1 and 0 < constant.item() < 1:
+                return scores, constant.item()
     return None
 
 

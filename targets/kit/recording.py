@@ -7,12 +7,14 @@ import numpy as np
 from converters.data.generated import as_fed
 from converters.data.recorded import recorded_inputs, with_ranges_of
 from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.heads.table import head_of
 from converters.precision.formats.table import FORMATS
+from converters.predictor.agreement import compare_engine
+from converters.predictor.outputs import Limits, Rows
 from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
 from targets.kit.script import files
-from targets.kit.script.agreement import judge
-from targets.kit.script.spec import GENERATED, CheckSpec, Limits, Rows, Run
+from targets.kit.script.spec import GENERATED, CheckSpec, Run
 from targets.kit.specs import engine_interface
 from targets.prepared import Prepared
 from targets.settings.build import KitSettings
@@ -31,8 +33,9 @@ _FEW_SAMPLES_DB, _FEW_SAMPLES_SHARE = 3, 0.1
 def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: bool = False) -> CheckSpec:
     record = Prepared.read(prepared / "prepared.json")
     interface = engine_interface(prepared)
+    head = head_of([output.name for output in interface.outputs], record.nms)
     # One odd sample must neither fail a quantized engine, nor leave a detector with nothing to find.
-    selects = interface.detects or interface.padding is not None
+    selects = head.selects or interface.padding is not None
     # A quantized engine is made for the range of its calibration, which its interface states.
     fed = interface if record.precision in FORMATS else as_fed(interface)
     data, limits = settings.data, limits_for(record.precision, settings.accuracy)
@@ -53,7 +56,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
     if not uncompared and interface.padding and not interface.padding.rows and _all_zeros(results):
         uncompared = "the graph selects nothing from the recorded inputs, so there was nothing to compare"
     (kit / files.RECORDED).mkdir()
-    lists = interface.padding.rows if interface.padding and not interface.detects else ()
+    lists = interface.padding.rows if interface.padding and not head.selects else ()
     return CheckSpec(
         runs=[
             Run(_saved(inputs, kit, f"{index}-input"), _saved(outputs, kit, f"{index}-output"))
@@ -63,7 +66,7 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
         timed_shapes={spec.name: interface.shape_at(spec, "opt") for spec in interface.inputs},
         batch=interface.batch.opt,
         limits=limits,
-        score_threshold=_score_threshold(record, results) if interface.detects else None,
+        score_threshold=head.score_threshold(results),
         rows=[Rows(rows.outputs, rows.count) for rows in lists],
         inputs="samples of the model's data" if data else GENERATED,
     )
@@ -74,7 +77,9 @@ def why_unjudged(check: CheckSpec, kit: Path) -> str | None:
     if check.uncompared:
         return check.uncompared
     outputs = [{name: np.load(kit / path) for name, path in run.outputs.items()} for run in check.runs]
-    verdict = judge([(each, each) for each in outputs], check.limits, check.score_threshold, check.rows)
+    verdict = compare_engine(
+        [(each, each) for each in outputs], check.limits, check.score_threshold, check.rows
+    )
     return None if verdict.status == "passed" else "the graph finds nothing in generated inputs"
 
 
@@ -93,14 +98,6 @@ def limits_for(precision: str, accuracy: Accuracy) -> Limits:
     if precision == "fp32":
         return _LIMITS["fp32"]._replace(sqnr_db=max(limits.sqnr_db, _LIMITS["fp32"].sqnr_db))
     return limits
-
-
-def _score_threshold(record: Prepared, results: list[Arrays]) -> float:
-    """For a graph that came with its own NMS, the weakest detection stands in for the threshold."""
-    if record.nms:
-        return record.nms.score_threshold
-    scores = [result["detection_scores"] for result in results if result]
-    return min((float(found[found > 0].min(initial=1)) for found in scores), default=0)
 
 
 def _all_zeros(results: list[Arrays]) -> bool:

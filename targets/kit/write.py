@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from converters.findings import Findings
+from converters.predictor import cuda
 from targets.kit.identity import runs_identity, source_identity
 from targets.kit.recording import record_runs, why_unjudged
 from targets.kit.script import files, main
@@ -13,13 +14,21 @@ from targets.kit.trtexec import trtexec_gaps, trtexec_line
 from targets.platform import Platform
 from targets.settings.build import KitSettings
 
+_BUILDER = {
+    f"{folder}/{module.name}": module
+    for folder, part in ((files.SCRIPT, main), (f"{files.SCRIPT}/predictor", cuda))
+    for module in sorted(Path(part.__file__).parent.glob("*.py"))
+}
 # A change to these checks an engine again, and does not rebuild it.
-_CHECKER = [f"{files.SCRIPT}/{name}.py" for name in ("agreement", "check", "execution", "rows")]
+_CHECKER = [f"{files.SCRIPT}/check.py"] + [
+    name for name in _BUILDER if "/predictor/" in name and not name.endswith("/cuda.py")
+]
 
 _LAUNCHER = f'''#!/usr/bin/env python3
 """Builds this kit's engine and checks it. `python3 build.py --help` lists the options."""
 
 import sys
+import shutil
 from pathlib import Path
 
 sys.dont_write_bytecode = True
@@ -71,9 +80,11 @@ def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: boo
 
 
 def _copy_builder(kit: Path) -> None:
-    (kit / files.SCRIPT).mkdir()
-    for module in Path(main.__file__).parent.glob("*.py"):
-        shutil.copyfile(module, kit / files.SCRIPT / module.name)
+    for name, module in _BUILDER.items():
+        (kit / name).parent.mkdir(parents=True, exist_ok=True)
+        (kit / name).write_bytes(
+            module.read_bytes().replace(b"from converters.predictor.", b"from .predictor.")
+        )
     (kit / files.LAUNCHER).write_bytes(_LAUNCHER.encode())
 
 

@@ -1,4 +1,6 @@
-"""Appends box decoding to a raw detection head, and says which NMS is to follow it."""
+"""This pass appends box decoding to a raw detection head, and says which NMS is to follow it."""
+
+from pkgutil import resolve_name
 
 import numpy as np
 import onnx_ir as ir
@@ -8,13 +10,13 @@ from converters.cleanup.passes.output_shapes import declare_shapes
 from converters.cleanup.passes.pending_nms import PendingNms
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays
-from converters.heads.decoding import decode, decode_arrays
-from converters.heads.layouts import Head, read_head, refuse_unread
-from converters.heads.nms.node import Nms
-from converters.heads.verification import Evidence, prove_head
+from converters.graph.operators import WEIGHTED
+from converters.heads.detector import Detector, Observations
+from converters.heads.nms.rules import Nms
+from converters.heads.table import DETECTORS
+from converters.predictor.runner import Arrays
 
-_LAYERS = ("Conv", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul", "DynamicQuantizeLinear", "Shape")
+_LAYERS = (*WEIGHTED, "QLinearConv", "QLinearMatMul", "DynamicQuantizeLinear", "Shape")
 """The starts of the names of the operators at which a walk back from the outputs ends."""
 
 
@@ -32,23 +34,22 @@ def append_head(state: State) -> None:
         int(size) for size in pictures[0].shape[slice(2, 4) if pictures[0].layout == "nchw" else slice(1, 3)]
     )
     graph = state.graph
-    head = read_head(graph.outputs, detection, (height, width), state.model.metadata_props)
-    head = prove_head(head, detection, _evidence(state, head))
-    refuse_unread(head, graph.outputs)
+    head: Detector = resolve_name(DETECTORS[detection.head]).read(state.model, detection, (height, width))
+    head = head.verify(_observe(state, head))
+    head.refuse_unread(graph.outputs)
 
     def rewrite(_: State) -> Change:
-        graph.outputs[:] = decode(graph, head)
+        graph.outputs[:] = head.append(graph)
         names = [value.name or "" for value in graph.outputs]
 
         def decoded(arrays: Arrays) -> Arrays:
-            return dict(zip(names, decode_arrays(arrays, head), strict=True))
+            return dict(zip(names, head.decode(arrays), strict=True))
 
         return Change(f"appended decoding and NMS to the {detection.head} head: {head}", outputs=decoded)
 
     state.apply("detection", rewrite)
     state.refresh(padding=None)
-    if head.mask_weights:
-        state.warn("As detection.classes asks, the engine gives boxes without their masks.")
+    state.findings.warnings += head.warnings
     state.findings.facts["detection_classes"] = head.classes
     nms = Nms(
         score_threshold=detection.score,
@@ -64,7 +65,7 @@ def append_head(state: State) -> None:
     declare_shapes(state)
 
 
-def _evidence(state: State, head: Head) -> Evidence:
+def _observe(state: State, head: Detector) -> Observations:
     if not state.runs:
         raise EngineryError(
             f"`detection` cannot be checked against a graph that does not run here: {state.unchecked}.",
@@ -78,9 +79,11 @@ def _evidence(state: State, head: Head) -> Evidence:
             last.append(node)
             needed.update(value for value in node.inputs if value and node.op_type != "Sigmoid")
     extremes = []
-    if not head.anchors and (squashed := [node.outputs[0] for node in last if node.op_type == "Sigmoid"]):
+    if squashed := [node.outputs[0] for node in last if node.op_type == "Sigmoid"]:
         feeds = state.runs[-1].feeds
         (seen,) = state.observe(squashed, [feeds])
         tail = cut_at(state.model, seen, list(head.outputs))
         extremes = [tail(feeds | {name: np.full_like(seen[name], end) for name in seen}) for end in (0, 1)]
-    return Evidence([run.outputs for run in state.runs], extremes, frozenset(node.op_type for node in last))
+    return Observations(
+        [run.outputs for run in state.runs], extremes, frozenset(node.op_type for node in last)
+    )

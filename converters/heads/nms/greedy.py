@@ -3,8 +3,8 @@
 import numpy as np
 
 from converters.graph.interface import DETECTION_OUTPUTS
-from converters.heads.matching import overlaps
 from converters.heads.nms.rules import Nms
+from converters.predictor.detections import overlaps
 
 
 def greedy_nms(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> dict[str, np.ndarray]:

@@ -12,8 +12,8 @@ from converters.frontends.result import PARITY
 from converters.graph.cutting import set_outputs
 from converters.graph.editing import Builder
 from converters.graph.interface import BATCH, DETECTION_OUTPUTS
-from converters.heads.matching import detections_of
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
+from converters.predictor.detections import detections_of
 from converters.progress import report
 from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES

@@ -1,4 +1,5 @@
-"""The standalone builder, which every kit carries as `builder/`.
+"""This is the standalone builder, which every kit carries as `builder/`.
 
-It runs on the board: Python 3.6 or later, `tensorrt`, numpy and the CUDA driver, and nothing else of ours.
+It runs on the board: Python 3.6 or later, `tensorrt`, numpy and the CUDA driver, and nothing else of ours
+but `converters.predictor`, which lies inside it there.
 """

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, Dict, List
 
+from converters.predictor.cuda import CudaError, EngineError, Gpu
+
 from . import files
-from .cuda import CudaError, Gpu
 from .failure import Failure
 from .layers import engine_layers
 from .machine import Machine, describe
@@ -36,17 +37,15 @@ def check_engine(
         try:
             with machine.log.listening():
                 record.update(_run(machine, machine.gpu, spec, kit, out / files.ENGINE))
-        except (
-            Failure,
-            CudaError,
-            TypeError,
-        ) as error:  # the last is how the bindings refuse to make a runtime
+        # The last is how the bindings refuse to make a runtime.
+        except (Failure, EngineError, CudaError, TypeError) as error:
             if any(_OLD_DRIVER in line for line in machine.log.errors):
                 record.update(
                     status="not_run", detail=f"the driver (CUDA {machine.gpu.cuda}) is too old to run it"
                 )
             else:
-                record.update(status="failed", detail=str(error))
+                logged = machine.log.errors[-1:] if isinstance(error, EngineError) else []
+                record.update(status="failed", detail=": ".join([str(error), *logged]))
     files.write_json(out / files.CHECK_RECORD, record)
     return record
 
@@ -66,8 +65,9 @@ def _run(machine: Machine, gpu: Gpu, spec: BuildSpec, kit: Path, plan: Path) -> 
     # These need numpy, whose import would be a third of a build that has no GPU to check on.
     import numpy as np
 
-    from .agreement import Verdict, judge
-    from .execution import Runner
+    from converters.predictor.agreement import compare_engine
+    from converters.predictor.comparison import Verdict
+    from converters.predictor.engine import EngineRunner
 
     def load(arrays: Dict[str, str]) -> Dict[str, Any]:
         return {name: np.load(str(kit / path), allow_pickle=False) for name, path in arrays.items()}
@@ -76,13 +76,13 @@ def _run(machine: Machine, gpu: Gpu, spec: BuildSpec, kit: Path, plan: Path) -> 
     free = gpu.memory()[0]
     runtime = machine.trt.Runtime(machine.log.logger)
     engine = _deserialize(machine, runtime, spec, plan)
-    runner = Runner(machine, gpu, engine)
+    runner = EngineRunner(machine.trt, machine.version, gpu, engine)
     pairs = [(load(run.outputs), runner.run(load(run.inputs))) for run in wanted.runs]
     memory = {"activations": _activation_bytes(machine, engine), "total": max(free - gpu.memory()[0], 0)}
     if wanted.uncompared:
         verdict = Verdict("not_run", f"the engine ran, but {wanted.uncompared}", {})
     else:
-        verdict = judge(pairs, wanted.limits, wanted.score_threshold, wanted.rows)
+        verdict = compare_engine(pairs, wanted.limits, wanted.score_threshold, wanted.rows)
     # The largest recorded inputs, cut down to the shapes that the engine is tuned for.
     largest = max(
         (load(run.inputs) for run in wanted.runs), key=lambda feeds: sum(a.size for a in feeds.values())

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, Tuple
 
-from .cuda import CudaError, Gpu
+from converters.predictor.cuda import CudaError, Gpu
+
 from .failure import Failure
 from .log import Log
 from .spec import RTX_API, BuildSpec, Version, parse_version, require_support

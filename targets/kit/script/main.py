@@ -7,9 +7,10 @@ import sys
 import traceback
 from pathlib import Path
 
+from converters.predictor.cuda import CudaError
+
 from . import files
 from .check import check_engine
-from .cuda import CudaError
 from .engine import build_engine
 from .failure import CHECK_FAILED, FAILED, Failure
 from .machine import find_machine

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import List, NamedTuple, Optional, Tuple
 
+from converters.predictor.outputs import Limits, Rows
+
 from .failure import Failure
 from .files import BUILD_SPEC, CHECK_SPEC, read_json
 
@@ -56,24 +58,6 @@ class Run(NamedTuple):
 
     inputs: dict
     outputs: dict
-
-
-class Limits(NamedTuple):
-    """How far the engine may be from the graph."""
-
-    sqnr_db: float
-    equal_share: float
-    matched_share: float
-    iou: float
-    score: float
-
-
-class Rows(NamedTuple):
-    """Outputs that together are a list of selected rows, followed by padding."""
-
-    outputs: dict
-    """Each one's shape for one image, as: the axes before that of the rows, the rows, and the axes after."""
-    count: Optional[str]  # type: ignore[assignment]
 
 
 class CheckSpec(NamedTuple):

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import List, NamedTuple, Optional
 
+from converters.predictor.cuda import Gpu
+
 from .causes import MIB, shortfall
-from .cuda import Gpu
 from .failure import Failure
 
 GIB = 1 << 30

@@ -3,7 +3,7 @@ import pytest
 
 from converters.evaluate.compare import compare
 from converters.graph.interface import DETECTION_OUTPUTS
-from converters.heads.matching import match_loosely
+from converters.heads.detection import Detection
 from converters.heads.nms.rules import Nms
 
 NMS = Nms(score_threshold=0.3, iou_threshold=0.5, max_detections=6)
@@ -47,7 +47,7 @@ def test_detections_are_compared_as_sets(expected, actual, status):
 
 
 def test_loose_matching_counts_only_what_clears_the_threshold():
-    weak = changed(C, 4, -0.28)
-    found = match_loosely(outputs(A, B, weak), outputs(changed(A, 0, 0.02), C), min_score=0.3)
+    weak, match = changed(C, 4, -0.28), Detection(nms=NMS).match_loosely
+    found = match([(outputs(A, B, weak), outputs(changed(A, 0, 0.02), C))])
     assert (found.matched, found.missed, found.spurious, found.share) == (2, 1, 0, 0.8)
-    assert match_loosely(outputs(weak), outputs(), min_score=0.3).share is None
+    assert match([(outputs(weak), outputs())]).share is None

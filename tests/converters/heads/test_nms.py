@@ -6,9 +6,9 @@ import pytest
 from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph, save_graph
-from converters.heads.matching import overlaps
 from converters.heads.nms.greedy import greedy_nms
 from converters.heads.nms.node import Nms, append_nms, find_nms, inline_nms
+from converters.predictor.detections import overlaps
 from tests.converters.cleanup.graphs import build_engine, write_graph
 
 ANCHORS, CLASSES = 60, 3

@@ -4,8 +4,8 @@ import pytest
 
 from converters.cleanup.stage import clean_model
 from converters.errors import EngineryError
-from converters.evaluate.accuracy import Figures
 from converters.evaluate.budget import shortfalls
+from converters.evaluate.figures import Figures
 from converters.heads.nms.node import Nms, append_nms
 from converters.precision.search.sensitivity import fewest_kept
 from converters.settings.cleanup import CleanSettings

@@ -5,7 +5,7 @@ from PIL import Image
 from converters.cleanup.stage import clean_model
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph, save_graph
-from converters.heads.matching import match_exactly
+from converters.heads.detection import Detection
 from converters.heads.nms.node import inline_nms
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
@@ -57,7 +57,8 @@ def test_ssd_detects_what_tensorflow_does_and_builds(export, worker, corpus, tmp
             session.run({next(iter(result.inputs)): pixels[at : at + batch]})
             for at in range(0, len(scenes), batch)
         ]
-        found = match_exactly(own, {name: np.concatenate([run[name] for run in runs]) for name in own}, 1e-3)
+        joined = {name: np.concatenate([run[name] for run in runs]) for name in own}
+        found = Detection().match_exactly([(own, joined)], 1e-3)
         assert (found.missed, found.spurious) == (0, 0)
         assert found.matched >= 0.998 * own["num_detections"].sum() > 0
 

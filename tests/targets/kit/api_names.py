@@ -7,6 +7,7 @@ decided here. A variable's name tells which TensorRT class it holds.
 import ast
 from pathlib import Path
 
+from converters.predictor import cuda
 from targets.kit.script import main
 from targets.kit.script.spec import RTX_API, TACTIC_SOURCES, parse_version
 
@@ -27,7 +28,11 @@ CLASSES = {
     "registry": "IPluginRegistry",
     "timings": "ITimingCache",
 }
-MODULES = {path.stem: ast.parse(path.read_text()) for path in Path(main.__file__).parent.glob("*.py")}
+MODULES = {
+    path: ast.parse(path.read_text())
+    for part in (main, cuda)
+    for path in Path(part.__file__).parent.glob("*.py")
+}
 
 
 def names_used(release):
@@ -90,9 +95,9 @@ class _Reader:
             decisive = isinstance(test.op, ast.Or)
             parts = [self._decide(value) for value in test.values]
             return decisive if decisive in parts else None if None in parts else not decisive
-        text = ast.unparse(test)
+        text = ast.unparse(test).replace("self._version", "version")
         if text in ("spec.rtx", "not spec.rtx"):
             return self.rtx == (text == "spec.rtx")
-        if {node.id for node in ast.walk(test) if isinstance(node, ast.Name)} == {"version"}:
+        if {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)} == {"version"}:
             return eval(text, {"version": self.version})
         return None

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from converters.predictor.agreement import compare_engine
 from converters.settings.precision import Accuracy
 from targets.kit.recording import limits_for
-from targets.kit.script.agreement import judge
 
 FP32, INT8 = (limits_for(precision, Accuracy()) for precision in ("fp32", "int8"))
 VALUES = np.random.default_rng(0).normal(size=(4, 100)).astype(np.float32)
@@ -12,7 +12,7 @@ FAINT = [0.2, 0.6, 0.3, 0.7, 0.305, 1]
 
 
 def tensors(wanted, got, limits=FP32):
-    return judge([({"y": np.asarray(wanted)}, {"y": np.asarray(got)})], limits, None)
+    return compare_engine([({"y": np.asarray(wanted)}, {"y": np.asarray(got)})], limits, None)
 
 
 def detections(*rows, kept=5):
@@ -51,7 +51,10 @@ def test_odd_tensors(wanted, got, status):
 
 def test_a_fault_at_the_small_batch_is_not_averaged_away_by_the_large():
     large = {"y": np.tile(VALUES, (50, 1))}
-    assert judge([({"y": VALUES[:1]}, {"y": -VALUES[:1]}), (large, large)], INT8, None).status == "failed"
+    assert (
+        compare_engine([({"y": VALUES[:1]}, {"y": -VALUES[:1]}), (large, large)], INT8, None).status
+        == "failed"
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,13 +74,13 @@ def test_a_fault_at_the_small_batch_is_not_averaged_away_by_the_large():
     ],
 )
 def test_detections_are_compared_as_sets(wanted, got, status):
-    assert judge([(detections(*wanted), detections(*got))], FP32, 0.3).status == status
+    assert compare_engine([(detections(*wanted), detections(*got))], FP32, 0.3).status == status
 
 
 def test_the_last_of_a_full_list_may_change_places_with_one_left_out():
     rival = [0.0, 0.6, 0.1, 0.9, 0.701, 3]
     pair = detections(CAT, CAT, DOG, kept=3), detections(CAT, CAT, rival, kept=3)
-    assert judge([pair], FP32, 0.3).status == "passed"
+    assert compare_engine([pair], FP32, 0.3).status == "passed"
 
 
 def test_a_detector_that_is_blind_to_the_second_image_fails():
@@ -86,8 +89,13 @@ def test_a_detector_that_is_blind_to_the_second_image_fails():
 
     seen, blind = detections(CAT, DOG), detections()
     single = [(seen, seen)] * 4
-    assert judge(single + [(batch(seen, seen), batch(seen, blind))] * 2, INT8, 0.3).status == "failed"
-    assert judge(single + [(batch(blind, blind), batch(blind, blind))] * 2, INT8, 0.3).status == "passed"
+    assert (
+        compare_engine(single + [(batch(seen, seen), batch(seen, blind))] * 2, INT8, 0.3).status == "failed"
+    )
+    assert (
+        compare_engine(single + [(batch(blind, blind), batch(blind, blind))] * 2, INT8, 0.3).status
+        == "passed"
+    )
 
 
 def test_the_first_image_s_result_for_every_image_fails():

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from converters.graph.interface import Interface
+from converters.predictor.agreement import compare_engine
+from converters.predictor.outputs import Rows
 from converters.settings.precision import Accuracy
 from targets.kit.recording import limits_for, record_runs
-from targets.kit.script.agreement import judge
-from targets.kit.script.spec import Rows
 from targets.prepare import prepare_target
 from targets.settings.build import BuilderOptions, KitSettings
 from targets.settings.graph import PrepareSettings
@@ -26,7 +26,7 @@ def padded(rows, filler=0):
 
 
 def verdict(wanted, got, limits=FP32):
-    return judge([(wanted, got)], limits, None, [Rows({"y": (1, ROOM, 6)}, "y_count")])
+    return compare_engine([(wanted, got)], limits, None, [Rows({"y": (1, ROOM, 6)}, "y_count")])
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_count_and_the_padding_must_be_sound():
 def test_a_model_that_pads_itself(filler):
     def status(*sides):
         pair = tuple({"y": padded(rows, filler)["y"].swapaxes(1, 2)} for rows in sides)
-        return judge([pair], FP32, None, [Rows({"y": (6, ROOM, 1)}, None)]).status
+        return compare_engine([pair], FP32, None, [Rows({"y": (6, ROOM, 1)}, None)]).status
 
     assert status(FOUND, FOUND[-2::-1]) == "passed"
     assert status(FOUND, FOUND[:2]) == "failed"
@@ -86,9 +86,9 @@ def test_the_kit_learns_of_the_rows_from_cleanup(tmp_path):
     spec = record_runs(tmp_path, KitSettings(platform=RTX, builder=BuilderOptions()), tmp_path)
     assert spec.rows == [Rows({"y": (1, 50, 3)}, "y_count")]
     runs = [{name: np.load(tmp_path / path) for name, path in run.outputs.items()} for run in spec.runs]
-    assert judge([(run, run) for run in runs], spec.limits, None, spec.rows).status == "passed"
+    assert compare_engine([(run, run) for run in runs], spec.limits, None, spec.rows).status == "passed"
     assert (
-        judge([(run, run | {"y": -run["y"]}) for run in runs], spec.limits, None, spec.rows).status
+        compare_engine([(run, run | {"y": -run["y"]}) for run in runs], spec.limits, None, spec.rows).status
         == "failed"
     )
 

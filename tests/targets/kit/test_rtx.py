@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from converters.errors import EngineryError
+from converters.predictor.cuda import CudaError, Gpu
 from targets.build import describe_engine, judge, read_finished_kit
 from targets.explain.diagnose import explain
 from targets.kit.identity import engine_identity
-from targets.kit.script.cuda import CudaError, Gpu
 from targets.platform import Platform
 from targets.settings.build import Transport
 from tests.targets.kit.boards import build

@@ -1,54 +1,41 @@
-"""Pairs the rows that a model selects by itself, without knowing what their columns mean.
+"""These functions match the rows that a model selects by itself, without knowing what their columns mean.
 
 Rounding alone can swap two rows, or drop one under a threshold and so move all that follow it.
 """
 
-from typing import Any, Dict, List, NamedTuple, Tuple
+from typing import List, Tuple
 
 import numpy as np
 
-from .spec import Rows
+from .comparison import Malformed
+from .matching import Matches
+from .outputs import Rows
+from .runner import Outputs, Pairs
 
 _FILLERS = (0, -1)
 _FEWEST_ROWS = 8  # to tell a column of whole numbers from one that is clipped to 0 by chance
 _A_CLEAR_SCORE = 0.25
 
 
-class Tally(NamedTuple):
-    """Both sides' rows together."""
-
-    matched: int
-    missed: int
-    borderline: int
-    """Missed, but so weak that rounding may drop them."""
-
-
-def fault_in_padding(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any]) -> str:
-    """A reader that stops at the count, and one that stops at the first blank row, must both be served."""
+def require_sound_rows(rows: Rows, pairs: Pairs) -> None:
+    """A reader may stop at the count, the first blank row or, if the graph sorts, the first weak one."""
     if rows.count is None:
-        return ""
-    counts = actual[rows.count]
-    if counts.min() < 0 or counts.max() > _table(rows, actual).shape[1]:
-        return f"output '{rows.count}' counts {counts.min()} to {counts.max()} rows, which do not fit"
-    if _blank_behind_the_count(rows, expected) and not _blank_behind_the_count(rows, actual):
-        return f"the engine has rows beyond those that '{rows.count}' counts"
-    return ""
+        return  # which rows are real is then only inferred
+    for expected, actual in pairs:
+        low, high = actual[rows.count].min(), actual[rows.count].max()
+        if low < 0 or high > _table(rows, actual).shape[1]:
+            raise Malformed(f"output '{rows.count}' counts {low} to {high} rows, which do not fit")
+        if _blank_behind_the_count(rows, expected) and not _blank_behind_the_count(rows, actual):
+            raise Malformed(f"the engine has rows beyond those that '{rows.count}' counts")
+        for wanted, got in zip(_real(rows, expected), _real(rows, actual)):
+            steps = np.diff(wanted, axis=0)
+            falling = (steps <= 0).all(0) & ((steps < 0).sum(0) >= _FEWEST_ROWS)
+            rises = (np.diff(got, axis=0) > 0).sum(0)
+            if (rises[falling] > max(len(got) / 4, 1)).any():
+                raise Malformed("the graph gives its rows best first, and the engine does not")
 
 
-def fault_in_order(rows: Rows, expected: Dict[str, Any], actual: Dict[str, Any]) -> str:
-    """Where the graph sorts its rows by a column, a reader may stop at the first weak one."""
-    if rows.count is None:
-        return ""  # which rows are real is then only inferred
-    for wanted, got in zip(_real(rows, expected), _real(rows, actual)):
-        steps = np.diff(wanted, axis=0)
-        falling = (steps <= 0).all(0) & ((steps < 0).sum(0) >= _FEWEST_ROWS)
-        rises = (np.diff(got, axis=0) > 0).sum(0)
-        if (rises[falling] > max(len(got) / 4, 1)).any():
-            return "the graph gives its rows best first, and the engine does not"
-    return ""
-
-
-def tally_rows(rows: Rows, pairs: List[Tuple[dict, dict]], tolerance: float) -> Tally:
+def match_rows(rows: Rows, pairs: Pairs, tolerance: float) -> Matches:
     """A score may differ by `tolerance`, and any other value by half that share of its kind's largest."""
     wanted, got = ([image for pair in pairs for image in _real(rows, pair[side])] for side in (0, 1))
     every, seen = np.concatenate(wanted), np.concatenate(got)
@@ -59,27 +46,28 @@ def tally_rows(rows: Rows, pairs: List[Tuple[dict, dict]], tolerance: float) -> 
     weakest, room = every[~_blank(every)].min(0, initial=1), _table(rows, pairs[0][0]).shape[1]
     scores = _score_column(wanted, shares, weakest)
     slack = tolerance * np.where(scores, 1, 0.5) * _scales(rows, every, whole, shares)
-    tallies = []
+    images = []
     for own, other in zip(wanted, got):
         paired, lone = _pair(own, other, slack)
         bar = (own.min(0) if len(own) == room else weakest) + slack
         weak = (lone <= bar)[:, scores].any(1) & ~_blank(lone) & (len(every) > 0)
-        tallies.append((2 * int((~_blank(paired)).sum()), int((~weak).sum()), int(weak.sum())))
-    return Tally(*map(sum, zip(*tallies)))
+        missed, spurious = (int(side.sum()) for side in np.split(~weak, [len(own) - len(paired)]))
+        images.append(Matches(int((~_blank(paired)).sum()), missed, spurious, int(weak.sum())))
+    return Matches.total(images)
 
 
-def _table(rows: Rows, outputs: Dict[str, Any]) -> Any:
+def _table(rows: Rows, outputs: Outputs) -> np.ndarray:
     """The outputs side by side: [images, rows, columns]."""
     parts = [outputs[name].reshape(-1, *shape).swapaxes(1, 2) for name, shape in rows.outputs.items()]
     table = np.concatenate([part.reshape(*part.shape[:2], -1).astype(np.float64) for part in parts], 2)
     return np.where(np.isfinite(table), table, 0)
 
 
-def _blank(table: Any) -> Any:
+def _blank(table: np.ndarray) -> np.ndarray:
     return np.isin(table, _FILLERS).all(-1)
 
 
-def _real(rows: Rows, outputs: Dict[str, Any]) -> List[Any]:
+def _real(rows: Rows, outputs: Outputs) -> List[np.ndarray]:
     """Each image's rows, without the padding."""
     table = _table(rows, outputs)
     if rows.count is None:
@@ -87,26 +75,26 @@ def _real(rows: Rows, outputs: Dict[str, Any]) -> List[Any]:
     return [image[: int(count)] for image, count in zip(table, outputs[rows.count].reshape(-1))]
 
 
-def _repeats_the_last(image: Any) -> Any:
+def _repeats_the_last(image: np.ndarray) -> np.ndarray:
     """Padding that was scaled or shifted along with the real rows is no longer blank."""
     same = (image == image[-1]).all(1)
     return same & (same.sum() > 1)
 
 
-def _blank_behind_the_count(rows: Rows, outputs: Dict[str, Any]) -> bool:
+def _blank_behind_the_count(rows: Rows, outputs: Outputs) -> bool:
     table = _table(rows, outputs)
     behind = np.arange(table.shape[1]) >= outputs[rows.count or ""].reshape(-1, 1)
     return bool(_blank(table[behind]).all())
 
 
-def _score_column(images: List[Any], shares: Any, weakest: Any) -> Any:
+def _score_column(images: List[np.ndarray], shares: np.ndarray, weakest: np.ndarray) -> np.ndarray:
     """Marks one column of 0..1 if there is any: a sorted one, and the one that a threshold keeps highest."""
     falling = shares & np.all([(np.diff(image, axis=0) <= 0).all(0) for image in images], 0)
     best = np.where(falling if falling.any() else shares, weakest, -1).argmax()
     return shares & (np.arange(len(shares)) == best)
 
 
-def _scales(rows: Rows, every: Any, whole: Any, shares: Any) -> Any:
+def _scales(rows: Rows, every: np.ndarray, whole: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each column, the size of its kind in its output. Classes and indices get 0: they must be equal."""
     widths = [before * after for before, _, after in rows.outputs.values()]
     owners, peaks = np.repeat(np.arange(len(widths)), widths), np.abs(every).max(0, initial=0)
@@ -118,7 +106,7 @@ def _scales(rows: Rows, every: Any, whole: Any, shares: Any) -> Any:
     return scales
 
 
-def _pair(wanted: Any, got: Any, slack: Any) -> Tuple[Any, Any]:
+def _pair(wanted: np.ndarray, got: np.ndarray, slack: np.ndarray) -> Tuple[np.ndarray, np.ndarray]:
     """The wanted rows that have a partner, and both sides' rows that have none."""
     lone_wanted, lone_got = np.ones(len(wanted), bool), np.ones(len(got), bool)
     units = np.maximum(slack, 1e-30)

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that building and checking need, through ctypes."""
+"""These are the few calls of the CUDA driver that building and running need, through ctypes."""
 
 import ctypes
 import sys
@@ -9,11 +9,15 @@ _INTEGRATED, _MAJOR, _MINOR = 18, 75, 76
 
 
 class CudaError(Exception):
-    pass
+    """A call of the driver failed."""
+
+
+class EngineError(Exception):
+    """TensorRT refused to run an engine. Its log says why."""
 
 
 class Gpu:
-    """The first visible GPU. Raises `CudaError`, with the reason, if there is none."""
+    """This is the first visible GPU. It raises `CudaError`, with the reason, if there is none."""
 
     def __init__(self) -> None:
         library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

@@ -1,32 +1,31 @@
-"""Runs an engine on the GPU, and times it."""
+"""The engine runner executes a TensorRT engine on the GPU, and times it."""
 
 import time
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Mapping, Optional
 
 import numpy as np
 
-from .cuda import Gpu
-from .failure import Failure
-from .machine import Machine
-
-Arrays = Dict[str, Any]
+from .cuda import EngineError, Gpu
+from .runner import Arrays, Runner
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16"}
 _WARM_UP_SECONDS, _TIMED_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.2, 1.0, 20, 2000
 
 
-class Runner:
-    """Hides that 8.5 replaced numbered bindings with named tensors."""
+class EngineRunner(Runner):
+    """This runner hides that 8.5 replaced numbered bindings with named tensors.
 
-    def __init__(self, machine: Machine, gpu: Gpu, engine: Any) -> None:
-        self._machine, self._gpu, self._engine = machine, gpu, engine
+    `trt` is TensorRT's module, and `version` the release of the classic API that it offers.
+    """
+
+    def __init__(self, trt: Any, version: tuple, gpu: Gpu, engine: Any) -> None:
+        self._trt, self._version, self._gpu, self._engine = trt, version, gpu, engine
         self.context = engine.create_execution_context()
         if self.context is None:
-            raise self._failure("TensorRT cannot create an execution context")
+            raise EngineError("TensorRT cannot create an execution context")
         self._stream = gpu.stream()
         self._addresses: Dict[str, int] = {}
         self._allocators: Dict[str, Any] = {}
-        trt, version = machine.trt, machine.version
         if version >= (8, 5):
             self._names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
             self._inputs = [n for n in self._names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
@@ -39,7 +38,7 @@ class Runner:
         words = (str(kind).rpartition(".")[2] for kind in kinds)
         self._dtypes = {n: np.dtype(_DTYPES.get(word, word.lower())) for n, word in zip(self._names, words)}
 
-    def run(self, feeds: Arrays) -> Arrays:
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         shapes = self._bind(feeds)
         self._enqueue()
         self._gpu.synchronize()
@@ -51,7 +50,7 @@ class Runner:
                 self._gpu.download(outputs[name], allocator.address if allocator else self._addresses[name])
         return outputs
 
-    def latencies(self, feeds: Arrays) -> List[float]:
+    def latencies(self, feeds: Mapping[str, np.ndarray]) -> List[float]:
         """Milliseconds on the device for each of many runs, without the copies to and from it."""
         gpu = self._gpu
         self._bind(feeds)
@@ -75,7 +74,7 @@ class Runner:
         self._gpu.synchronize()
         return count / (time.perf_counter() - started)
 
-    def _bind(self, feeds: Arrays) -> Dict[str, tuple]:
+    def _bind(self, feeds: Mapping[str, np.ndarray]) -> Dict[str, tuple]:
         """Uploads the inputs and makes room for the outputs, whose shapes it returns."""
         for address in self._addresses.values():
             self._gpu.free(address)
@@ -95,15 +94,14 @@ class Runner:
         return shapes
 
     def _allocate(self, name: str, size: int) -> int:
-        version = self._machine.version
         self._addresses[name] = self._gpu.allocate(size)
-        if version >= (8, 5):
+        if self._version >= (8, 5):
             self.context.set_tensor_address(name, self._addresses[name])
         return self._addresses[name]
 
     def _allocate_later(self, name: str) -> None:
         """For an output whose size depends on the data."""
-        trt, version, gpu = self._machine.trt, self._machine.version, self._gpu
+        trt, version, gpu = self._trt, self._version, self._gpu
         if version >= (8, 5) and name not in self._allocators:
 
             class Allocator(trt.IOutputAllocator):  # type: ignore[name-defined]
@@ -124,31 +122,25 @@ class Runner:
             self.context.set_output_allocator(name, self._allocators[name])
 
     def _set_shape(self, name: str, shape: tuple) -> None:
-        version = self._machine.version
-        if version >= (8, 5):
+        if self._version >= (8, 5):
             accepted = self.context.set_input_shape(name, shape)
         else:
             index = self._names.index(name)
             fixed = tuple(self._engine.get_binding_shape(index)) == shape
             accepted = fixed or self.context.set_binding_shape(index, shape)
         if not accepted:
-            raise self._failure(f"The engine refuses the shape {list(shape)} for its input '{name}'")
+            raise EngineError(f"The engine refuses the shape {list(shape)} for its input '{name}'")
 
     def _shape(self, name: str) -> tuple:
-        version = self._machine.version
-        if version >= (8, 5):
+        if self._version >= (8, 5):
             return tuple(self.context.get_tensor_shape(name))
         return tuple(self.context.get_binding_shape(self._names.index(name)))
 
     def _enqueue(self) -> None:
-        version = self._machine.version
-        if version >= (8, 5):
+        if self._version >= (8, 5):
             queued = self.context.execute_async_v3(self._stream)
         else:
             bindings = [self._addresses[name] for name in self._names]
             queued = self.context.execute_async_v2(bindings, self._stream)
         if not queued:
-            raise self._failure("The engine failed to run")
-
-    def _failure(self, what: str) -> Failure:
-        return Failure(": ".join([what, *self._machine.log.errors[-1:]]))
+            raise EngineError("The engine failed to run")
