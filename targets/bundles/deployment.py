@@ -10,6 +10,8 @@ from converters.graph.files import load_graph
 from converters.graph.interface import Interface, Tensor
 from converters.graph.operators import DATA_DEPENDENT, op
 from converters.graph.structure import ancestors
+from converters.heads.raw import Head
+from converters.heads.table import head_of
 from converters.settings.shapes import Span
 from targets.bundles.labels import read_labels
 from targets.kit.script import files
@@ -46,6 +48,10 @@ class Deployment:
         interface = engine_interface(folder)
         labels = read_labels(settings.model.labels) if settings.model.labels else ()
         return cls(folder, prepared, interface, settings, labels)
+
+    @property
+    def head(self) -> Head:
+        return head_of([output.name for output in self.interface.outputs], self.prepared.nms)
 
     @property
     def deepstream(self) -> tuple[int, ...]:

@@ -13,11 +13,12 @@ from converters.findings import Check
 from converters.graph.cutting import extract
 from converters.graph.editing import constant_of, required
 from converters.graph.files import load_graph
-from converters.graph.interface import DETECTION_OUTPUTS, Interface
+from converters.graph.interface import Interface
 from converters.graph.names import name_of, tensors_of
 from converters.graph.retyping import to_float32
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
+from converters.heads.table import head_of
 from targets.catalogue.operators import QDQ
 from targets.lowering.selection_proof import prove_selection
 
@@ -35,11 +36,12 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
     before, source = Interface.beside(clean), load_graph(clean)
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
     padding, found = before.padding, find_nms(source)
+    head = head_of([output.name for output in before.outputs])
     if padding:
         kept = tensors_of(source).keys() & tensors_of(lowered).keys()
         cut, selected = list(padding.seam) if kept.issuperset(padding.seam) else inputs, padding.outputs
-    elif found and before.detects:
-        cut, selected = [name_of(found.boxes), name_of(found.scores)], DETECTION_OUTPUTS
+    elif found and head.selects:
+        cut, selected = [name_of(found.boxes), name_of(found.scores)], head.results
     else:
         yield _compared(_NAME, clean, lowered, feeds, half)
         return

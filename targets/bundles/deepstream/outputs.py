@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from converters.errors import EngineryError
-from converters.graph.interface import DETECTION_OUTPUTS, Tensor
+from converters.graph.interface import Tensor
+from converters.heads.detection import Detection
 from targets.bundles.deepstream.keyfile import Group
 from targets.bundles.deepstream.scores import require_scores, segmentation_properties
 from targets.bundles.deployment import Deployment
@@ -71,7 +72,7 @@ def _network(deployment: Deployment) -> str:
     readable = _has_classes_first(first) or deployment.nvinfer.parser
     if not others and deployment.is_class_vector(first) and readable:
         return "classifier"
-    return "detector" if deployment.interface.detects or deployment.nvinfer.parser else "other"
+    return "detector" if isinstance(deployment.head, Detection) or deployment.nvinfer.parser else "other"
 
 
 def _has_classes_first(output: Tensor) -> bool:
@@ -98,7 +99,11 @@ def _require_class_vectors(deployment: Deployment) -> None:
 
 
 def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> Parsing:
-    options, detects, nms = deployment.nvinfer, deployment.interface.detects, deployment.prepared.nms
+    options, detects, nms = (
+        deployment.nvinfer,
+        isinstance(deployment.head, Detection),
+        deployment.prepared.nms,
+    )
     if not options.parser:
         if not detects:
             raise EngineryError(
@@ -106,7 +111,7 @@ def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> P
                 "Add 'detection' to the model, which appends NMS, or name your own deepstream.parser.",
             )
         for output in deployment.interface.outputs:
-            if output.name in DETECTION_OUTPUTS and output.dtype != "float32":
+            if output.name in deployment.head.results and output.dtype != "float32":
                 raise EngineryError(
                     f"DeepStream's parser reads only float32, but '{output.name}' is {output.dtype}.",
                     "Name your own deepstream.parser, or set deepstream.network: other.",
