@@ -35,7 +35,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(ops.QDQ, math_rules.quantize),
     **dict.fromkeys(ops.RECURRENT, math_rules.recurrent),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), layout_rules.reshape),
-    **dict.fromkeys(("Shape", "Size"), layout_rules.measure),
+    **dict.fromkeys(ops.SHAPE_ONLY, layout_rules.measure),
     **dict.fromkeys(("Split", "GatherElements", "ScatterElements"), layout_rules.along_one_axis),
     "Trilu": math_rules.last_two_axes,
     "Attention": math_rules.attention,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import Size, Unrelated, combine, product
 from converters.graph.editing import Operand, constant_of, replace_value, required, settings_of
+from converters.graph.operators import SHAPE_ONLY
 
 _MOST_NUMBERS = 64
 _EACH: dict[str, Callable[..., np.ndarray]] = {
@@ -66,7 +67,7 @@ def _again(pad: Padder, node: ir.Node, data: Operand) -> ir.Value:
 
 def follow_sizes(pad: Padder, node: ir.Node) -> bool:
     """Replaces a node whose result is known for every count, and says whether it did."""
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in SHAPE_ONLY:
         shape = pad.shape(required(node))
         part = shape[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
         _settle(pad, node, np.array(part if node.op_type == "Shape" else product(shape), object), np.int64)
