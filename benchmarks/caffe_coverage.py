@@ -22,6 +22,7 @@ from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Arrays, Session
 from converters.graph.files import load_graph
+from converters.heads.table import head_of
 from converters.isolation.call import call_isolated
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.record import run_reference
@@ -87,7 +88,7 @@ def _for_the_judge(prototxt: Path, feeds: Arrays) -> str:
 
 def ours(folder: Path, feeds: Arrays, truth: Arrays) -> str:
     exported = export(folder, SOURCE)
-    if exported.interface.detects:
+    if head_of(exported.interface.output_names).selects:
         (rows,) = truth.values()
         truth = as_detections(rows, 1, int(exported.shapes["detection_scores"][1]))
     return verdict(truth, exported.run(feeds))

@@ -106,18 +106,18 @@ targets:
 
 
 def write_crowds(folder: Path) -> None:
-    """NMS alone, appended and as a model's own, with piles of boxes that need every score looked at."""
+    """NMS alone, appended and as a model's own, with clusters of boxes that need every score looked at."""
     import numpy as np
 
     from converters.graph.files import save_graph
     from converters.heads.nms.rules import Nms
     from tests.converters.cleanup.graphs import write_graph
-    from tests.converters.heads.test_nms import model_with, piles
+    from tests.converters.heads.test_nms import clusters, model_with
 
     anchors, classes = 6000, 4
     nms = Nms(score_threshold=0.001, iou_threshold=0.5, max_detections=100)
     save_graph(model_with(nms, 13, (anchors, 4), classes), folder / "crowd.onnx")
-    scenes = [piles(np.random.default_rng(seed), anchors, classes) for seed in range(4)]
+    scenes = [clusters(np.random.default_rng(seed), anchors, classes) for seed in range(4)]
     # Each scene's second image has tied scores, whose order TensorRT's TopK leaves open.
     boxes, scores = (np.concatenate([scene[name][::2] for scene in scenes]) for name in ("boxes", "scores"))
     np.savez(folder / "crowd.npz", boxes=boxes, scores=scores)

@@ -15,7 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters.graph.interface import DETECTION_OUTPUTS
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 TARGET = 0.5
 

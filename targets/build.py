@@ -1,4 +1,4 @@
-"""Runs a kit wherever its target is, and reads what came of it."""
+"""This stage runs a kit wherever its target is, and reads what came of it."""
 
 import secrets
 import shutil

@@ -8,7 +8,7 @@ from converters.caffe.definition import Definition, LayerText
 from converters.caffe.feeds import Feed, find_feeds
 from converters.errors import EngineryError, suggest
 from converters.frontends.ends import wrong_output
-from converters.graph.interface import DETECTION_OUTPUTS
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 
 class Top(NamedTuple):

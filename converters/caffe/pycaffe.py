@@ -10,8 +10,8 @@ from converters.caffe.child import Run
 from converters.caffe.network import Network
 from converters.caffe.prototxt import Field, Message
 from converters.evaluate.runtime import Arrays
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.isolation.call import call_isolated
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 
 def caffe_results(

@@ -17,10 +17,10 @@ from converters.data.entry import Entry, check_count
 from converters.data.images import PictureInput
 from converters.data.listing import entries
 from converters.errors import EngineryError
+from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Interface
 
-FEWEST_HELD_OUT = 16
 MOST_HELD_OUT = 128
 
 # Small samples are run together to spread Python's overhead; a large one is fastest alone.

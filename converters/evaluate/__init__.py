@@ -1,1 +1,1 @@
-"""This package runs graphs, compares their outputs, and measures their accuracy."""
+"""This package runs graphs on the CPU, compares them, and measures their accuracy."""

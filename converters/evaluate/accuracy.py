@@ -54,7 +54,7 @@ class Baseline:
             for value in group
             if set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
         }
-        names = [output.name for output in interface.outputs]
+        names = interface.output_names
         self._head = head_of(names, found.nms) if found else head_of(names, values=plain)
         judged = list(dict.fromkeys([*plain, *(value for group in last for value in group)]))
         self._outputs = [name_of(value) for value in judged if value.dtype == FLOAT]

@@ -1,4 +1,4 @@
-"""Tells when a classifier does no better than guessing, and finds out why."""
+"""These functions tell when a classifier does no better than guessing, and find out why."""
 
 import math
 from collections import Counter

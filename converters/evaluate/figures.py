@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FEWEST_HELD_OUT = 16
+"""Figures of fewer samples give no verdict by default."""
+
 
 @dataclass(frozen=True)
 class Figures:

@@ -1,4 +1,4 @@
-"""Sorts the user's samples into those that shape a plan and those that judge it."""
+"""The splits sort the user's samples into those that shape a plan and those that judge it."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from converters.data.dataset import FEWEST_HELD_OUT, Sample, open_samples, split
+from converters.data.dataset import Sample, open_samples, split
+from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.runtime import cores
 from converters.graph.interface import Interface
 from converters.progress import report

@@ -5,7 +5,6 @@ from typing import Literal
 
 from pydantic import Field
 
-from converters.predictor.outputs import DETECTION_OUTPUTS
 from converters.records import Record
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import Span
@@ -67,9 +66,8 @@ class Interface(Record):
         return self.axes[BATCH]
 
     @property
-    def detects(self) -> bool:
-        """Whether NMS is in the graph, so that its outputs are compared as sets of detections."""
-        return set(DETECTION_OUTPUTS) <= {output.name for output in self.outputs}
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.outputs]
 
     def shape_at(self, tensor: Tensor, size: Size) -> tuple[int, ...]:
         """An input's shape with every dynamic axis at its smallest, tuned or largest size."""

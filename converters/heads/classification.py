@@ -7,8 +7,7 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from converters.data.dataset import FEWEST_HELD_OUT
-from converters.evaluate.figures import Figures
+from converters.evaluate.figures import FEWEST_HELD_OUT, Figures
 from converters.graph.editing import required
 from converters.graph.names import name_of
 from converters.graph.operators import DATA_DEPENDENT, RESHAPES, WEIGHTED, op
@@ -28,6 +27,8 @@ _NEAR_TIE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Head):
+    """A classifier is scored by how often it names FP32's class, and the labelled one."""
+
     metrics: ClassVar[Mapping[str, Metric]] = {
         "agreement": Metric("agreement with FP32", "an output with a score for each class"),
         "clear_agreement": Metric("agreement with FP32, forgiving near ties,"),

@@ -223,7 +223,7 @@ class Detector(Detection, ABC):
     def _verify_scores(self, scores: np.ndarray, extremes: Sequence[np.ndarray]) -> None:
         activation = self.settings.activation
         every = np.concatenate([scores, *extremes])
-        bounded = ((every >= -SLACK) & (every <= 1 + SLACK)).all(0)
+        bounded = (every.min(0) >= -SLACK) & (every.max(0) <= 1 + SLACK)
         squashed = bounded & ((extremes[1] - extremes[0]).max(0) > 0.5 if extremes else False)
         sound = squashed if squashed.any() else bounded
         # An objectness need not come from a Sigmoid: YOLOv6's is always 1.

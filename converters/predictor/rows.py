@@ -64,7 +64,7 @@ def _table(rows: Rows, outputs: Outputs) -> np.ndarray:
 
 
 def _blank(table: np.ndarray) -> np.ndarray:
-    return np.isin(table, _FILLERS).all(-1)
+    return np.asarray(np.isin(table, _FILLERS).all(-1))
 
 
 def _real(rows: Rows, outputs: Outputs) -> List[np.ndarray]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from converters.depfile.collect import Depfile
 from converters.findings import Findings
 from converters.frontends.frontend import Description
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.isolation.call import Child
+from converters.predictor.outputs import DETECTION_OUTPUTS
 from converters.progress import report
 from converters.settings.source import ExportSettings, Source
 from converters.tensorflow.formats import locate

@@ -51,7 +51,7 @@ class Deployment:
 
     @property
     def head(self) -> Head:
-        return head_of([output.name for output in self.interface.outputs], self.prepared.nms)
+        return head_of(self.interface.output_names, self.prepared.nms)
 
     @property
     def deepstream(self) -> tuple[int, ...]:

@@ -1,1 +1,1 @@
-"""Kits: folders that build and check one engine wherever TensorRT is."""
+"""A kit is a folder that builds and checks one engine on any machine that has TensorRT."""

@@ -1,4 +1,4 @@
-"""Draws a picture in which a detector finds something, so that its engine can be checked with no sample.
+"""This module draws a picture in which a detector finds something, to check its engine with no sample.
 
 A detector sees nothing in noise, and neither does most any broken engine. So random shapes are painted one
 after another, and each is kept if it raises the detector's best scores.

@@ -1,4 +1,4 @@
-"""Says when two kits give the same engine, or the same check.
+"""An identity says when two kits give the same engine, or the same check.
 
 `source_identity` and `runs_identity` are kept with imported engines, so an upgrade must not change them.
 """

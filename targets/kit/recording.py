@@ -1,4 +1,4 @@
-"""Records inputs, and the graph's outputs for them, for the check on the device."""
+"""This module records inputs, and the graph's outputs for them, for the check on the device."""
 
 from pathlib import Path
 
@@ -33,7 +33,7 @@ _FEW_SAMPLES_DB, _FEW_SAMPLES_SHARE = 3, 0.1
 def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: bool = False) -> CheckSpec:
     record = Prepared.read(prepared / "prepared.json")
     interface = engine_interface(prepared)
-    head = head_of([output.name for output in interface.outputs], record.nms)
+    head = head_of(interface.output_names, record.nms)
     # One odd sample must neither fail a quantized engine, nor leave a detector with nothing to find.
     selects = head.selects or interface.padding is not None
     # A quantized engine is made for the range of its calibration, which its interface states.

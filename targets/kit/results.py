@@ -1,4 +1,4 @@
-"""The two records that a kit's builder writes."""
+"""These are the two records that a kit's builder writes."""
 
 from typing import Literal
 

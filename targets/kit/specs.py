@@ -1,4 +1,4 @@
-"""Derives what the builder is asked to do from a prepared graph and its target."""
+"""This module derives what the builder is asked to do from a prepared graph and its target."""
 
 from pathlib import Path
 

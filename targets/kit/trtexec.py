@@ -1,4 +1,4 @@
-"""The trtexec command that builds the same engine as a kit, in the flags of the target's release."""
+"""This is the trtexec command that builds a kit's engine, in the flags of the target's release."""
 
 import math
 import shlex

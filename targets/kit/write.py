@@ -1,4 +1,4 @@
-"""Writes a kit: the graph, the recorded runs, and the builder that turns them into a checked engine."""
+"""A kit holds the graph, the recorded runs, and the builder that turns them into a checked engine."""
 
 import shutil
 from pathlib import Path
@@ -16,8 +16,8 @@ from targets.settings.build import KitSettings
 
 _BUILDER = {
     f"{folder}/{module.name}": module
-    for folder, part in ((files.SCRIPT, main), (f"{files.SCRIPT}/predictor", cuda))
-    for module in sorted(Path(part.__file__).parent.glob("*.py"))
+    for folder, part in ((files.SCRIPT, main.__file__), (f"{files.SCRIPT}/predictor", cuda.__file__))
+    for module in sorted(Path(part).parent.glob("*.py"))
 }
 # A change to these checks an engine again, and does not rebuild it.
 _CHECKER = [f"{files.SCRIPT}/check.py"] + [
@@ -28,7 +28,6 @@ _LAUNCHER = f'''#!/usr/bin/env python3
 """Builds this kit's engine and checks it. `python3 build.py --help` lists the options."""
 
 import sys
-import shutil
 from pathlib import Path
 
 sys.dont_write_bytecode = True
@@ -80,6 +79,7 @@ def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: boo
 
 
 def _copy_builder(kit: Path) -> None:
+    """The predictor goes inside the builder, whose files the check's identity covers."""
     for name, module in _BUILDER.items():
         (kit / name).parent.mkdir(parents=True, exist_ok=True)
         (kit / name).write_bytes(

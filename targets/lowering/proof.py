@@ -36,7 +36,7 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
     before, source = Interface.beside(clean), load_graph(clean)
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
     padding, found = before.padding, find_nms(source)
-    head = head_of([output.name for output in before.outputs])
+    head = head_of(before.output_names)
     if padding:
         kept = tensors_of(source).keys() & tensors_of(lowered).keys()
         cut, selected = list(padding.seam) if kept.issuperset(padding.seam) else inputs, padding.outputs

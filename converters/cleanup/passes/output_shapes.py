@@ -5,10 +5,11 @@ import onnx_ir as ir
 from converters.cleanup.state import Change, State
 from converters.graph.editing import Builder, replace_output
 from converters.graph.files import describe
-from converters.graph.interface import BATCH, DETECTION_OUTPUTS
+from converters.graph.interface import BATCH
 from converters.graph.names import name_of
 from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.graph.structure import ragged
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 _UNKNOWN = "?"
 

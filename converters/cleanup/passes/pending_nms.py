@@ -14,9 +14,10 @@ from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.findings import Check
 from converters.graph.files import describe
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.nms.greedy import greedy_nms
 from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
+from converters.heads.table import head_of
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 CHECK = "nms"
 _CANDIDATES_TO_CHECK = 200
@@ -33,7 +34,7 @@ class PendingNms:
 
 def detach_nms(state: State) -> None:
     """Makes the NMS node's inputs outputs of the graph. A node that other nodes read stays where it is."""
-    if state.settings.detection and state.interface.detects:
+    if state.settings.detection and head_of(state.interface.output_names).selects:
         raise EngineryError("The model already ends in NMS.", "Remove `detection` from its config.")
     model = state.model
     found = find_nms(model)

@@ -10,6 +10,7 @@ from converters.frontends.ends import adapter_name
 from converters.graph.editing import Builder
 from converters.graph.files import ir_dtype
 from converters.graph.interface import Input, Interface
+from converters.heads.table import head_of
 from converters.settings.preprocess import Preprocess, as_typed
 
 _PIXELS = (0.0, 255.0)
@@ -80,7 +81,8 @@ def fold_preprocess(state: State) -> Change | None:
 
 def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Preprocess | None:
     channels = spec.shape[1 if spec.layout == "nchw" else 3]
-    repaired_ssd = interface.detects and interface.framework != "caffe" and spec.preprocess is not None
+    detects = head_of(interface.output_names).selects
+    repaired_ssd = detects and interface.framework != "caffe" and spec.preprocess is not None
     own = spec.preprocess or (Preprocess() if spec.dtype == "uint8" else None)
     wanted = asked or own or (Preprocess() if spec.range == _PIXELS else None)
     if wanted is None or (asked is None and channels not in (1, 3)):

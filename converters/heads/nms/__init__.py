@@ -1,1 +1,1 @@
-"""This package holds non-maximum suppression: as one node, in plain operators, and in NumPy."""
+"""This package writes non-maximum suppression (NMS) as ONNX nodes, and in NumPy to check them."""

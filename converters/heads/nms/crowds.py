@@ -1,4 +1,4 @@
-"""Greedy NMS over every score, for an image that has more of them than one TopK can hand to the quick form.
+"""This is greedy NMS over every score, for an image with more than one TopK can hand to the quick form.
 
 Each round of a Loop keeps the best live box of every class, and drops the boxes that overlap it. It ends
 after one round if no score is live. Its body holds only arithmetic and reductions: one that also sorted and

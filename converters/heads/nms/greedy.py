@@ -1,10 +1,10 @@
-"""NMS one box at a time, as the frameworks do it: the truth that the graph's NMS is checked against."""
+"""This NMS takes one box at a time, as the frameworks do. The graph's NMS is checked against it."""
 
 import numpy as np
 
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.nms.rules import Nms
 from converters.predictor.detections import overlaps
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 
 def greedy_nms(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""NMS as one node, so that cleanup keeps it whole and lowering can choose its form.
+"""NMS is one node, so that cleanup keeps it whole and lowering can choose its form.
 
 The node calls a function of the model, made of plain operators, which is how ONNX Runtime runs it.
 """
@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.graph.editing import Builder, replace_value, unique_name
-from converters.graph.interface import BATCH, DETECTION_OUTPUTS
+from converters.graph.interface import BATCH
 from converters.heads.nms.crowds import MOST_RIVALS
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.heads.nms.suppression import suppress
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 DOMAIN = "enginery"
 OP_TYPE = "Nms"

@@ -1,4 +1,4 @@
-"""Nodes that compare boxes. A box is four tensors: its two low ends, then their high ends."""
+"""These nodes compare boxes. A box is four tensors: its two low ends, then their high ends."""
 
 from collections.abc import Sequence
 

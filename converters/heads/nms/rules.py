@@ -1,4 +1,4 @@
-"""The rules by which NMS keeps and drops boxes."""
+"""These are the rules by which NMS keeps and drops boxes."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Greedy NMS for graphs that go on to use the indices of the boxes that it keeps.
+"""This greedy NMS is for graphs that go on to use the indices of the boxes that it keeps.
 
     TopK of all scores ─ who would suppress whom ─ the Loop of `suppression` ─ TopK for each class
 

@@ -1,4 +1,4 @@
-"""Greedy NMS from plain operators, with static shapes but for the batch.
+"""This is greedy NMS from plain operators, with static shapes but for the batch.
 
     scores ─ TopK ─┬─ who would suppress whom, [N,M,M] ─ Loop until nothing changes ─ TopK ─ outputs
     boxes ─ Gather ┘
@@ -23,7 +23,7 @@ _BODY = "settle_survivors"
 
 
 @dataclass(frozen=True)
-class _Head:
+class _Table:
     """A score's place is its class's position in `columns`, times `anchors`, plus its anchor."""
 
     boxes: ir.Value
@@ -53,13 +53,13 @@ class _Head:
 
 def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
     """The four detection outputs. Both inputs need their shapes."""
-    head = _by_class(build, boxes, scores, nms)
-    count = nms.candidate_count(head.anchors, len(head.columns))
-    possible = len(head.columns) * min(head.anchors, nms.candidates_per_class or head.anchors)
+    table = _by_class(build, boxes, scores, nms)
+    count = nms.candidate_count(table.anchors, len(table.columns))
+    possible = len(table.columns) * min(table.anchors, nms.candidates_per_class or table.anchors)
     size = min(nms.max_detections, possible)
-    best, candidates = _best_candidates(build, head, count, nms)
+    best, candidates = _best_candidates(build, table, count, nms)
     passed = flags(build, "Greater", best, float(nms.score_threshold))
-    kept = _kept(build, head, candidates, passed, count, nms)
+    kept = _kept(build, table, candidates, passed, count, nms)
 
     priority = build.op("Mul", kept, np.arange(count, 0, -1, dtype=np.float32)[None])
     ranks, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
@@ -67,14 +67,14 @@ def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> lis
     if count < possible:
         has_room = build.op("Sub", 1.0, build.slice(real, 1, size - 1, size))
         crowded = build.op("Mul", build.slice(passed, 1, count - 1, count), has_room)
-        more_places, more_real = _in_a_crowd(build, head, crowded, size, nms)
+        more_places, more_real = _in_a_crowd(build, table, crowded, size, nms)
         is_crowded = build.op("Greater", crowded, 0.5)
         places = build.op("Where", is_crowded, more_places, places)
         real = build.op("Where", is_crowded, more_real, real)
-    return _outputs(build, head, places, real, nms.max_detections - size, nms)
+    return _outputs(build, table, places, real, nms.max_detections - size, nms)
 
 
-def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Head:
+def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Table:
     assert boxes.shape is not None and scores.shape is not None
     anchors, width = (int(size) for size in scores.shape.dims[1:])  # type: ignore[arg-type]
     columns = [column for column in range(width) if column != nms.background_class]
@@ -87,29 +87,33 @@ def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _H
         boxes = build.op("Reshape", turned(boxes, 0, 2, 1, 3), [0, len(columns) * anchors, 4])
     if nms.clip == "before":
         boxes = _clipped(build, boxes)
-    return _Head(boxes, turned(scores, 0, 2, 1), columns, anchors, shares_boxes)
+    return _Table(boxes, turned(scores, 0, 2, 1), columns, anchors, shares_boxes)
 
 
-def _best_candidates(build: Builder, head: _Head, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
+def _best_candidates(build: Builder, table: _Table, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
     """The scores and places of each image's M best, best first."""
-    scores, table = head.scores, None
-    if nms.candidates_per_class and nms.candidates_per_class < min(head.anchors, count):
-        scores, table = build.node("TopK", scores, [nms.candidates_per_class], axis=2, outputs=2).outputs
+    scores, shortlist = table.scores, None
+    if nms.candidates_per_class and nms.candidates_per_class < min(table.anchors, count):
+        scores, shortlist = build.node("TopK", scores, [nms.candidates_per_class], axis=2, outputs=2).outputs
     best, places = build.node("TopK", _flat(build, scores), [count], axis=1, outputs=2).outputs
-    if table is not None:
-        places = build.op("GatherElements", _flat(build, build.op("Add", table, head.starts)), places, axis=1)
+    if shortlist is not None:
+        places = build.op(
+            "GatherElements", _flat(build, build.op("Add", shortlist, table.starts)), places, axis=1
+        )
     return best, places
 
 
-def _kept(build: Builder, head: _Head, places: ir.Value, passed: ir.Value, count: int, nms: Nms) -> ir.Value:
+def _kept(
+    build: Builder, table: _Table, places: ir.Value, passed: ir.Value, count: int, nms: Nms
+) -> ir.Value:
     """[N,M]: 1 for each candidate that is a detection."""
-    boxes = head.boxes_at(build, places)
+    boxes = table.boxes_at(build, places)
     filled = _filled(build, boxes, nms)
     if filled is not None and nms.clip != "after":
         passed = build.op("Mul", passed, filled)
     ahead = stronger(build, count)
     if not nms.class_agnostic:
-        ids = build.cast(head.slots_at(build, places), ir.DataType.INT32)
+        ids = build.cast(table.slots_at(build, places), ir.DataType.INT32)
         ahead = build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
     rivals = build.op("Mul", ahead, each_with_each(build, _corners(build, boxes), nms.iou_threshold))
     kept = survivors(build, as_row(build, passed), rivals, count)
@@ -121,17 +125,17 @@ def _kept(build: Builder, head: _Head, places: ir.Value, passed: ir.Value, count
 
 
 def _in_a_crowd(
-    build: Builder, head: _Head, crowded: ir.Value, size: int, nms: Nms
+    build: Builder, table: _Table, crowded: ir.Value, size: int, nms: Nms
 ) -> tuple[ir.Value, ir.Value]:
     """The places of the detections, and flags for the real ones, of the images that are flagged `crowded`."""
-    classes, anchors = len(head.columns), head.anchors
+    classes, anchors = len(table.columns), table.anchors
 
     def by_class(value: ir.Value) -> ir.Value:
-        return build.op("Reshape", value, [0, 1 if head.shares_boxes else classes, anchors])
+        return build.op("Reshape", value, [0, 1 if table.shares_boxes else classes, anchors])
 
-    live = flags(build, "Greater", head.scores, float(nms.score_threshold))
+    live = flags(build, "Greater", table.scores, float(nms.score_threshold))
     live = build.op("Mul", live, as_column(build, crowded))
-    filled = _filled(build, head.boxes, nms)
+    filled = _filled(build, table.boxes, nms)
     listed = None if filled is None else by_class(filled)
     if listed is not None and nms.clip != "after":
         live, listed = build.op("Mul", live, listed), None
@@ -142,15 +146,15 @@ def _in_a_crowd(
         min(size, rounds), size if nms.class_agnostic else -(-size // classes)
     )  # the TopK needs `size`
     crowd = crowds.Crowd(classes, anchors, nms.iou_threshold, room, rounds, nms.class_agnostic, best)
-    corners = [by_class(corner) for corner in _corners(build, head.boxes)]
-    found = crowds.keep_the_best(build, corners, head.scores, live, crowd, listed)
+    corners = [by_class(corner) for corner in _corners(build, table.boxes)]
+    found = crowds.keep_the_best(build, corners, table.scores, live, crowd, listed)
 
     places = build.cast(
         build.op("Where", build.op("Less", found, np.int32(0)), np.int32(0), found), ir.DataType.INT64
     )
-    places = _flat(build, build.op("Add", places, head.starts[:, : crowd.lists]))
+    places = _flat(build, build.op("Add", places, table.starts[:, : crowd.lists]))
     real = build.op("Greater", _flat(build, found), np.int32(-1))
-    keys = crowds.sort_keys(build, head.scores_at(build, places), real)
+    keys = crowds.sort_keys(build, table.scores_at(build, places), real)
     keys, index = build.node("TopK", keys, [size], axis=1, outputs=2).outputs
     return build.op("GatherElements", places, index, axis=1), flags(
         build, "Greater", keys, 1.5 * crowds.LOWEST
@@ -191,11 +195,11 @@ def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> 
 
 
 def _outputs(
-    build: Builder, head: _Head, places: ir.Value, real: ir.Value, spare: int, nms: Nms
+    build: Builder, table: _Table, places: ir.Value, real: ir.Value, spare: int, nms: Nms
 ) -> list[ir.Value]:
     """What is at these places, and zeros where they are not `real` and in `spare` more rows."""
-    boxes = head.boxes_at(build, places)
-    ids = np.array(head.columns, np.float32) + nms.class_offset
+    boxes = table.boxes_at(build, places)
+    ids = np.array(table.columns, np.float32) + nms.class_offset
     shown = build.op("Greater", real, 0.5)
     results = [
         build.op(
@@ -204,8 +208,8 @@ def _outputs(
             _clipped(build, boxes) if nms.clip == "after" else boxes,
             0.0,
         ),
-        build.op("Where", shown, head.scores_at(build, places), 0.0),
-        build.op("Where", shown, build.op("Gather", ids, head.slots_at(build, places)), 0.0),
+        build.op("Where", shown, table.scores_at(build, places), 0.0),
+        build.op("Where", shown, build.op("Gather", ids, table.slots_at(build, places)), 0.0),
     ]
     if spare:
         pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])

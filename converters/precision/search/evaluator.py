@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from converters.data.dataset import FEWEST_HELD_OUT, Sample
+from converters.data.dataset import Sample
 from converters.evaluate.accuracy import Baseline, Figures
 from converters.evaluate.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls
 from converters.evaluate.chance import likely_cause, near_chance
+from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.runtime import CannotRun
 from converters.evaluate.simulation import Simulation
 from converters.evaluate.splits import Splits

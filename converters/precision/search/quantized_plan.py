@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from converters.data.dataset import FEWEST_HELD_OUT
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.budget import shortfalls
+from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.simulation import Simulation
 from converters.graph.names import key, name_of
 from converters.graph.operators import WEIGHTED, op

@@ -11,9 +11,10 @@ from converters.findings import Check, Findings, Repair
 from converters.frontends.result import PARITY
 from converters.graph.cutting import set_outputs
 from converters.graph.editing import Builder
-from converters.graph.interface import BATCH, DETECTION_OUTPUTS
+from converters.graph.interface import BATCH
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.predictor.detections import detections_of
+from converters.predictor.outputs import DETECTION_OUTPUTS
 from converters.progress import report
 from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES

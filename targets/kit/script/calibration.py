@@ -1,4 +1,4 @@
-"""Hands TensorRT the calibration cache, and notices if it is not used."""
+"""This module hands TensorRT the calibration cache, and notices if it is not used."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The rules for reading TensorRT's log that the builder's retry shares with `enginery explain`."""
+"""The builder's retry shares these rules for reading TensorRT's log with `enginery explain`."""
 
 import re
 from typing import List, Match, NamedTuple, Optional

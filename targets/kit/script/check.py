@@ -1,4 +1,4 @@
-"""Loads the engine on the device, compares it with the graph, and measures it."""
+"""The check loads the engine on the device, compares it with the graph, and measures it."""
 
 from pathlib import Path
 from typing import Any, Dict, List

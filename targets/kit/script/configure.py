@@ -1,4 +1,4 @@
-"""Turns a kit's settings into TensorRT's builder config, in each release's own terms."""
+"""This module turns a kit's settings into TensorRT's builder config, in each release's own terms."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Keeps chosen nodes in a higher precision, where builder flags set the precision of the rest."""
+"""Constraints keep chosen nodes in a higher precision, where builder flags set that of the rest."""
 
 import re
 from typing import Any, Dict, List

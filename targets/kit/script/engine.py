@@ -1,4 +1,4 @@
-"""Builds the engine."""
+"""This module builds the engine."""
 
 import hashlib
 import time

@@ -1,4 +1,4 @@
-"""The builder's errors and exit statuses."""
+"""These are the builder's errors and exit statuses."""
 
 FAILED = 1
 CHECK_FAILED = 3

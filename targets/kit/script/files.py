@@ -1,4 +1,4 @@
-"""The files of a kit and of its result, and the hashes that tie the two together."""
+"""These are the files of a kit and of its result, and the hashes that tie the two together."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Reads what became of the graph's layers: their precision, and whether they run on the DLA."""
+"""This module reads what became of the graph's layers: their precision, and whether the DLA runs them."""
 
 import json
 import re

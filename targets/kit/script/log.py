@@ -1,4 +1,4 @@
-"""Hears everything that TensorRT says, prints the part worth reading, and keeps what the builder acts on."""
+"""The log hears all that TensorRT says, prints what is worth reading, and keeps what the builder needs."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Finds this machine's TensorRT and GPU, and refuses them if they are not the target's."""
+"""This module finds the machine's TensorRT and GPU, and refuses them if they are not the target's."""
 
 import ctypes
 import importlib

@@ -1,4 +1,4 @@
-"""What a kit asks of the builder. Enginery writes these records, and the builder reads them."""
+"""The specs say what a kit asks of the builder. Enginery writes them, and the builder reads them."""
 
 from pathlib import Path
 from typing import List, NamedTuple, Optional, Tuple

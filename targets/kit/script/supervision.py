@@ -1,4 +1,4 @@
-"""Keeps a build from outliving its caller or its time, and from sharing the device with another build."""
+"""A supervisor keeps a build from outliving its caller or its time, and from sharing the device."""
 
 import ctypes
 import os

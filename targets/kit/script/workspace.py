@@ -1,4 +1,4 @@
-"""Chooses the builder's workspace, and a larger one when a build fails for want of it."""
+"""This module chooses the builder's workspace, and a larger one when a build fails for want of it."""
 
 import re
 from pathlib import Path

@@ -9,6 +9,7 @@ from converters.data.generated import probe
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.graph.files import load_graph
+from converters.heads.table import head_of
 from tests.converters.caffe import face_network
 from tests.converters.caffe.cases import BVLC, FLAT, FORKS, X, conv, pool, reshape
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
@@ -69,7 +70,7 @@ def test_trained_network_matches_its_reference_at_any_batch(corpus, tmp_path, na
         feeds, expected = (
             {k[len(side) :]: arrays[k] for k in arrays if k.startswith(side)} for side in ("in/", "out/")
         )
-    if exported.interface.detects:
+    if head_of(exported.interface.output_names).selects:
         expected = as_detections(expected["detection_out"], 1, 50)
     doubled = exported.run({key: np.concatenate([-array, array]) for key, array in feeds.items()})
     check = compare(name, [(expected, {key: array[len(array) // 2 :] for key, array in doubled.items()})])

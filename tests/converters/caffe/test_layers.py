@@ -3,6 +3,7 @@ import pytest
 
 from converters.caffe.pycaffe import as_detections
 from converters.evaluate.compare import compare
+from converters.heads.table import head_of
 from tests.converters.caffe.cases import BVLC, FLAT, FORKS, X, conv, pool, ssd
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.record import TRUTHS
@@ -41,7 +42,7 @@ def test_fork_layer_matches_opencv(tmp_path, case):
     exported, inputs = converted(tmp_path, FORKS[case])
     (expected,) = truth(case).values()
     actual = exported.run(inputs)
-    if exported.interface.detects:
+    if head_of(exported.interface.output_names).selects:
         wanted = as_detections(expected, 1, 25)
         assert wanted["num_detections"][0] > 5
     else:

@@ -10,8 +10,8 @@ from PIL import Image
 
 from converters.errors import EngineryError
 from converters.graph.files import save_graph
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.nms.node import find_nms, inline_nms
+from converters.predictor.outputs import DETECTION_OUTPUTS
 from tests.converters.cleanup.graphs import build_engine, clean, write_graph
 
 HEIGHT, WIDTH, ANCHORS = 32, 64, 42

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from converters.evaluate.compare import compare
+from converters.evaluate.runtime import CannotRun
 
 
 @pytest.mark.parametrize(
@@ -25,3 +26,13 @@ def test_nothing_finite_is_no_proof():
     assert compare("same", [(outputs, outputs)]).status == "not_run"
     outputs["sound"] = np.float32([1])
     assert compare("same", [(outputs, outputs)]).status == "not_run"
+
+
+def test_a_run_that_cannot_be_made_does_not_excuse_an_earlier_difference():
+    def runs(first):
+        yield {"y": np.float32([1])}, {"y": np.float32([first])}
+        raise CannotRun("no kernel")
+
+    assert compare("same", runs(2)).status == "failed"
+    with pytest.raises(CannotRun):
+        compare("same", runs(1))

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from converters.evaluate.compare import compare
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.detection import Detection
 from converters.heads.nms.rules import Nms
+from converters.predictor.outputs import DETECTION_OUTPUTS
 
 NMS = Nms(score_threshold=0.3, iou_threshold=0.5, max_detections=6)
 A, B, C = [0, 0, 0.2, 0.2, 0.9, 1], [0.5, 0.5, 0.7, 0.7, 0.9, 1], [0, 0.6, 0.3, 0.9, 0.6, 2]

@@ -92,7 +92,7 @@ def test_gives_the_greedy_result(rules, candidates, shape):
     assert_greedy(model_with(nms, box_shape=shape), scene(shape), nms)
 
 
-def piles(rng, anchors, classes):
+def clusters(rng, anchors, classes):
     """Three images: boxes piled on a few objects, the same with tied scores, and one with few that pass."""
     objects = rng.uniform(0, 1, (rng.integers(10, 60), 2))
     nearest = rng.integers(len(objects), size=(3, anchors))
@@ -125,7 +125,7 @@ def onnx_runtimes(boxes, scores, nms, tmp_path):
 def test_equals_onnx_runtime_in_a_crowd_at_a_low_cut(seed, tmp_path):
     anchors, classes, most = ((6000, 1, 100), (3000, 4, 300), (5000, 2, 20), (1500, 12, 100))[seed % 4]
     nms = Nms(score_threshold=0.001, iou_threshold=0.5, max_detections=most, class_agnostic=seed > 5)
-    feeds = piles(np.random.default_rng(seed), anchors, classes)
+    feeds = clusters(np.random.default_rng(seed), anchors, classes)
     boxes, scores, ids, counts = Session(model_with(nms, 13, (anchors, 4), classes)).run(feeds).values()
     for image, count in enumerate(counts[:, 0].astype(int)):
         wanted = onnx_runtimes(feeds["boxes"][image], feeds["scores"][image], nms, tmp_path)

@@ -6,8 +6,8 @@ from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.frontends.sources import FRONTENDS
 from converters.graph.files import load_graph
-from converters.graph.interface import DETECTION_OUTPUTS
 from converters.heads.nms.rules import Nms
+from converters.predictor.outputs import DETECTION_OUTPUTS
 from converters.settings.source import Source
 from converters.tensorflow.ssd import repair
 
