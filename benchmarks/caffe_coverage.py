@@ -20,10 +20,11 @@ from converters.caffe.definition import read_definition
 from converters.caffe.pycaffe import as_detections
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph
 from converters.heads.table import head_of
 from converters.isolation.call import call_isolated
+from converters.predictor.runner import Arrays
 from tests.converters.caffe.networks import SOURCE, data, layer, write_network
 from tests.converters.caffe.record import run_reference
 from tests.converters.exports import export

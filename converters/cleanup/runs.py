@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.data.generated import probe
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import BATCH, Interface
+from converters.predictor.runner import Arrays
 from converters.settings.shapes import Span
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from converters.cleanup.runs import Run, batch_of, batched_feeds, sample_feeds, together
 from converters.evaluate.compare import TOLERANCE, compare
-from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check, Findings, Repair
 from converters.graph.cutting import add_outputs, prune
 from converters.graph.editing import Builder
@@ -21,6 +21,7 @@ from converters.graph.names import key, name_of
 from converters.graph.operators import RANDOM
 from converters.graph.shapes import Dims, infer_shapes, static_shape
 from converters.graph.structure import downstream, ragged
+from converters.predictor.runner import Arrays
 from converters.progress import report
 from converters.settings.cleanup import CleanSettings
 

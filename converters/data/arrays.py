@@ -16,8 +16,8 @@ import numpy as np
 from converters.data.axes import is_batched
 from converters.data.entry import Entry, class_number
 from converters.errors import EngineryError, suggest
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Input, Interface
+from converters.predictor.runner import Arrays
 
 _LABEL_KEYS = ("labels", "label", "y")
 _MOST_LABEL_VALUES = 1 << 28

@@ -18,8 +18,8 @@ from converters.data.images import PictureInput
 from converters.data.listing import entries
 from converters.errors import EngineryError
 from converters.evaluate.figures import FEWEST_HELD_OUT
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Interface
+from converters.predictor.runner import Arrays
 
 MOST_HELD_OUT = 128
 

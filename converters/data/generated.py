@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Input, Interface, Size
+from converters.predictor.runner import Arrays
 
 
 def probe(interface: Interface, size: Size = "opt", seed: int = 0) -> Arrays:

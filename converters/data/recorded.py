@@ -9,8 +9,8 @@ import numpy as np
 from converters.data.axes import fixed_batch, is_batched
 from converters.data.dataset import Sample, fitted, open_samples
 from converters.data.generated import probe
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Input, Interface, Size
+from converters.predictor.runner import Arrays
 
 _SAMPLES_FOR_RANGE = 4
 

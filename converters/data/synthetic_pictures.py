@@ -7,8 +7,8 @@ import numpy as np
 from converters.data.dataset import Sample
 from converters.data.generated import as_input
 from converters.data.recorded import generated_samples
-from converters.evaluate.runtime import Arrays
 from converters.graph.interface import Interface
+from converters.predictor.runner import Arrays
 
 _DRAWN = 6
 _LEAVES = 300

@@ -13,12 +13,12 @@ import onnx_ir as ir
 from converters.data.dataset import Sample
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
-from converters.evaluate.runtime import Arrays
 from converters.graph.editing import constant_of
 from converters.graph.interface import Input, Interface
 from converters.graph.names import key
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
+from converters.predictor.runner import Arrays
 from converters.settings.preprocess import as_typed
 
 _MOST_SAMPLES = 32

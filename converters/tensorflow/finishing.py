@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays
 from converters.findings import Check, Findings, Repair
 from converters.frontends.ends import adapt_inputs, refresh_shapes
 from converters.frontends.inputs import InputPlan
@@ -17,6 +16,7 @@ from converters.graph.cutting import remove_unused
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH, Input
 from converters.graph.names import label, name_of, tensors_of
+from converters.predictor.runner import Arrays
 from converters.tensorflow.canonical import make_canonical
 from converters.tensorflow.flatten import absorb_flatten_transposes
 from converters.tensorflow.messages import Conversion

@@ -13,11 +13,12 @@ import onnx_ir as ir
 
 from converters.data.dataset import fitted
 from converters.data.generated import probe
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.cutting import set_outputs
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
+from converters.predictor.runner import Arrays
 
 _MOST_SHAPES = 3000
 _BEST = 4

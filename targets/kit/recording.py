@@ -6,11 +6,12 @@ import numpy as np
 
 from converters.data.generated import as_fed
 from converters.data.recorded import recorded_inputs, with_ranges_of
-from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
 from converters.heads.table import head_of
 from converters.precision.formats.table import FORMATS
 from converters.predictor.agreement import compare_engine
 from converters.predictor.outputs import Limits, Rows
+from converters.predictor.runner import Arrays
 from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
 from targets.kit.script import files

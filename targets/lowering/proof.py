@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from converters.data.generated import probes
 from converters.evaluate.compare import TOLERANCE, compare
-from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check
 from converters.graph.cutting import extract
 from converters.graph.editing import constant_of, required
@@ -19,6 +19,7 @@ from converters.graph.retyping import to_float32
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
 from converters.heads.table import head_of
+from converters.predictor.runner import Arrays
 from targets.catalogue.operators import QDQ
 from targets.lowering.selection_proof import prove_selection
 

@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, Part, cut_at, noisy
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, CannotRun
+from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
 from converters.graph.interface import Padding
+from converters.predictor.runner import Arrays
 
 _NAME = "lowered selection"
 

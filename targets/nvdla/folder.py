@@ -10,12 +10,13 @@ from converters.caffe.conversion import convert
 from converters.data.generated import probe
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.findings import Check
 from converters.graph.cutting import add_outputs
 from converters.graph.interface import Interface
 from converters.precision.record import Plan
 from converters.precision.structure import activations
+from converters.predictor.runner import Arrays
 from converters.settings.source import ExportSettings
 from targets.nvdla.network import Layer, caffemodel, prototxt
 from targets.nvdla.table import nvdla_table, table_entry

@@ -14,13 +14,14 @@ import onnx_ir as ir
 from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import State
 from converters.errors import Unsupported
-from converters.evaluate.runtime import Arrays, CannotRun
+from converters.evaluate.runtime import CannotRun
 from converters.graph.editing import integers, required
 from converters.graph.operators import DATA_DEPENDENT, REDUCTIONS, SOFTMAXES, axes_of, op
 from converters.graph.shapes import Dims, fixed_sizes, infer_shapes
 from converters.graph.structure import downstream, input_dependent, stops_on
 from converters.heads.nms.suppression import is_nms_loop
 from converters.predictor.metrics import relative_error
+from converters.predictor.runner import Arrays
 
 DECIDES = "decides by the image's values, once for the whole batch"
 _PICKS = {"Gather", "Slice"}

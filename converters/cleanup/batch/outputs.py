@@ -4,10 +4,10 @@
 """
 
 from converters.cleanup.state import Change, State
-from converters.evaluate.runtime import Arrays
 from converters.graph.editing import Builder, replace_output
 from converters.graph.shapes import Dims
 from converters.graph.structure import ragged
+from converters.predictor.runner import Arrays
 
 
 def batch_to_front(state: State) -> Change | None:

@@ -9,11 +9,12 @@ from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, cu
 from converters.cleanup.runs import Run, batch_of, batched_feeds
 from converters.cleanup.state import State
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, CannotRun
+from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
 from converters.graph.names import tensors_of
 from converters.graph.operators import WEIGHTED
 from converters.graph.structure import ancestors, ragged, selects
+from converters.predictor.runner import Arrays
 
 BATCH_PROOF = "padded batch"
 BODY_PROOF = "before the selection"

@@ -20,7 +20,6 @@ from converters.cleanup.padding.sizes import Size, bound
 from converters.cleanup.padding.walk import walk
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError, Unsupported
-from converters.evaluate.runtime import Arrays
 from converters.graph.cutting import prune
 from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
@@ -28,6 +27,7 @@ from converters.graph.lineage import Lineage
 from converters.graph.operators import op
 from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.graph.structure import ancestors, downstream, ragged, reads, selects
+from converters.predictor.runner import Arrays
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.cutting import prune, with_outputs
 from converters.graph.retyping import to_float32
+from converters.predictor.runner import Arrays
 
 Part = Callable[[Arrays], Arrays]
 

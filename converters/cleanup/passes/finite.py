@@ -8,13 +8,14 @@ import onnx_ir as ir
 from converters.cleanup.runs import sample_feeds
 from converters.cleanup.state import State
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays, CannotRun
+from converters.evaluate.runtime import CannotRun
 from converters.graph.editing import constant_of
 from converters.graph.interface import Interface
 from converters.graph.names import label
 from converters.graph.operators import QDQ, RECURRENT, SHAPE_ONLY, WEIGHTED
 from converters.graph.shapes import infer_shapes
 from converters.graph.structure import closure, reads
+from converters.predictor.runner import Arrays
 
 _LAYERS = WEIGHTED | RECURRENT | {"PRelu"}
 _ARITHMETIC = _LAYERS | QDQ | {"Add", "Sub", "Mul", "Div", "Einsum", "Gather"}

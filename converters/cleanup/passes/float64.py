@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
-from converters.evaluate.runtime import Arrays
 from converters.graph.retyping import as_float32, to_float32
+from converters.predictor.runner import Arrays
 
 
 def narrow_float64(state: State) -> Change | None:

@@ -5,12 +5,12 @@ import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays
 from converters.frontends.ends import adapter_name
 from converters.graph.editing import Builder
 from converters.graph.files import ir_dtype
 from converters.graph.interface import Input, Interface
 from converters.heads.table import head_of
+from converters.predictor.runner import Arrays
 from converters.settings.preprocess import Preprocess, as_typed
 
 _PIXELS = (0.0, 255.0)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from converters.data.dataset import groups, read_batch
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.cutting import add_outputs
 from converters.graph.names import name_of
 from converters.precision.quantization.exclusions import AFTER_A_CLIP
@@ -20,6 +20,7 @@ from converters.precision.simulation import rescaled, simulated
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import Layer, layers
 from converters.predictor.metrics import sqnr_db
+from converters.predictor.runner import Arrays
 
 _SAMPLES = 2
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.data.dataset import Batch, Sample, read_batch
 from converters.data.parallel import over_batches
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.graph.cutting import with_outputs
 from converters.graph.interface import Interface
 from converters.graph.shapes import infer_shapes
@@ -18,6 +18,7 @@ from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.observers import Observer, add_observers, fused_away
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import activations, source_names
+from converters.predictor.runner import Arrays
 
 # A histogram of this many values has its 99.99th percentile to a few percent.
 _VALUES_A_TENSOR = 2_000_000
