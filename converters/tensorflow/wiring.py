@@ -45,10 +45,16 @@ class Wiring(ABC):
 
     def __init__(self, nodes: Sequence[NodeDef]) -> None:
         self.nodes: dict[str, NodeDef] = {node.name: node for node in nodes}
-        self.readers: dict[str, list[NodeDef]] = defaultdict(list)
-        for node in nodes:
-            for name in dict.fromkeys(map(node_name, operands(node))):
-                self.readers[name].append(node)
+        self._readers: dict[str, list[NodeDef]] = defaultdict(list)
+
+    @property
+    def readers(self) -> dict[str, list[NodeDef]]:
+        """Each node's readers. They are found when first needed, since that is most of a view's cost."""
+        if not self._readers:
+            for node in self.nodes.values():
+                for name in {each.partition(":")[0] for each in node.input if each[:1] != "^"}:
+                    self._readers[name].append(node)
+        return self._readers
 
     def node(self, reference: str) -> NodeDef:
         return self.nodes[node_name(reference)]

@@ -42,6 +42,10 @@ def _serial(node: Any) -> int:
 # makes up, which of two equal constants stays, and where a Transpose ends up.
 tf2onnx_graph.Node.__hash__ = _serial
 
+# Its search for functions first translates the whole graph, and throws that away.
+_resolve_functions = tfonnx.resolve_functions
+tfonnx.resolve_functions = lambda graph: _resolve_functions(graph) if graph._functions else []
+
 
 def convert(
     graph_def: GraphDef, inputs: Sequence[str], outputs: Sequence[str], nchw: Collection[str], static: bool
