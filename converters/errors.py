@@ -1,4 +1,4 @@
-"""Errors meant for the user's eyes.
+"""This module has the errors that the user sees, and the one by which a rule declines.
 
 Exporters import this file in other people's environments, so it keeps to Python 3.6 and the standard library.
 """
@@ -8,7 +8,7 @@ from typing import Any, Iterable
 
 
 class EngineryError(Exception):
-    """A failure whose cause and fix are known. It is shown without a traceback."""
+    """This is a failure whose cause and fix are known. It is shown without a traceback."""
 
     def __init__(self, cause: str, fix: str = "", findings: Any = None) -> None:
         super().__init__(cause, fix)
@@ -21,7 +21,7 @@ class EngineryError(Exception):
 
 
 class TransientError(EngineryError):
-    """A fault that may pass by itself, such as a dropped link. Only these are retried."""
+    """This is a fault that may pass by itself, such as a dropped link. Only these are retried."""
 
 
 class Unsupported(Exception):

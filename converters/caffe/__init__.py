@@ -1,1 +1,1 @@
-"""The Caffe importer. It needs neither Caffe nor protoc."""
+"""This package is the front end for Caffe. It needs neither Caffe nor protoc."""

@@ -1,4 +1,4 @@
-"""Exports with caffe2onnx, for teams that must keep its graphs, and holds the result against our own."""
+"""This module exports with caffe2onnx, for teams that must keep its graphs, and checks it against ours."""
 
 import tempfile
 from pathlib import Path

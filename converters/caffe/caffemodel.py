@@ -1,4 +1,4 @@
-"""Takes the blobs and the wiring out of a .caffemodel, and no settings.
+"""This module takes the blobs and the wiring out of a .caffemodel, and no settings.
 
 Forks gave the same field numbers to different settings, so no one schema reads every file. They all agree
 on where a layer keeps its name, its bottoms and tops, and its blobs.

@@ -1,4 +1,4 @@
-"""What runs in the `source.python` environment: pycaffe, or caffe2onnx. It keeps to Python 3.6."""
+"""This module runs pycaffe or caffe2onnx in the `source.python` environment. It keeps to Python 3.6."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""From a prototxt and its weights to a graph that is dynamic wherever the network allows."""
+"""This module turns a prototxt and its weights into a graph that is dynamic wherever the network allows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""A prototxt of any age as one list of layers: those that Caffe runs in its TEST phase."""
+"""This module reads a prototxt of any age as the list of layers that Caffe runs in its TEST phase."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Exports a Caffe network, and checks it against Caffe if `source.python` names one."""
+"""This module exports a Caffe network, and checks it against Caffe if `source.python` names one."""
 
 from pathlib import Path
 from typing import cast

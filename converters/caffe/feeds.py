@@ -1,4 +1,4 @@
-"""Finds where data enters a network: `input` lines, Input layers, and the data layers of a training file."""
+"""This module finds where data enters a network: `input` lines, Input layers and data layers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

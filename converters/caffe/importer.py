@@ -1,4 +1,4 @@
-"""Builds the ONNX graph of a network, with one tensor for each layer."""
+"""This module builds the ONNX graph of a network, with one tensor for each layer."""
 
 import inspect
 from collections.abc import Mapping, Sequence

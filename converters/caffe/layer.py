@@ -1,4 +1,4 @@
-"""What a layer's converter works with. This is also the interface for users' own layers."""
+"""This module has what a layer's converter works with. It is also the interface for users' own layers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -93,7 +93,7 @@ def caffe_layer(
 
 @dataclass
 class Layer:
-    """One layer while it is converted."""
+    """This is one layer while it is converted."""
 
     text: LayerText
     model: ir.Model

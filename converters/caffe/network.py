@@ -1,4 +1,4 @@
-"""Wires the layers together, and keeps only those that the outputs need."""
+"""This module wires the layers together, and keeps only those that the outputs need."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from converters.predictor.outputs import DETECTION_OUTPUTS
 
 
 class Top(NamedTuple):
-    """One state of a blob. A layer that works in place gives the same blob a new state."""
+    """This is one state of a blob. A layer that works in place gives the same blob a new state."""
 
     blob: str
     layer: LayerText | None = None

@@ -1,4 +1,4 @@
-"""Turns a layer's `*_param` block into the keyword arguments that its converter declares.
+"""This module turns a layer's `*_param` block into the keyword arguments that its converter declares.
 
 The converter's signature is the schema, so a field that no converter reads cannot pass unnoticed.
 """
@@ -34,7 +34,7 @@ class Problem:
 
 @dataclasses.dataclass
 class ParameterReader:
-    """Reads on past a fault, so that the user hears of all of them at once."""
+    """This reads on past a fault, so that the user hears of all of them at once."""
 
     ignored: Collection[str] = ()
     problems: list[Problem] = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Reads protobuf's text format with no schema, so that any fork's fields can be seen, each with its line."""
+"""This module reads protobuf's text format with no schema, so that any fork's fields can be seen."""
 
 import re
 from collections.abc import Iterator

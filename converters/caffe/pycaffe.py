@@ -1,4 +1,4 @@
-"""Asks real Caffe what a network gives."""
+"""This module asks real Caffe what a network gives."""
 
 import tempfile
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Matches every layer of a network with its converter, and lists all that has none."""
+"""This module matches every layer of a network with its converter, and lists all that has none."""
 
 import runpy
 import sys

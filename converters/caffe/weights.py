@@ -1,4 +1,4 @@
-"""Hands each layer its blobs, and notes every way in which the weights fail to fit the network."""
+"""This module hands each layer its blobs, and notes every way in which the weights fail to fit."""
 
 import math
 from collections import Counter

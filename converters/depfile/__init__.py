@@ -1,1 +1,1 @@
-"""Records what an export's code really reads, as a compiler's depfile does."""
+"""This package records what an export's code really reads, as a compiler's depfile does."""

@@ -1,4 +1,4 @@
-"""Tells from the stack on whose behalf something is read, and why. It keeps to Python 3.7."""
+"""This module tells from the stack on whose behalf something is read, and why. It keeps to Python 3.7."""
 
 from __future__ import annotations
 

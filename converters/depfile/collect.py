@@ -1,4 +1,4 @@
-"""Joins what an export's processes read into one depfile, whose names hold on any machine."""
+"""This module joins what an export's processes read into one depfile, whose names hold on any machine."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _SEARCHED_BYTES = 1 << 20
 
 
 class Depfile:
-    """`entries` has a name such as `file sizes.yaml` for each dependency, with its state when it was read."""
+    """Its `entries` name each dependency, as in `file sizes.yaml`, with its state when it was read."""
 
     def __init__(self, home: str, args: Mapping[str, Any]) -> None:
         """`home` is the folder of the user's code, and `args` are those of its factory."""

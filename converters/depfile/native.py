@@ -1,4 +1,4 @@
-"""Sees the files that a process and its children open, from C and Rust too. It keeps to Python 3.7.
+"""This module sees the files that a process tree opens, from C and Rust too. It keeps to Python 3.7.
 
 The process gives itself a seccomp filter, by which Linux 5.5 and later tell its parent of each `open` and
 wait for leave to go on. That needs no privilege and no compiler, and blocks nothing.

@@ -1,4 +1,4 @@
-"""Notes what Python code imports, opens, lists and asks for, in the exporter's process (Python 3.7 up)."""
+"""This module notes what an exporter's code imports, opens, lists and asks for. It keeps to Python 3.7."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CHANGES = ("os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.symlink", "os.
 
 
 class Recorder:
-    """Once started, it stays for the life of the process."""
+    """A recorder, once started, stays for the life of the process."""
 
     def __init__(self) -> None:
         self._reads: dict[tuple[str, str], str | None] = {}

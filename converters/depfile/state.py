@@ -1,4 +1,4 @@
-"""The state of one dependency. The exporter's process uses this too, so it keeps to Python 3.7."""
+"""This module gives the state of one dependency. Exporters use it too, so it keeps to Python 3.7."""
 
 from __future__ import annotations
 

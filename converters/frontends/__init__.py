@@ -1,1 +1,1 @@
-"""What every front end shares: checking files, settling inputs and outputs, and proving the export."""
+"""This package has the table of front ends, and the code that they share."""

@@ -1,4 +1,4 @@
-"""Gives a graph the inputs and outputs that the config asks for."""
+"""This module gives a graph the inputs and outputs that the config asks for."""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Says what to install when a framework is missing.
+"""This module says what to install when a framework is missing.
 
 Call it in the exporter's process, to judge the environment of `source.python`. It keeps to Python 3.6.
 """

@@ -1,4 +1,4 @@
-"""Names the usual ways in which a model's file is not the file that its owner thinks it is.
+"""This module names the usual ways in which a model's file is not the file that its owner thinks it is.
 
 Exporters import this file in other people's environments, so it keeps to Python 3.6 and the standard library.
 """

@@ -1,4 +1,4 @@
-"""Joins what a model says of its inputs with what the config says."""
+"""This module joins what a model says of its inputs with what the config says."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ FROM_OTHER_LAYOUT = {"nchw": (0, 3, 1, 2), "nhwc": (0, 2, 3, 1)}
 
 @dataclass(frozen=True)
 class InputPlan:
-    """Every input twice: as the source takes it, and as the engine will. Layout and type may differ."""
+    """This has each input as the source takes it, and as the engine will. Layout and type may differ."""
 
     native: tuple[Input, ...]
     engine: tuple[Input, ...]

@@ -1,4 +1,4 @@
-"""Writes an export, and proves it against its source."""
+"""This module writes an export, and proves it against its source."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path

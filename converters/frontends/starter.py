@@ -1,4 +1,4 @@
-"""Inspects a model, and writes the commented config that `enginery init` starts a user with."""
+"""This module inspects a model, and writes the commented config that `enginery init` starts a user with."""
 
 import json
 import os

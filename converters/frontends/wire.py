@@ -1,4 +1,4 @@
-"""Walks a protobuf message with no schema and no copy, using the standard library alone."""
+"""This module walks a protobuf message with no schema and no copy, using the standard library alone."""
 
 import mmap
 from collections.abc import Iterator

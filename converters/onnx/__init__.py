@@ -1,1 +1,1 @@
-"""The front end for models that are ONNX already."""
+"""This package is the front end for models that are ONNX already."""

@@ -1,4 +1,4 @@
-"""Takes an ONNX file as it is, but for the inputs and outputs that the config asks for."""
+"""This module takes an ONNX file as it is, but for the inputs and outputs that the config asks for."""
 
 import re
 from collections.abc import Sequence

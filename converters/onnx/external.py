@@ -1,4 +1,4 @@
-"""Checks a model's external data, and lets it be read through the links that caches make.
+"""This module checks a model's external data, and lets it be read through the links that caches make.
 
 ONNX's libraries refuse every link, since a downloaded model could use one to pull a private file into the
 graph. But a hub's cache, DVC and git-annex keep all their files as links, so those are told apart here.

@@ -1,4 +1,4 @@
-"""Loads a user's ONNX file, and says what is wrong with a bad one."""
+"""This module loads a user's ONNX file, and says what is wrong with a bad one."""
 
 from pathlib import Path
 

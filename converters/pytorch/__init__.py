@@ -1,1 +1,1 @@
-"""The PyTorch front end. PyTorch itself is imported only in a child process."""
+"""This package is the front end for PyTorch. PyTorch itself is imported only in a child process."""

@@ -1,4 +1,4 @@
-"""Finds where the network's Python code may go another way than it did for the export."""
+"""This module finds where the network's Python code may go another way than it did for the export."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Makes any network a function from named tensors to named tensors."""
+"""This module makes any network a function from named tensors to named tensors."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def named_tensors(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str,
 
 
 class Flat(torch.nn.Module):
-    """Takes and gives tuples of tensors. After a call, `names` holds those of the outputs."""
+    """This takes and gives tuples of tensors. After a call, `names` holds those of the outputs."""
 
     def __init__(self, network: Any, inputs: Sequence[str], outputs: Sequence[str] | None) -> None:
         super().__init__()

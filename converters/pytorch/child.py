@@ -1,4 +1,4 @@
-"""What runs in the exporter's process. It and all that it imports keep to Python 3.8, NumPy and PyTorch."""
+"""This module runs in PyTorch's process. It and its imports keep to Python 3.8, NumPy and PyTorch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Exports a PyTorch network in a child process, and checks the graph against what the network gave there."""
+"""This module exports a PyTorch network in a child process, and checks the graph against the network."""
 
 import tempfile
 from collections.abc import Sequence

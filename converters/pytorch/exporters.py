@@ -1,4 +1,4 @@
-"""PyTorch's two ONNX exporters, and the choice between them.
+"""This module runs PyTorch's two ONNX exporters, and chooses between them.
 
 Tracing is several times faster, but freezes whatever Python decided on the example, and warns when it does.
 So a trace is trusted only if it raised no such warning. Otherwise torch.export, which cannot be fooled that

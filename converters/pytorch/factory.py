@@ -1,4 +1,4 @@
-"""Builds a network by calling the user's own code."""
+"""This module builds a network by calling the user's own code."""
 
 from __future__ import annotations
 

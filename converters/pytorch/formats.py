@@ -1,4 +1,4 @@
-"""Tells PyTorch's kinds of file apart by content, since all of them are often called .pt."""
+"""This module tells PyTorch's kinds of file apart by content, since all of them are often called .pt."""
 
 import zipfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Guesses the inputs of a network that doesn't state them, from its first layer and by trying sizes."""
+"""This module guesses the inputs that a network does not state, by its first layer and by trial."""
 
 from __future__ import annotations
 

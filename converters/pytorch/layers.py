@@ -1,4 +1,4 @@
-"""Maps a network's module paths, such as `layer1.0.conv1`, to the tensors of its export."""
+"""This module maps a network's module paths, such as `layer1.0.conv1`, to the tensors of its export."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""Loads the formats that hold their own graph, TorchScript and `.pt2`, and puts them in eval mode.
+"""This module loads TorchScript and `.pt2` files, which hold their own graph, in eval mode.
 
 Both record `training=True` as a constant if they were captured so, and `.eval()` does not reach it.
 """
@@ -58,7 +58,7 @@ def _switches(lacks_statistics: bool, operator: str) -> dict[str, Any]:
 
 
 class Program(torch.nn.Module):
-    """A `.pt2` program that takes its tensors flat, in the order of `inputs`."""
+    """This `.pt2` program takes its tensors flat, in the order of `inputs`."""
 
     def __init__(self, path: Path, allow_pickle: bool) -> None:
         super().__init__()

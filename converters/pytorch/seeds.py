@@ -1,4 +1,4 @@
-"""Seeds the random numbers, and finds the tensors that may have come from them."""
+"""This module seeds the random numbers, and finds the tensors that may have come from them."""
 
 from __future__ import annotations
 

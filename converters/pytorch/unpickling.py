@@ -1,4 +1,4 @@
-"""Opens PyTorch's files without letting their pickles run code, unless the config opts in."""
+"""This module opens PyTorch's files without letting their pickles run code, unless the config opts in."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds a network's weights in a checkpoint, and refuses those of another network."""
+"""This module finds a network's weights in a checkpoint, and refuses those of another network."""
 
 from __future__ import annotations
 

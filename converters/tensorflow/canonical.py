@@ -1,4 +1,4 @@
-"""Gives tf2onnx's graph names that depend on the model alone."""
+"""This module gives tf2onnx's graph names that depend on the model alone."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Exports SavedModels, frozen graphs, TF1 checkpoints and Keras files."""
+"""This module exports SavedModels, frozen graphs, TF1 checkpoints and Keras files."""
 
 import tempfile
 from pathlib import Path

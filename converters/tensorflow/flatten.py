@@ -1,4 +1,4 @@
-"""Removes the Transpose that keeps Keras's Flatten in NHWC order, by reordering the next layers' weights.
+"""This module removes the Transpose ahead of Keras's Flatten, by reordering the next layers' weights.
 
 x ─ Transpose ─ Reshape ─ MatMul(W)    becomes    x ─ Reshape ─ MatMul(W with its rows reordered)
 

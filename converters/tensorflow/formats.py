@@ -1,4 +1,4 @@
-"""Tells which of TensorFlow's formats a source is, and names a damaged file, before TensorFlow starts."""
+"""This module tells a source's format, and names a damaged file, before TensorFlow starts."""
 
 from __future__ import annotations
 

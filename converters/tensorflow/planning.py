@@ -1,4 +1,4 @@
-"""Settles the inputs that have been found in a TensorFlow graph."""
+"""This module settles the inputs that have been found in a TensorFlow graph."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Walks the nodes of a TensorFlow graph. Both processes import this file, so it keeps to Python 3.7."""
+"""This module walks a TensorFlow graph. Both processes import it, so it keeps to Python 3.7."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def every_node(graph_def: GraphDef) -> list[NodeDef]:
 
 
 class Wiring(ABC):
-    """A view of the nodes as they are wired now. Make a new one after rewiring them."""
+    """This is a view of the nodes as they are wired now. Make a new one after rewiring them."""
 
     def __init__(self, nodes: Sequence[NodeDef]) -> None:
         self.nodes: dict[str, NodeDef] = {node.name: node for node in nodes}

@@ -1,1 +1,1 @@
-"""Caffe layers as ONNX nodes, one family a file."""
+"""This package writes Caffe's layers as ONNX nodes, one family a file."""

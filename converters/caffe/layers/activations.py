@@ -1,4 +1,4 @@
-"""Layers that map each value by itself."""
+"""These layers map each value by itself."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Layers that multiply by weights, join blobs value by value, or reduce them."""
+"""These layers multiply by weights, join blobs value by value, or reduce them."""
 
 import functools
 import math

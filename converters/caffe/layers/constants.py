@@ -1,4 +1,4 @@
-"""Layers with no bottom whose tops never change."""
+"""These layers have no bottom, and their tops never change."""
 
 import numpy as np
 

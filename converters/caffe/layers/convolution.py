@@ -1,4 +1,4 @@
-"""Convolution and its relatives, in any number of dimensions."""
+"""These layers are convolution and its relatives, in any number of dimensions."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Layers that normalise."""
+"""These layers normalise."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""Pooling, with Caffe's rounding written out as padding so that no runtime's `ceil_mode` is relied on."""
+"""These layers pool. Caffe's rounding is written out as padding, so that no `ceil_mode` is relied on."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ class Rounding(Enum):
 
 @dataclass(frozen=True)
 class Grid:
-    """Where the windows lie on an input of some size."""
+    """This says where the windows lie on an input of some size."""
 
     size: Shape
     kernel: Shape
@@ -65,7 +65,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Winners:
-    """Which place of each window held its maximum, counted row by row. Small numbers are exact in FP16."""
+    """This is the place of each window's maximum, counted row by row. Small numbers are exact in FP16."""
 
     place: Blob
     grid: Grid

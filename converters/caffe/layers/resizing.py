@@ -1,4 +1,4 @@
-"""The forks' layers that change a feature map's size."""
+"""These layers, from Caffe's forks, change a feature map's size."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""Layers that move values without changing them."""
+"""These layers move values without changing them."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""SSD's priors and its detection layer."""
+"""These layers make an SSD's priors and its detections."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""An SSD in an ONNX graph: runs it in parts for measuring, and cuts its backbone out."""
+"""This module runs an SSD in an ONNX graph in parts for measuring, and cuts its backbone out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -33,7 +33,7 @@ def may_be_ssd(model: ir.Model) -> bool:
 
 
 class OnnxSsd:
-    """Raises `Unsupported` for a graph that is not one. `model` is never changed."""
+    """This is an SSD in ONNX. Any other graph raises `Unsupported`. `model` is never changed."""
 
     def __init__(self, model: ir.Model, shape: Sequence[int | str] | None) -> None:
         image = describe(model.graph.inputs[0])

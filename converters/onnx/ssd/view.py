@@ -1,4 +1,4 @@
-"""Shows an ONNX graph as the flat TF1 graph that it stands for, so that one search finds an SSD in both."""
+"""This module shows an ONNX graph as a flat TF1 graph, so that one search finds an SSD in both."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _SAME_NUMBER = ("Identity", "Cast", "Enter", "Switch", "ExpandDims", "Squeeze", 
 
 @dataclass(frozen=True)
 class Step:
-    """One result of one node, in the manner of a NodeDef."""
+    """This is one result of one node, in the manner of a NodeDef."""
 
     name: str
     op: str

@@ -1,4 +1,4 @@
-"""Repairs the SSDs of TensorFlow's Object Detection API.
+"""This package repairs the SSDs of TensorFlow's Object Detection API.
 
     image ─ loop: resize ─ backbone ─ decode ─ loop: NMS for each class ─ detections
     pixels ─ a·x + b ───── backbone ─ decode ─ one batched NMS ────────── detections

@@ -1,4 +1,4 @@
-"""The places at which an SSD is cut, and what measuring it needs of its graph."""
+"""This module names the places at which an SSD is cut, and what measuring it needs of its graph."""
 
 from __future__ import annotations
 

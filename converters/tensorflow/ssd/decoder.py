@@ -1,4 +1,4 @@
-"""Measures an SSD's anchors and the scales of its box coder."""
+"""This module measures an SSD's anchors and the scales of its box coder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Measures a whole SSD: its resizer, its box coder and the rules of its NMS."""
+"""This module measures a whole SSD: its resizer, its box coder and the rules of its NMS."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_CHANNELS = 4
 
 
 class Ssd:
-    """Raises `Unsupported` where the graph does not behave as one. `shape` is the config's, for the input."""
+    """This is a measured SSD. Any other graph raises `Unsupported`. `shape` is the config's input shape."""
 
     def __init__(self, source: SourceGraph, shape: Sequence[int | str] | None) -> None:
         self.source = source

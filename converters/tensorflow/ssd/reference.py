@@ -1,4 +1,4 @@
-"""Gathers what the original SSD gives, for the repair to be held to."""
+"""This module gathers what the original SSD gives, for the repair to be held to."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joins an SSD's converted backbone to its new head, and proves the whole against TensorFlow."""
+"""This module joins an SSD's converted backbone to its new head, and proves the whole against TensorFlow."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Measures what an SSD does to a picture on its way to the backbone."""
+"""This module measures what an SSD does to a picture on its way to the backbone."""
 
 from __future__ import annotations
 

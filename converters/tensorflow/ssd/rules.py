@@ -1,4 +1,4 @@
-"""Measures the rules of an SSD's NMS that its nodes don't state, and which output is which."""
+"""This module measures the rules of an SSD's NMS that its nodes don't state, and which output is which."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds, by wiring alone, where an SSD's resizer ends and where its decoder and its NMS begin."""
+"""This module finds, by wiring alone, where an SSD's resizer ends and where its decoder and its NMS begin."""
 
 from __future__ import annotations
 

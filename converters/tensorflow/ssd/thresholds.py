@@ -1,4 +1,4 @@
-"""Reads the thresholds of an SSD's NMS from its nodes."""
+"""This module reads the thresholds of an SSD's NMS from its nodes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Removes the branches that a constant condition never takes, with the updates of training in them."""
+"""This module removes the branches that a constant condition never takes, such as those of training."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs tf2onnx so that one graph always gives the same bytes, and says what it could not convert."""
+"""This module runs tf2onnx so that one graph always gives the same bytes, and says what it lacks."""
 
 from __future__ import annotations
 

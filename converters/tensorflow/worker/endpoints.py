@@ -1,4 +1,4 @@
-"""Finds a graph's inputs and outputs, and resolves the names that the config gives."""
+"""This module finds a graph's inputs and outputs, and resolves the names that the config gives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What our process calls. TensorFlow is imported only once its environment is set."""
+"""This module has what our process calls. TensorFlow is imported only once its environment is set."""
 
 from __future__ import annotations
 

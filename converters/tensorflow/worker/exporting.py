@@ -1,4 +1,4 @@
-"""One export from TensorFlow's side: load, freeze, convert, and run the source on the checks' inputs."""
+"""This module loads, freezes and converts a model, and runs the source on the checks' inputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns variables into constants."""
+"""This module turns variables into constants."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _COPIES = 16
 
 
 class _Values:
-    """Answers for a session, which is how TensorFlow's freezer asks for the variables."""
+    """This answers for a session, which is how TensorFlow's freezer asks for the variables."""
 
     def __init__(self, values: Mapping[str, np.ndarray]) -> None:
         self._values = values

@@ -1,4 +1,4 @@
-"""Loads frozen graphs, SavedModels and TF1 checkpoints.
+"""This module loads frozen graphs, SavedModels and TF1 checkpoints.
 
 A TF2 SavedModel is loaded as TensorFlow Serving does it, as a graph and a checkpoint. Rebuilding its Python
 objects would take several times as long, and needs the libraries that they came from.

@@ -1,4 +1,4 @@
-"""Edits a GraphDef, and works out the constants in it."""
+"""This module edits a GraphDef, and works out the constants in it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes a loaded model to the frozen graph of inference, between the ends that the config asks for."""
+"""This module freezes a loaded model for inference, between the ends that the config asks for."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _find(graph: Any, tensor: str) -> Any:
 
 
 class _Tensors:
-    """Looks up types and shapes. The inlined graph is imported only for a tensor inside a function."""
+    """This looks up types and shapes. The inlined graph is imported only for a tensor inside a function."""
 
     def __init__(self, network: Network, graph_def: GraphDef) -> None:
         self._graphs = [network.original.graph]

@@ -1,4 +1,4 @@
-"""Replaces function calls with their bodies, and runs TensorFlow's other graph optimisers."""
+"""This module replaces function calls with their bodies, and runs TensorFlow's other graph optimisers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Loads a Keras file with the Keras that wrote it, since Keras 3 refuses many of Keras 2's."""
+"""This module loads a Keras file with the Keras that wrote it, since Keras 3 refuses many of Keras 2's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Traces a Keras model into a graph, keeping the names of its inputs, outputs and layers."""
+"""This module traces a Keras model into a graph, keeping the names of its inputs, outputs and layers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from converters.tensorflow.worker.network import Network
 
 
 class KerasRunner:
-    """Runs the model itself, eagerly, so that the check covers tracing too."""
+    """This runs the model itself, eagerly, so that the check covers tracing too."""
 
     def __init__(self, call: Any, traced: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.graph = traced.graph

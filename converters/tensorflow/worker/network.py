@@ -1,4 +1,4 @@
-"""A loaded model, whichever format it came from."""
+"""This module holds a loaded model, whichever format it came from."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _UNKNOWN_OP_FIXES = {
 
 
 class Runner:
-    """Runs a graph as it is written."""
+    """This runs a graph as it is written."""
 
     def __init__(self, graph_def: GraphDef) -> None:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)

@@ -1,4 +1,4 @@
-"""Replaces what only training feeds with the constants of inference."""
+"""This module replaces what only training feeds with the constants of inference."""
 
 from __future__ import annotations
 

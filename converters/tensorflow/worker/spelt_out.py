@@ -1,4 +1,4 @@
-"""Operations that tf2onnx lacks, in terms of ones that it has. An exact GELU is written with Erfc."""
+"""This module spells out operations that tf2onnx lacks, such as the Erfc of an exact GELU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Copies an SSD's backbone and predictors into a graph of their own, for any batch."""
+"""This module copies an SSD's backbone and predictors into a graph of their own, for any batch."""
 
 from __future__ import annotations
 

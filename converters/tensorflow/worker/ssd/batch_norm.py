@@ -1,4 +1,4 @@
-"""Folds batch normalisation into the convolution ahead of it.
+"""This module folds batch normalisation into the convolution ahead of it.
 
 Cleanup would do it too, but tf2onnx's time grows faster than its graph, and these are most of the nodes.
 """

@@ -1,4 +1,4 @@
-"""An SSD in a GraphDef: opens it up for measuring, and says which of its tensors the repair keeps."""
+"""This module opens an SSD in a GraphDef for measuring, and says which tensors the repair keeps."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from converters.tensorflow.worker.ssd.backbone import cut_backbone
 
 
 class SsdGraph:
-    """Raises `Unsupported` for a graph that is not one, or of which `asked` names a part that is replaced."""
+    """This is an SSD in a GraphDef. Any other, or a replaced part in `asked`, raises `Unsupported`."""
 
     def __init__(
         self, inference: Inference, shape: Sequence[int | str] | None, asked: Sequence[Port]

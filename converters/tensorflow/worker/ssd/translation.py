@@ -1,4 +1,4 @@
-"""Writes a backbone of convolutions and arithmetic, such as a MobileNet, straight into ONNX.
+"""This module writes a backbone of convolutions and arithmetic, such as a MobileNet, straight into ONNX.
 
 tf2onnx puts two Transposes around each convolution and then works them out again, which takes a sixth of such
 a model's export. Here a picture stays channels-first until an operation needs TensorFlow's order. A backbone
