@@ -130,10 +130,12 @@ def test_a_worker_with_other_tools_refuses_the_stage(project, machine, tmp_path,
 def test_luigids_graph_shows_the_chain(project, luigid):
     project.add(precision="int8").built(scheduler=luigid)
     graph = luigi.rpc.RemoteScheduler(luigid).graph()
-    chain = [next(task for task in graph.values() if task["name"] == "enginery.CheckEngine")]
-    while chain[-1]["deps"]:
-        chain.append(max((graph[name] for name in chain[-1]["deps"]), key=lambda task: -task["priority"]))
-    assert [task["name"].removeprefix("enginery.") for task in reversed(chain)] == [
+
+    def longest(task):
+        above = max((longest(graph[name]) for name in task["deps"]), key=len, default=[])
+        return [*above, task["name"].removeprefix("enginery.")]
+
+    assert max(map(longest, graph.values()), key=len) == [
         *("ExportOnnx", "CleanOnnx", "Calibrate", "PlanPrecision", "PrepareTarget"),
         *("WriteKit", "BuildEngine", "CheckEngine"),
     ]

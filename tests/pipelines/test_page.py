@@ -77,7 +77,7 @@ def test_the_page_in_chromium(night, tmp_path, width):
     page = json.loads(unquote(dom.partition("<body>")[2].partition("</body>")[0]))
 
     assert page["title"] == "enginery: failed" and HOSTILE in page["text"] and page["images"] == 0
-    assert page["sections"] == ["Failures", "Since the last good night", "Builds", "tiny", "hostile"]
+    assert page["sections"] == ["Failures", "Changes", "Builds", "tiny", "hostile"]
     assert (page["loaded"], page["dead"]) == (0, 0) and page["overflow"] <= 0
     plots = dict(page["plots"])
     assert set(plots) == {"Accuracy against latency", "INT8 error by layer", "Activation ranges"}

@@ -150,7 +150,7 @@ def test_sigkill_while_out_is_laid_out_leaves_no_manifest_beside_other_files(twi
     twin.built()
     shutil.rmtree(twin.out)
     script = (
-        "import os, sys, pipelines.cli, pipelines.store.store as store\n"
+        "import os, sys, pipelines.cli, pipelines.store.folder as store\n"
         "def half(source, copy): copy.write(source.read(10)); copy.flush(); os.kill(os.getpid(), 9)\n"
         "store.copy_and_digest = half\n"
         "pipelines.cli.main(sys.argv[1:])"
