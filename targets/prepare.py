@@ -36,9 +36,10 @@ from targets.tracing.sizes import Sizes
 
 MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.cache", "prepared.json"
 
-_OWN_NMS_IN_FP16 = (
-    "TensorRT 8.5 has failed to build a model's own NMS with FP16 allowed. If this build fails, use FP32, or "
-    "name the boxes and scores under `outputs` and add `detection:`, which takes the release's NMS plugin."
+_PLAIN_NMS_IN_FP16 = (
+    "TensorRT 8.5 fails to build NMS from plain operators with FP16 allowed. If this build fails, use FP32 "
+    "or a plugin: set `nms: efficient` on the target, and for a model's own NMS, name the boxes and scores "
+    "under `outputs` and add `detection:`."
 )
 _OUR_FAULT = "This is a fault in Enginery, not in your model. Please report it with the stage's log."
 
@@ -150,8 +151,9 @@ class _Stage:
         self.findings.warnings += [
             f"{each.headline} {each.fix}" for each in blockers if each.severity == "warning"
         ]
-        if self._risks_own_nms():
-            self.findings.warnings.append(_OWN_NMS_IN_FP16)
+        allows_fp16 = self.settings.precision != "fp32" and not self.platform.at_least("10.0")
+        if allows_fp16 and any(map(is_nms_loop, self.model.graph)):
+            self.findings.warnings.append(_PLAIN_NMS_IN_FP16)
         refuse_errors(blockers, self.findings)
         figures = {"nodes": len(traced.nodes)}
         self.findings.checks.append(
@@ -162,10 +164,6 @@ class _Stage:
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
         if not self.needs_types and any(op_type in QDQ for op_type in used):
             self._record(int8="qdq")
-
-    def _risks_own_nms(self) -> bool:
-        is_old = not self.platform.at_least("10.0") and self.settings.precision != "fp32"
-        return is_old and self.interface.padding is not None and any(map(is_nms_loop, self.model.graph))
 
     def prove(self) -> None:
         if self.findings.repairs:

@@ -242,7 +242,7 @@ def test_the_loop_is_right_on_tensorrt_7_which_ignores_its_condition(classes, tm
 def test_fp16_on_an_old_release_is_warned_of(version, precision, warned, tmp_path):
     cleaned = clean(bare(tmp_path, "y = NonMaxSuppression(b, s, most, iou, score)", anchors=40, most=[5]))
     settings = PrepareSettings(platform=platform(version), precision=precision)
-    assert ("own NMS" in "".join(prepare_target(cleaned.path, None, settings, tmp_path).warnings)) == warned
+    assert ("FP16" in "".join(prepare_target(cleaned.path, None, settings, tmp_path).warnings)) == warned
 
 
 def test_a_wrong_lowering_is_caught_though_generated_pictures_show_nothing(exports, tmp_path):

@@ -128,6 +128,13 @@ def test_fragments_and_earlier_warnings_do_not_mislead(log, name, said):
     assert (diagnosis.name, said in diagnosis.cause) == (name, True)
 
 
+def test_plain_nms_in_fp16_is_known_by_the_error_of_8_5():
+    (diagnosis,) = explain(
+        "[E] 1: [myelinImplicitPaddingLayer.cpp::addImplicitPadding::68] Error Code 1: Myelin ([myelinTensorSetMaskDimension] Called with too large an index (0).)"
+    )
+    assert "nms: efficient" in diagnosis.fix
+
+
 def test_separate_faults_are_all_told():
     assert [each.name for each in explain(f"{LOGS['input-name']}\n{LOGS['loop-volume']}")] == [
         "loop-volume",
