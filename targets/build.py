@@ -16,6 +16,7 @@ from converters.records import Record
 from targets.kit.identity import check_identity, engine_identity, kit_contents
 from targets.kit.results import CheckRecord, EngineRecord
 from targets.kit.script import files
+from targets.kit.script.causes import CHECKING
 from targets.kit.script.spec import read_build_spec
 from targets.kit.script.workspace import in_mib
 from targets.settings.build import Transport
@@ -133,7 +134,7 @@ def _take_results(kit: Path, result: Path, out: Path) -> Findings:
 def _record_unfinished_check(job: Job, outcome: Outcome) -> None:
     """An engine that crashes the builder has failed. A builder that never got to it has judged nothing."""
     error = why_it_failed(job, outcome)
-    if job.check_only and "Checking the engine" not in outcome.log:
+    if job.check_only and CHECKING not in outcome.log:
         raise error
     engine = files.sha256(job.result / files.ENGINE)
     record = CheckRecord(identity=check_identity(job.kit), engine=engine, status="failed", detail=error.cause)

@@ -9,6 +9,7 @@ from converters.findings import Check, Findings
 from converters.graph.files import load_graph, refreshed, save_graph
 from converters.graph.interface import Interface
 from converters.graph.lineage import Lineage
+from converters.graph.operators import QDQ
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.formats.int8 import INT8
@@ -17,7 +18,6 @@ from converters.precision.quantization.cache import cache_text
 from converters.precision.quantization.shared_ranges import tied_ranges
 from converters.precision.record import Plan
 from converters.precision.structure import weighted_nodes
-from targets.catalogue.operators import QDQ
 from targets.check.blocker import refuse_errors
 from targets.check.report import check_traced
 from targets.check.rules.hardware import hardware_blockers

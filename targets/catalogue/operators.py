@@ -11,8 +11,6 @@ from targets.platform import Platform
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-QDQ = ("QuantizeLinear", "DequantizeLinear")
-
 
 @dataclass(frozen=True)
 class Versions:

@@ -15,12 +15,12 @@ from converters.graph.editing import constant_of, required
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.graph.names import name_of, tensors_of
+from converters.graph.operators import QDQ
 from converters.graph.retyping import to_float32
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
 from converters.heads.table import head_of
 from converters.predictor.runner import Arrays
-from targets.catalogue.operators import QDQ
 from targets.lowering.selection_proof import prove_selection
 
 _NAME = "lowered graph"

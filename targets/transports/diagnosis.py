@@ -2,7 +2,9 @@
 
 from converters.errors import EngineryError
 from converters.isolation.call import crash_fix
+from targets.explain.diagnose import explain
 from targets.kit.script import files
+from targets.kit.script.causes import CHECKING
 from targets.kit.script.failure import CRASHED, TIMED_OUT
 from targets.transports.job import Job, Outcome
 
@@ -38,10 +40,8 @@ def why_it_failed(job: Job, outcome: Outcome) -> EngineryError:
 
 
 def _explained(cause: str, log: str, otherwise: str) -> EngineryError:
-    from targets.explain.diagnose import explain
-
     # What a build logged on its way to an engine is no cause of a failure in the check.
-    diagnoses = explain(log.rpartition("Checking the engine")[2])
+    diagnoses = explain(log.rpartition(CHECKING)[2])
     if not diagnoses:
         return EngineryError(cause, otherwise)
     return EngineryError(f"{cause}\n{diagnoses[0].cause}", diagnoses[0].fix)

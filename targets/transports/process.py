@@ -1,31 +1,27 @@
 """This module runs the command that starts a builder, and passes its log on as it comes."""
 
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from subprocess import PIPE, STDOUT, Popen, TimeoutExpired
 
 from converters.errors import EngineryError
 from converters.progress import report
+from targets.kit.script.causes import CHECKING, TRYING, WAITING
 from targets.kit.script.failure import TIMED_OUT
 from targets.transports.job import Outcome
 
 HEARTBEAT_SECONDS = 5
-_ACTIVITIES = ("Building", "Waiting", "Checking")
-
-
-def start(command: list[str], fix: str, **streams: int) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(command, **streams)  # type: ignore[call-overload]
-    except OSError as error:
-        raise EngineryError(f"'{command[0]}' cannot be started: {error.strerror}.", fix) from error
 
 
 def stream(command: list[str], timeout: float, fix: str) -> Outcome:
     """The command's standard input is the builder's lifeline, which closes however this process ends."""
-    process = start(command, fix, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    try:
+        process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT)
+    except OSError as error:
+        raise EngineryError(f"'{command[0]}' cannot be started: {error.strerror}.", fix) from error
     assert process.stdin and process.stdout
     lines: list[str] = []
     reader = threading.Thread(target=_pass_on, args=(process.stdout, lines), daemon=True)
@@ -39,12 +35,12 @@ def stream(command: list[str], timeout: float, fix: str) -> Outcome:
                 process.stdin.flush()
             reader.join(min(HEARTBEAT_SECONDS, timeout))
         status = process.wait(max(deadline - time.monotonic(), 0))
-    except subprocess.TimeoutExpired:
+    except TimeoutExpired:
         status = TIMED_OUT
     finally:
         with suppress(OSError):
             process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             process.wait(2)
         process.kill()
         process.wait()
@@ -57,5 +53,5 @@ def _pass_on(output: Iterable[bytes], lines: list[str]) -> None:
         lines.append(raw.decode(errors="replace"))
         sys.stdout.write(lines[-1])
         sys.stdout.flush()
-        if lines[-1].startswith(_ACTIVITIES):
+        if lines[-1].startswith((WAITING, TRYING, CHECKING)):
             report(lines[-1].strip())

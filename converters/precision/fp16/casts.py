@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.graph.editing import Builder, constant_of, names_in, required, swap_names, unique_name
 from converters.graph.initializers import drop_if_unused, initializer, set_constant
 from converters.graph.names import name_of, tensors_of
-from converters.graph.operators import SHAPE_ONLY, op
+from converters.graph.operators import QDQ, SHAPE_ONLY, op
 from converters.graph.structure import subgraphs_of
 from converters.precision.fp16.overflow import LARGEST
 from converters.precision.record import Plan
@@ -19,17 +19,7 @@ from converters.precision.structure import FLOAT, activations
 HALF = ir.DataType.FLOAT16
 
 # Their results' types come from an attribute, or TensorRT takes them in float32 only.
-_NEVER = frozenset(
-    {
-        "Cast",
-        "CastLike",
-        "QuantizeLinear",
-        "DequantizeLinear",
-        "RandomNormalLike",
-        "RandomUniformLike",
-        "Range",
-    }
-)
+_NEVER = QDQ | {"Cast", "CastLike", "RandomNormalLike", "RandomUniformLike", "Range"}
 
 
 def fp32_nodes(graph: ir.Graph, plan: Plan) -> set[ir.Node]:

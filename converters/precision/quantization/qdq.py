@@ -10,7 +10,7 @@ from converters.errors import EngineryError
 from converters.graph.editing import Builder, required, swap_names
 from converters.graph.initializers import initializer, set_constant
 from converters.graph.names import name_of
-from converters.graph.operators import CONVOLUTIONS, op
+from converters.graph.operators import CONVOLUTIONS, QDQ, op
 from converters.graph.structure import ancestors, descendants, readers
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.formats.scales import round_to_nearest, scale_of, weight_scales
@@ -19,7 +19,7 @@ from converters.precision.structure import FLOAT, POINTWISE
 
 
 def has_qdq(model: ir.Model) -> bool:
-    return any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in model.graph.all_nodes())
+    return any(node.op_type in QDQ for node in model.graph.all_nodes())
 
 
 def insert_qdq(model: ir.Model, placement: Placement, ranges: Mapping[str, float], fmt: NumberFormat) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from targets.catalogue.operators import QDQ
+from converters.graph.operators import QDQ
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
 from targets.lowering.parser_bug import LOWERED

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from converters.graph.editing import input_of
+from converters.graph.operators import QDQ
 from converters.precision.quantization.exclusions import quantized_clips
-from targets.catalogue.operators import QDQ
 from targets.check.blocker import Blocker
 from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
 from targets.check.traced_graph import TracedGraph, fault

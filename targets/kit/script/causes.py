@@ -4,7 +4,11 @@ import re
 from typing import List, Match, NamedTuple, Optional
 
 MIB = 1 << 20
+
+# How the builder's lines begin when it turns to something new. Kits on users' boards print these very words.
+WAITING = "Waiting for another build on this device"
 TRYING = "Building with a workspace of "
+CHECKING = "Checking the engine"
 
 NO_DRIVER = "CUDA driver version is insufficient|CUDA initialization failure|no CUDA-capable device"
 DEVICE_FULL = (
@@ -21,9 +25,7 @@ _TOO_SMALL = re.compile(
 )
 _OVER_BUDGET = re.compile(r"OutOfMemory \(Requested size was")
 _ERROR = re.compile(r"\[[EF]\]|\bERROR\b|Error Code|[Kk]illed\b|out of memory")
-_BUILT = re.compile(
-    r"&&&& PASSED|Engine built in|serialize cuda engine to file:.*successfully|Checking the engine"
-)
+_BUILT = re.compile(rf"&&&& PASSED|Engine built in|serialize cuda engine to file:.*successfully|{CHECKING}")
 _PARSER_REFUSED = re.compile(r"While parsing node number|In node -?\d+ ")
 
 

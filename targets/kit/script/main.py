@@ -10,6 +10,7 @@ from pathlib import Path
 from converters.predictor.cuda import CudaError
 
 from . import files
+from .causes import CHECKING
 from .check import check_engine
 from .engine import build_engine
 from .failure import CHECK_FAILED, FAILED, Failure
@@ -95,7 +96,7 @@ def _run(kit: Path, options: argparse.Namespace) -> int:
             machine, spec, kit, options.out, files.engine_identity(hashes, files.checker(kit))
         )
         print(f"Built {options.out / files.ENGINE}")
-    print(f"Checking the engine on {read_check_spec(kit).inputs}")
+    print(f"{CHECKING} on {read_check_spec(kit).inputs}")
     check = check_engine(machine, spec, kit, options.out, files.check_identity(hashes), digest)
     print(f"Check {check['status'].replace('_', ' ')}: {check['detail'] or check['figures']}")
     if "latency_ms" in check:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Optional, Tuple
 
+from .causes import WAITING
 from .failure import ABANDONED, CRASHED, FAILED, TIMED_OUT
 
 LOCKS = "/tmp/enginery-locks"
@@ -100,5 +101,5 @@ def hold_device(folder: Path, device: str) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        print("Waiting for another build on this device", flush=True)
+        print(WAITING, flush=True)
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
+from converters.graph.operators import QDQ
 from converters.graph.shapes import fixed_sizes
-from targets.catalogue.operators import QDQ
 from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.parser_bug import DEFAULTS, WRONG, ParserBug
 from targets.lowering.rewrite import Results, Target, lowers, rebuilt
