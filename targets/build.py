@@ -1,6 +1,5 @@
 """This stage runs a kit wherever its target is, and reads what came of it."""
 
-import secrets
 import shutil
 import tempfile
 from collections import Counter
@@ -44,9 +43,7 @@ def run_kit(
             _copy_if_there(engine.with_name(files.ENGINE_RECORD), result / files.ENGINE_RECORD)
         else:
             _copy_if_there(timing_cache, result / files.TIMING_CACHE)
-        job = Job(
-            kit, result, transport, bool(engine), read_build_spec(kit).shared_memory, secrets.token_hex(8)
-        )
+        job = Job(kit, result, transport, bool(engine), read_build_spec(kit).shared_memory)
         outcome = run_over_ssh(job) if transport.ssh else run_here(job)
         if (result / files.TIMING_CACHE).exists():
             timing_cache.parent.mkdir(parents=True, exist_ok=True)

@@ -64,16 +64,19 @@ def prepare_target(
 
 
 class _Stage:
-    """Imports are late, since an FP32 graph that already fits needs neither a plan nor ONNX Runtime."""
+    """This holds the graph while the stage's steps change it.
+
+    Imports are late, since an FP32 graph that already fits needs neither a plan nor ONNX Runtime.
+    """
 
     def __init__(self, clean: Path, plan: Path | None, settings: PrepareSettings, out: Path) -> None:
         self.clean, self.settings, self.out = clean, settings, out
-        self.platform, self.findings = settings.platform, Findings()
+        self.platform, self.precision, self.findings = settings.platform, settings.precision, Findings()
         self.interface = Interface.beside(clean)
         self.sizes = Sizes.of_interface(self.interface)
         self.model = load_graph(clean)
         self.is_half = has_float16(self.model)
-        # The float graph of plain operators. It is the model itself until the two part ways.
+        # The float graph of plain operators. It is the model itself until `_copy_reference`.
         self.reference = self.model
         # A builder that picks precisions itself is not allowed FP8, so such a graph carries its own.
         fmt = FORMATS.get(settings.precision)
@@ -87,11 +90,9 @@ class _Stage:
         self.prepared = self.prepared.model_copy(update=fields)
 
     def lower(self) -> None:
-        model, settings, repairs = self.model, self.settings, self.findings.repairs
+        model, plan, settings, repairs = self.model, self.plan, self.settings, self.findings.repairs
         lineage = Lineage(model)
-        lowest = (
-            self.plan.number_format.lowest_opset if self.plan and self.plan.form == "qdq" else LOWEST_OPSET
-        )
+        lowest = plan.number_format.lowest_opset if plan and plan.form == "qdq" else LOWEST_OPSET
         repairs += widen_float16(model, self.platform, settings.precision)
         repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
@@ -109,7 +110,7 @@ class _Stage:
             layers = lineage.carry(self.interface.layers, model)
             self.interface = refreshed(self.interface, model).model_copy(update={"layers": layers})
 
-    def _part_ways(self) -> None:
+    def _copy_reference(self) -> None:
         if self.reference is self.model:
             self.reference = self.model.clone()
 
@@ -129,7 +130,7 @@ class _Stage:
         too_fine = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels, or a long sum")
         self.plan = plan = plan.replace(fp32=plan.fp32 | too_fine)
         if typed or plan.tuned or plan.form == "qdq":
-            self._part_ways()
+            self._copy_reference()
         constraints = apply_plan(self.model, plan, typed=typed)
         if not typed:  # left to itself, the builder would pick a plugin's FP16 kernel, where close scores tie
             constraints |= {node.name or "": "fp32" for node in plugin_nodes(self.model)}
@@ -142,23 +143,18 @@ class _Stage:
         if self.model.functions:
             from converters.cleanup.passes.plugins import drop_twins
 
-            self._part_ways()
+            self._copy_reference()
             drop_twins(self.model, declared)
-        traced = TracedGraph(
-            self.model, self.sizes, self.platform, options, self.settings.precision, declared
-        )
+        traced = TracedGraph(self.model, self.sizes, self.platform, options, self.precision, declared)
         blockers = check_traced(traced)
-        self.findings.warnings += [
-            f"{each.headline} {each.fix}" for each in blockers if each.severity == "warning"
-        ]
-        allows_fp16 = self.settings.precision != "fp32" and not self.platform.at_least("10.0")
+        warnings = [blocker for blocker in blockers if blocker.severity == "warning"]
+        self.findings.warnings += [f"{warning.headline} {warning.fix}" for warning in warnings]
+        allows_fp16 = self.precision != "fp32" and not self.platform.at_least("10.0")
         if allows_fp16 and any(map(is_nms_loop, self.model.graph)):
             self.findings.warnings.append(_PLAIN_NMS_IN_FP16)
         refuse_errors(blockers, self.findings)
-        figures = {"nodes": len(traced.nodes)}
-        self.findings.checks.append(
-            Check(name=f"fits {self.platform.title}", status="passed", figures=figures)
-        )
+        fit = Check(name=f"fits {self.platform.title}", status="passed", figures={"nodes": len(traced.nodes)})
+        self.findings.checks.append(fit)
         used = dict.fromkeys(node.op_type for node in traced.nodes)
         plugins = tuple(op_type for op_type in used if op_type not in traced.operators.native)
         self._record(dla=options.dla, gpu_fallback=options.gpu_fallback, plugin_ops=plugins)
@@ -192,9 +188,8 @@ class _Stage:
         assert self.plan is not None, "NVDLA takes only INT8, which has a plan"
         # Measured ranges are tied already, but not those of a user's cache.
         plan = self.plan.replace(ranges=tied_ranges(self.model.graph, self.plan.ranges))
-        proof = write_nvdla(
-            self.model, self.interface, plan, exported, self.settings.data, self.out / "nvdla"
-        )
+        folder = self.out / "nvdla"
+        proof = write_nvdla(self.model, self.interface, plan, exported, self.settings.data, folder)
         self.findings.require(proof, _OUR_FAULT)
         (self.out / CACHE).write_bytes(cache_text(self.model, plan, self.platform.version).encode())
         self._record(int8="cache")

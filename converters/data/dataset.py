@@ -123,11 +123,7 @@ def _picture(entry: Entry, picture_input: PictureInput) -> Sample:
         raise EngineryError(
             f"The image '{entry.name}' cannot be read: {error.strerror}.", "Check its permissions."
         ) from error
-    return Sample(entry.name, digest, partial(_read_picture, entry, picture_input), entry.label)
-
-
-def _read_picture(entry: Entry, picture_input: PictureInput) -> Arrays:
-    return {picture_input.spec.name: picture_input.read(entry.path, entry.name)}
+    return Sample(entry.name, digest, partial(picture_input.read, entry), entry.label)
 
 
 def _rows(file: ArrayFile) -> Iterator[Sample]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from converters.data.entry import HEIF
+from converters.data.entry import HEIF, Entry
 from converters.errors import EngineryError
 
 MAX_PIXELS = 80_000_000
@@ -43,29 +43,29 @@ class DeepImage:
     inverted: bool = False
 
     def eight_bit(self, white: float) -> Image.Image:
-        levels = (
-            np.rint(self.values.astype(np.float32) * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
-        )
+        scaled = self.values.astype(np.float32) * np.float32(255 / white)
+        levels = np.rint(scaled).clip(0, 255).astype(np.uint8)
         levels = 255 - levels if self.inverted else levels
         return _upright(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), self.orientation)
 
 
-def read_plain(path: Path, name: str, mode: str) -> Image.Image:
-    with _explained(name), _opened(path, name) as image:
+def read_plain(entry: Entry, mode: str) -> Image.Image:
+    with _explained(entry.name), _opened(entry) as image:
         plain = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
         # Only now: loading a TIFF turns it, and drops the tag.
         return _upright(plain, _orientation(image))
 
 
-def read_deep(path: Path, name: str) -> DeepImage | None:
+def read_deep(entry: Entry) -> DeepImage | None:
     """None for an image of 8 bits, of which only the header is read."""
-    with _explained(name):
+    path = entry.path
+    with _explained(entry.name):
         start = _start(path)
         if start.startswith(_TIFF_STARTS):
-            return _deep_tiff(path) if _may_be_deep_tiff(path, name) else None
+            return _deep_tiff(path) if _may_be_deep_tiff(entry) else None
         if not start.startswith((b"\x89PNG", b"P", b"\0\0\0\x0cjP", b"\xff\x4f")):
             return None
-        with _opened(path, name) as image:
+        with _opened(entry) as image:
             if image.format == "PNG" and start[24] == 16:
                 from imagecodecs import png_decode
 
@@ -86,9 +86,9 @@ def _deep_ppm(path: Path, image: Image.Image) -> DeepImage | None:
     return DeepImage(values, white=largest if largest < 65535 else None)
 
 
-def _may_be_deep_tiff(path: Path, name: str) -> bool:
+def _may_be_deep_tiff(entry: Entry) -> bool:
     try:
-        with _opened(path, name) as image:
+        with _opened(entry) as image:
             return bool(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8)
     except Image.UnidentifiedImageError:  # Pillow has no mode for colours in floats or in 32 bits
         return True
@@ -126,12 +126,12 @@ def _start(path: Path) -> bytes:
 
 
 @contextmanager
-def _opened(path: Path, name: str) -> Iterator[Image.Image]:
+def _opened(entry: Entry) -> Iterator[Image.Image]:
     formats: tuple[str, ...] = _FORMATS
-    if path.suffix.lower() in HEIF or _start(path)[8:12] in _HEIF_BRANDS:
-        _register_heif(name)
+    if entry.path.suffix.lower() in HEIF or _start(entry.path)[8:12] in _HEIF_BRANDS:
+        _register_heif(entry.name)
         formats += ("HEIF",)
-    with Image.open(path, formats=formats) as image:
+    with Image.open(entry.path, formats=formats) as image:
         _check_size(image.width * image.height)
         yield image
 

@@ -34,7 +34,7 @@ def white_level(pictures: Iterable[Entry]) -> float | None:
     frames = [
         _Frame(entry.name, deep.values.dtype, float(deep.values.max()), _percentile(deep, 99))
         for entry in pictures
-        if (deep := read_deep(entry.path, entry.name)) and not deep.white
+        if (deep := read_deep(entry)) and not deep.white
     ]
     if not frames:
         return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -12,15 +11,8 @@ from converters.data.depth import check_range, white_level
 from converters.data.entry import Entry
 from converters.errors import EngineryError
 from converters.graph.interface import Input, Interface
+from converters.predictor.runner import Arrays
 from converters.settings.preprocess import Preprocess
-
-_FILTERS = {
-    "nearest": Image.Resampling.NEAREST,
-    "bilinear": Image.Resampling.BILINEAR,
-    "bicubic": Image.Resampling.BICUBIC,
-    "lanczos": Image.Resampling.LANCZOS,
-    "area": Image.Resampling.BOX,
-}
 
 
 @dataclass(frozen=True)
@@ -59,31 +51,30 @@ class PictureInput:
         white = preprocess.white_level or white_level(pictures)
         return cls(spec, first, channels, (width, height), preprocess, white)
 
-    def read(self, path: Path, name: str) -> np.ndarray:
+    def read(self, entry: Entry) -> Arrays:
         """The sample, without a batch axis."""
-        image = _resized(self._decoded(path, name), self.size, self.preprocess)
+        image = _resized(self._decoded(entry), self.size, self.preprocess)
         pixels = np.asarray(image).reshape(image.height, image.width, self.channels)
         if self.preprocess.color == "bgr":
             pixels = pixels[..., ::-1]
         values = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
         values -= np.array(self.preprocess.mean, np.float32).reshape(-1, 1, 1)
         values /= np.array(self.preprocess.std, np.float32).reshape(-1, 1, 1)
-        return np.ascontiguousarray(
-            values if self.channels_first else values.transpose(1, 2, 0), dtype=self.spec.dtype
-        )
+        values = values if self.channels_first else values.transpose(1, 2, 0)
+        return {self.spec.name: np.ascontiguousarray(values, self.spec.dtype)}
 
-    def _decoded(self, path: Path, name: str) -> Image.Image:
+    def _decoded(self, entry: Entry) -> Image.Image:
         mode = "L" if self.channels == 1 else "RGB"
-        if not (deep := read_deep(path, name)):
-            return read_plain(path, name, mode)
+        if not (deep := read_deep(entry)):
+            return read_plain(entry, mode)
         white = deep.white or self.white
         assert white, "white_level has seen every image"
-        check_range(deep, white, name)
+        check_range(deep, white, entry.name)
         return deep.eight_bit(white).convert(mode)
 
 
 def _resized(image: Image.Image, size: tuple[int, int], preprocess: Preprocess) -> Image.Image:
-    resample = _FILTERS[preprocess.filter]
+    resample = Image.Resampling["BOX" if preprocess.filter == "area" else preprocess.filter.upper()]
     if preprocess.resize == "stretch":
         return image.resize(size, resample)
     ratios = (size[0] / image.width, size[1] / image.height)
@@ -91,9 +82,8 @@ def _resized(image: Image.Image, size: tuple[int, int], preprocess: Preprocess) 
     width, height = (max(1, round(side * scale)) for side in image.size)
     if preprocess.resize == "letterbox":
         canvas = Image.new(image.mode, size, (preprocess.pad,) * len(image.getbands()))
-        canvas.paste(
-            image.resize((width, height), resample), ((size[0] - width) // 2, (size[1] - height) // 2)
-        )
+        corner = ((size[0] - width) // 2, (size[1] - height) // 2)
+        canvas.paste(image.resize((width, height), resample), corner)
         return canvas
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
     # Resampling only the part that is kept costs the same for a panorama as for a square.

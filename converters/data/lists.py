@@ -33,15 +33,13 @@ def _lines(listing: Path) -> list[str]:
         raise EngineryError(
             f"The data '{listing}' is larger than {MAX_BYTES >> 20} MiB, the limit for a list.", FORMS
         )
+    fix = f"{FORMS} Save a list as UTF-8 text or CSV."
     try:
         text = decode_text(listing.read_bytes(), f"The data '{listing}'")
     except EngineryError as error:
-        raise EngineryError(error.cause, f"{FORMS} Save a list as UTF-8 text or CSV.") from error
+        raise EngineryError(error.cause, fix) from error
     if "\0" in text:
-        raise EngineryError(
-            f"The data '{listing}' is not a text file, an image or an array.",
-            f"{FORMS} Save a list as UTF-8 text or CSV.",
-        )
+        raise EngineryError(f"The data '{listing}' is not a text file, an image or an array.", fix)
     for ending in ("\r\r\n", "\r\n", "\r"):
         text = text.replace(ending, "\n")
     lines = text.replace("\ufeff", "").split("\n")  # files that were joined each bring a byte-order mark
@@ -50,6 +48,8 @@ def _lines(listing: Path) -> list[str]:
 
 
 class _Table:
+    """A table finds the rows of a list that name a file, and the header above them."""
+
     def __init__(self, listing: Path) -> None:
         self._listing, self._folder, self._lines = listing, str(listing.parent), _lines(listing)
         self._delimiters = _DELIMITERS
@@ -104,10 +104,8 @@ class _Table:
                 name = delimiter.join(cells[start:stop]).strip().strip("'")
                 if not (commented and start) and (path := self._file(name)):
                     shown = path.name if Path(name).is_absolute() else name
-                    kept = [cell.strip() for cell in (*cells[:start], name, *cells[stop:])]
-                    kept = kept[: start + 1] + [
-                        cell for cell in kept[start + 1 :] if cell or delimiter != " "
-                    ]
+                    after = [cell for cell in cells[stop:] if cell.strip() or delimiter != " "]
+                    kept = [cell.strip() for cell in (*cells[:start], name, *after)]
                     return Row(index + 1, path, shown, kept, start, delimiter), index + reader.line_num
         return None
 

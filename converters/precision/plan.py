@@ -40,7 +40,7 @@ def plan_precision(
             "Set calibration.data to a few hundred typical inputs, or calibration.cache to your own cache.",
         )
     with open_splits(settings, interface, observed.samples if observed else None) as splits:
-        evaluator = PlanEvaluator(model, interface, splits, settings.accuracy, findings)
+        evaluator = PlanEvaluator(model, interface, observed, splits, settings.accuracy, findings)
         if scheme.precision == "fp32":
             evaluator.check_without_plan(trained=False)
             return findings
@@ -48,13 +48,13 @@ def plan_precision(
             findings.warnings.append(
                 f"{splits.shared} validation samples are also calibration samples, and were left out."
             )
-        plan = safe_fp16_plan(observed, evaluator)
+        plan = safe_fp16_plan(evaluator)
         if fmt is None:
             plan = fall_back_to_fp32(plan, evaluator)
         elif trained:
             plan = trained_plan(plan, scheme, evaluator)
         else:
-            plan = quantized_plan(plan, scheme, settings.calibration, observed, statistics, evaluator)
+            plan = quantized_plan(plan, scheme, settings.calibration, statistics, evaluator)
     findings.facts["kept_in_fp32"] = evaluator.by_source_name(plan.fp32)
     plan.save(out)
     return findings

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import constant_of, required
+from converters.graph.editing import constant_of, input_of, required
 from converters.graph.interface import Interface, Size
 from converters.graph.names import key, name_of, tensors_of
 from converters.graph.operators import SHAPE_ONLY, WEIGHTED, op
@@ -68,9 +68,8 @@ def rectifies(node: ir.Node | None) -> bool:
     """Whether it is a Relu, or a Clip from zero to a constant."""
     if node is None or op(node) != "Clip":
         return op(node) == "Relu"
-    bounds = [constant_of(value) for value in node.inputs[1:] if value]
-    known = bool(bounds) and node.inputs[1] is not None and all(bound is not None for bound in bounds)
-    return known and bool(bounds[0] == 0)
+    lowest, highest = input_of(node, 1), input_of(node, 2)
+    return bool(constant_of(lowest) == 0) and (highest is None or constant_of(highest) is not None)
 
 
 def activations(graph: ir.Graph) -> dict[str, ir.Value]:

@@ -51,7 +51,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def with_slashes(typed: str, folder: Path) -> str:
+def _with_slashes(typed: str, folder: Path) -> str:
     """A path as Windows writes it, unless a file has that very name."""
     if os.path.lexists(folder / typed):
         return typed
@@ -65,10 +65,20 @@ def with_slashes(typed: str, folder: Path) -> str:
     return typed.replace("\\", "/")
 
 
+def config_folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
+def locate_python(typed: str, info: ValidationInfo) -> str:
+    """An interpreter's path is relative to the config. A bare name is left for PATH to find."""
+    python = _with_slashes(typed, config_folder(info))
+    return str(config_folder(info) / os.path.expanduser(python)) if "/" in python else python  # noqa: PTH111
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    folder = config_folder(info)
     # Settings without a config's folder are a stage's, whose paths were settled when the config was read.
-    typed = with_slashes(str(path), folder) if info.context else path
+    typed = _with_slashes(str(path), folder) if info.context else path
     return folder / os.path.expanduser(typed)  # noqa: PTH111  (pathlib raises on a name such as ~draft)
 
 

@@ -1,12 +1,12 @@
 """These settings say where a model comes from, and how it is exported."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from converters.errors import EngineryError
-from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings, with_slashes
+from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings, config_folder, locate_python
 from converters.settings.shapes import AxisName, InputSettings, Span
 
 
@@ -19,7 +19,7 @@ class Source(Settings):
     """The `.caffemodel`, a PyTorch factory's weights, or those of a `.meta` or a Keras `.json`."""
     framework: Choice[Literal["caffe", "tensorflow", "pytorch", "onnx"]] | None = None
     """Default: inferred from the files."""
-    python: str | None = None
+    python: Annotated[str, AfterValidator(locate_python)] | None = None
     """Another interpreter, for a model that needs its own environment."""
     depends: Many[InputPath] = ()
     """More files or folders whose change redoes the export. What the model's code reads is found unaided."""
@@ -66,15 +66,9 @@ class Source(Settings):
             # A module beside the config is found from whichever folder the build is run.
             place = value["module"].replace(".", "/")
             for file in (f"{place}/__init__.py", f"{place}.py"):
-                if (_folder(info) / file).is_file():
+                if (config_folder(info) / file).is_file():
                     return value | {"path": file}
         return value
-
-    @field_validator("python")
-    @classmethod
-    def _locate_python(cls, value: str | None, info: ValidationInfo) -> str | None:
-        value = value and with_slashes(value, _folder(info))
-        return str(_folder(info) / Path(value).expanduser()) if value and "/" in value else value
 
     @property
     def file(self) -> Path:
@@ -82,10 +76,6 @@ class Source(Settings):
         if self.path is None:
             raise EngineryError("source.path is missing.", "Name the model's file in it.")
         return self.path
-
-
-def _folder(info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", Path.cwd()))
 
 
 class ExportSettings(Settings):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -74,11 +75,12 @@ class Deployment:
             return False
         if not any(isinstance(dim, str) for spec in self.interface.inputs for dim in spec.shape[1:]):
             return True
-        return any(op(each.producer()) in DATA_DEPENDENT for each in ancestors([self.value_of(output)]))
+        return any(op(each.producer()) in DATA_DEPENDENT for each in ancestors([self.values[output.name]]))
 
-    def value_of(self, output: Tensor) -> ir.Value:
-        graph = load_graph(self.folder / files.MODEL).graph
-        return next(value for value in graph.outputs if value.name == output.name)
+    @cached_property
+    def values(self) -> dict[str | None, ir.Value]:
+        """The graph's outputs, by name. The graph is loaded only for a bundle that asks."""
+        return {value.name: value for value in load_graph(self.folder / files.MODEL).graph.outputs}
 
     def unused_labels(self) -> list[str]:
         """A warning, if the model looks like a classifier but for the number of its labels."""

@@ -85,15 +85,17 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
+def _unknown(kind: str, wanted: str, suggestion: str) -> EngineryError:
+    return EngineryError(f"There is no {kind} '{wanted}'.", f"{suggestion} {_OWN_ROW}")
+
+
 def _board(catalogue: Catalogue, wanted: str) -> tuple[str, Board]:
     names = {_plain(alias): name for name, board in catalogue.boards.items() for alias in board.aliases}
     names |= {_plain(name): name for name in catalogue.boards}
     typed = re.sub(r"^nvidia|(developer|dev)kit$", "", _plain(wanted))
     name = names.get(_plain(wanted)) or names.get(typed) or names.get("jetson" + typed)
     if name is None:
-        raise EngineryError(
-            f"There is no board '{wanted}'.", f"{suggest(wanted, catalogue.boards)} {_OWN_ROW}"
-        )
+        raise _unknown("board", wanted, suggest(wanted, catalogue.boards))
     return name, catalogue.boards[name]
 
 
@@ -113,9 +115,7 @@ def _row_for(catalogue: Catalogue, wanted: str) -> str | None:
         row_family, row_version = _family_and_version(name)
         if row_family != family:
             continue
-        if version and version[: len(row_version)] == row_version and len(row_version) > 2:
-            return name
-        if row_version == version:
+        if row_version == version or (len(row_version) > 2 and version[: len(row_version)] == row_version):
             return name
         if release.covers_patches and row_version[:2] == version[:2] and row_version < version:
             earlier.append((row_version, name))
@@ -161,7 +161,7 @@ def _no_release(wanted: str, fitting: list[str]) -> EngineryError:
             f"'{wanted}' is not one release, and an engine loads only on the one that built it.",
             f"Name yours in full: {', '.join(within)}.",
         )
-    return EngineryError(f"There is no release '{wanted}'.", f"{suggest(wanted, fitting)} {_OWN_ROW}")
+    return _unknown("release", wanted, suggest(wanted, fitting))
 
 
 def _tensorrt(catalogue: Catalogue, wanted: str) -> tuple[str, TensorrtVersion | None]:
@@ -180,9 +180,7 @@ def _tensorrt(catalogue: Catalogue, wanted: str) -> tuple[str, TensorrtVersion |
     earlier = [known for known in same_major if known <= minor]
     # Only the newest major version can still grow new minor ones.
     if not earlier or (minor > max(same_major) and minor[0] < max(rows)[0]):
-        raise EngineryError(
-            f"There is no TensorRT '{wanted}'.", f"{suggest(text, catalogue.tensorrt, 30)} {_OWN_ROW}"
-        )
+        raise _unknown("TensorRT", wanted, suggest(text, catalogue.tensorrt, 30))
     return ".".join(map(str, version)), rows[max(earlier)]
 
 

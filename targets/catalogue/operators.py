@@ -98,9 +98,8 @@ def first_version_with(op_type: str) -> str | None:
 
 
 def advice_for(op_type: str) -> str | None:
-    return next(
-        (row["fix"] for row in read_table("operators")["advice"] if op_type in row["operators"]), None
-    )
+    rows = read_table("operators")["advice"]
+    return next((row["fix"] for row in rows if op_type in row["operators"]), None)
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,7 @@ def _lines(log: str) -> list[str]:
 
 
 def _is_routine(line: str) -> bool:
-    return (
-        "[V]" in line and "Skipping" not in line and "xceed" not in line and not causes.REQUEST.search(line)
-    )
+    return "[V]" in line and not ("Skipping" in line or "xceed" in line or causes.REQUEST.search(line))
 
 
 def error_lines(log: str) -> list[str]:
@@ -91,9 +89,8 @@ def explain(log: str) -> list[Diagnosis]:
             facts["mib"] = str(-(-shortfall.request // causes.MIB))
         index = text.count("\n", 0, match.start())
         quote = lines[index].strip()[:_LONGEST_QUOTE]
-        diagnoses.append(
-            Diagnosis(known.name, _filled(known.cause, facts), _filled(known.fix, facts), quote, index + 1)
-        )
+        cause, fix = _filled(known.cause, facts), _filled(known.fix, facts)
+        diagnoses.append(Diagnosis(known.name, cause, fix, quote, index + 1))
     return diagnoses
 
 

@@ -3,7 +3,7 @@
 The source is each release's importer in onnx/onnx-tensorrt, read up to 10.1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -25,7 +25,7 @@ WORKED_AROUND: list["ParserBug"] = []
 class ParserBug:
     """A parser bug decorates the lowering that works around it. The check then reports it too."""
 
-    op_types: tuple[str, ...]
+    op_types: Collection[str]
     shows: Callable[[ir.Node], bool]
     cause: str
     detail: str = DEFAULTS

@@ -69,10 +69,8 @@ def _range(layer: Layer, ranges: Mapping[str, float]) -> float:
 
 def _proof(layers: Sequence[Layer], tensors: Arrays, interface: Interface, folder: Path) -> Check:
     """Reads the files back, and compares each of their outputs with the tensor that it stands for."""
-    source = {
-        "path": folder / NETWORK,
-        "weights": folder / WEIGHTS if any(x.weights for x in layers) else None,
-    }
+    weights = folder / WEIGHTS if any(layer.weights for layer in layers) else None
+    source = {"path": folder / NETWORK, "weights": weights}
     written = convert(ExportSettings.model_validate({"source": source})).imported.model
     tops = {layer.top.name: layer.top for layer in layers}
     feeds = {spec.name: tensors[spec.name].reshape(1, *tops[spec.name].shape) for spec in interface.inputs}

@@ -74,7 +74,6 @@ def _fused_layers(plan: Plan, clean: Interface, exported: Path, data: Path | Non
         spec.model_copy(update={"preprocess": known.preprocess})
         for spec, known in zip(source.inputs, clean.inputs, strict=True)
     )
-    ranges = measure_ranges(
-        model, source.model_copy(update={"inputs": inputs}), data, set(fused.values()), plan
-    )
+    preprocessed = source.model_copy(update={"inputs": inputs})
+    ranges = measure_ranges(model, preprocessed, data, set(fused.values()), plan)
     return {layer: ranges[tensor] for layer, tensor in fused.items()}

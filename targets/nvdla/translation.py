@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError, Unsupported
-from converters.graph.editing import constant_of, input_of, required, unique_name
+from converters.graph.editing import constant_of, input_of, integers, required, unique_name
 from converters.graph.names import name_of
 from converters.graph.operators import CONVOLUTIONS, MATRIX_PRODUCTS, RESHAPES, op
 from converters.graph.structure import sole_reader
@@ -84,6 +84,8 @@ def _ungrouped(kernels: np.ndarray, groups: int) -> np.ndarray:
 
 
 class _Translation:
+    """A translation collects the layers, and knows the blob that holds each tensor."""
+
     def __init__(self, graph: ir.Graph, shapes: Mapping[str, Shape], names: Mapping[str, str]) -> None:
         self.graph, self.shapes, self.names = graph, shapes, names
         self.layers: list[Layer] = []
@@ -241,7 +243,7 @@ class _Translation:
         _require(set(attributes.get_ints("dilations", (1,))) == {1}, "it is dilated")
         _require(not any(value.uses() for value in node.outputs[1:]), "it gives indices")
         if op(node) == "ReduceMean":
-            axes = self.weights(node, 1) if input_of(node, 1) else attributes.get_ints("axes", ())
+            axes = integers(node, "axes", 1) or ()
             _require(sorted(axis % 4 for axis in axes) == [2, 3], "it is no mean over height and width")
         size, counts = np.array(x.shape[1:]), np.array(top.shape[1:])
         kernel = np.array(attributes.get_ints("kernel_shape", x.shape[1:]))
@@ -251,10 +253,8 @@ class _Translation:
         _require((pad < kernel).all(), "it pads by a whole kernel")
         is_max, room = "Max" in op(node), size + 2 * pad - kernel
         if not is_max:
-            counted, asked = (
-                attributes.get_int("count_include_pad", 0),
-                attributes.get_ints("pads", [*pad, *pad]),
-            )
+            counted = attributes.get_int("count_include_pad", 0)
+            asked = attributes.get_ints("pads", [*pad, *pad])
             overhang = (counts - 1) * stride + kernel - size - pad
             is_whole = (overhang <= np.array(asked[2:]) * counted).all() and (counted or not pad.any())
             _require(is_whole, "its hardware divides every window by the whole kernel, even past the edge")
@@ -262,10 +262,8 @@ class _Translation:
         up -= pad.any() & (up * stride >= size + pad)
         rounds_up = (up + 1 == counts).all()
         _require(rounds_up or (room // stride + 1 == counts).all(), "it pads one side more than the other")
-        method = "MAX" if is_max else "AVE"
-        settings = (
-            f"pooling_param {{ pool: {method} {_window(kernel, stride if rounds_up else (1, 1), pad)} }}"
-        )
+        method, window = "MAX" if is_max else "AVE", _window(kernel, stride if rounds_up else (1, 1), pad)
+        settings = f"pooling_param {{ pool: {method} {window} }}"
         if rounds_up:
             return self.emit(node, "Pooling", [x], settings)
         # The compiler's pooling always rounds up, even with `torch_pooling`. Its convolution rounds down.

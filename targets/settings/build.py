@@ -1,11 +1,10 @@
 """These settings say how a target's engines are built, and how its machine is reached."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from converters.settings.base import Bytes, Choice, InputPath, Many, Seconds, Settings, with_slashes
+from converters.settings.base import Bytes, Choice, InputPath, Many, Seconds, Settings, locate_python
 from converters.settings.precision import Accuracy
 from targets.platform import Platform
 
@@ -78,13 +77,9 @@ class Transport(Settings):
     @model_validator(mode="before")
     @classmethod
     def _python_beside_the_config(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, dict) or value.get("ssh") or value.get("docker"):
-            return value
-        python = value.get("python")
-        folder = (info.context or {}).get("folder", Path.cwd())
-        python = with_slashes(python, folder) if isinstance(python, str) else python
-        if isinstance(python, str) and Path(python).name != python:
-            return value | {"python": str(folder / Path(python).expanduser())}
+        is_here = isinstance(value, dict) and not (value.get("ssh") or value.get("docker"))
+        if is_here and isinstance(value.get("python"), str):
+            return value | {"python": locate_python(value["python"], info)}
         return value
 
 

@@ -14,7 +14,8 @@ _CANNOT_START = (125, 126, 127)  # of Docker and of the shell
 def why_it_failed(job: Job, outcome: Outcome) -> EngineryError:
     transport = job.transport
     where = f" on '{transport.ssh}'" if transport.ssh else ""
-    last = (outcome.log.strip().splitlines() or ["it printed nothing"])[-1]
+    lines = outcome.log.strip().splitlines()
+    last = lines[-1] if lines else "it printed nothing"
     if (job.result / files.FAILURE).exists():
         failure = files.read_json(job.result / files.FAILURE)
         if failure["fix"]:
@@ -29,10 +30,8 @@ def why_it_failed(job: Job, outcome: Outcome) -> EngineryError:
         return _explained(last, outcome.log, crash_fix(-9 if "SIGKILL" in last else outcome.status))
     if outcome.status in _CANNOT_START:
         keys = "'docker', 'docker_options' and 'python'" if transport.docker else "'python'"
-        said = " ".join(outcome.log.strip().splitlines()[-3:])
-        return EngineryError(
-            f"The builder could not be started{where}: {said}", f"Check the target's {keys}."
-        )
+        cause = f"The builder could not be started{where}: {' '.join(lines[-3:])}"
+        return EngineryError(cause, f"Check the target's {keys}.")
     return EngineryError(
         f"The builder{where} ended with status {outcome.status}: {last}",
         "The log holds its output. It needs Python 3.6 or later.",

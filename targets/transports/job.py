@@ -1,6 +1,7 @@
 """A job is one run of a kit, as every transport sees it."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from targets.settings.build import Transport
@@ -17,7 +18,7 @@ class Job:
     transport: Transport
     check_only: bool
     shared_memory: bool
-    name: str
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
     """Unique, for the folder on the host and for the container."""
 
     def options(self, result: str, silence: float) -> list[str]:

@@ -32,7 +32,7 @@ RETRY_PAUSES = (1, 5, 20)
 """Seconds to wait before each new try, once a link that was up has dropped."""
 
 _SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
-DAYS = 14
+_KEPT_DAYS = 14
 _RESULTS = (files.ENGINE, files.ENGINE_RECORD, files.CHECK_RECORD, files.FAILURE, files.TIMING_CACHE)
 
 # Reads lines of a hash and a path. Links what is here and intact, and prints the number of every other line.
@@ -88,7 +88,7 @@ def _open(link: Link, job: Job) -> tuple[str, list[_File]]:
     root = _from_home(job.transport.remote_folder.rstrip("/") + "/enginery")
     script = (
         f"unset CDPATH; mkdir -p {root}; cd {root}; mkdir -p files jobs/{job.name}/result; "
-        f"find files jobs -mindepth 1 -maxdepth 1 -mtime +{DAYS} -exec rm -rf {{}} + || true; "
+        f"find files jobs -mindepth 1 -maxdepth 1 -mtime +{_KEPT_DAYS} -exec rm -rf {{}} + || true; "
         f"cd jobs/{job.name}; pwd; {_LINK_KNOWN}"
     )
     with tempfile.TemporaryFile() as listing:

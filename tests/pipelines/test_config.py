@@ -226,3 +226,9 @@ def test_a_windows_path_that_cannot_be_read_says_why(tmp_path, typed, words):
 )
 def test_inputs_past_the_limit_are_refused_before_any_stage(tmp_path, keys, words):
     assert words in refusal(tmp_path, f"models: {{a: {{source: m.onnx, {keys}}}}}")
+
+
+def test_an_interpreter_may_lie_in_a_folder_that_starts_with_a_tilde(tmp_path):
+    text = "models: {a: {source: {path: m.onnx, python: ~draft/python}}}\n"
+    config = load_config(write(tmp_path, text + "targets: {t: {tensorrt: rtx, python: ~draft/python}}\n"))
+    assert config.models["a"].source.python == config.targets["t"].python == str(tmp_path / "~draft/python")

@@ -62,12 +62,10 @@ def to_half(model: ir.Model, nodes: Collection[ir.Node]) -> None:
             value.type = ir.TensorType(HALF)
             _widen(value, [use for use in value.uses() if tuple(use) not in wanted], taken)
         elif to_narrow:
-            constant = constant_of(value)
-            narrow = (
-                _cast(value, HALF, taken)
-                if constant is None
-                else initializer(to_narrow[0].node, "fp16", _narrowed(constant), taken)
-            )
+            if (constant := constant_of(value)) is None:
+                narrow = _cast(value, HALF, taken)
+            else:
+                narrow = initializer(to_narrow[0].node, "fp16", _narrowed(constant), taken)
             for node, index in to_narrow:
                 node.replace_input_with(index, narrow)
             if constant is not None:
@@ -113,8 +111,7 @@ def _widen(value: ir.Value, uses: list[tuple[ir.Node, int]], taken: set[str]) ->
     for node, index in uses:
         node.replace_input_with(index, wide)
     if value.is_graph_output():
-        for index in [index for index, output in enumerate(graph.outputs) if output is value]:
-            graph.outputs[index] = wide
+        graph.outputs[:] = [wide if output is value else output for output in graph.outputs]
         wide.name = unique_name(f"{value.name}/fp16", taken)
         swap_names(value, wide)
 
@@ -133,12 +130,10 @@ def _cast(value: ir.Value, dtype: ir.DataType, taken: set[str]) -> ir.Value:
 
 
 def _half_inputs(node: ir.Node, opset: int) -> list[int]:
-    allowed = _half_parameters(node.op_type, opset)[0]
-    if node.op_type == "Resize":  # its region and scales are geometry
-        allowed = (True, False)
-    return [
-        i for i, value in enumerate(node.inputs) if value and value.dtype == FLOAT and allowed[: i + 1][-1]
-    ]
+    # The region and the scales of a Resize are geometry.
+    allowed = (True, False) if node.op_type == "Resize" else _half_parameters(node.op_type, opset)[0]
+    floats = (index for index, value in enumerate(node.inputs) if value and value.dtype == FLOAT)
+    return [index for index in floats if allowed[: index + 1][-1]]
 
 
 def _half_outputs(node: ir.Node, opset: int) -> list[int]:

@@ -132,8 +132,7 @@ def _large_integers(
     counted: set[ir.Value] = set()
     for node in graph:
         sources = [value for value in node.inputs if value and name_of(value) in live]
-        if key(node) in live and (
-            all(value in counted for value in sources) if sources else op(node) == "Cast"
-        ):
+        is_whole = counted.issuperset(sources) if sources else op(node) == "Cast"
+        if key(node) in live and is_whole:
             counted.update(node.outputs)
     return {value for value in counted if peaks.get(name_of(value), 0) > _EXACT_INTEGERS}

@@ -37,9 +37,8 @@ def cache_text(model: ir.Model, plan: Plan, version: tuple[int, ...]) -> str:
     """A tensor that the cache leaves out stays in float. NVDLA has no float, so its cache has them all."""
     graph = infer_shapes(model).graph
     scaled = activations(graph).values() if plan.form == "nvdla" else place_plan(graph, plan).scaled
-    return write_cache(
-        {name: plan.ranges[name] for name in map(name_of, scaled) if name in plan.ranges}, version
-    )
+    ranges = {name: plan.ranges[name] for name in map(name_of, scaled) if name in plan.ranges}
+    return write_cache(ranges, version)
 
 
 def write_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> str:

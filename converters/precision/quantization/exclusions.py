@@ -66,10 +66,8 @@ def _clipped_below_zero(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
 
     TensorRT 8.5 builds this into a wrong engine, without a word. A Hardtanh is such a Clip, and ReLU6 is not.
     """
-    results = descendants(
-        [node.outputs[0] for node in graph if op(node) in WEIGHTED],
-        lambda node: op(node) in POINTWISE | MOVES_VALUES,
-    )
+    products = [node.outputs[0] for node in graph if op(node) in WEIGHTED]
+    results = descendants(products, lambda node: op(node) in POINTWISE | MOVES_VALUES)
     return {
         value: node
         for node in graph
@@ -80,11 +78,8 @@ def _clipped_below_zero(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
 
 def quantized_clips(graph: ir.Graph) -> list[ir.Node]:
     """Those that the graph's own Q/DQ nodes read."""
-    found = {
-        clip
-        for value, clip in _clipped_below_zero(graph).items()
-        if any(op(node) == "QuantizeLinear" for node in readers(value))
-    }
+    clips = _clipped_below_zero(graph)
+    found = {clip for value, clip in clips.items() if "QuantizeLinear" in map(op, readers(value))}
     return [node for node in graph if node in found]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -32,13 +33,18 @@ class Placement:
     """The tensors that need a range. In a cache that is also the tensors inside a fused layer."""
     rounded_outputs: tuple[ir.Value, ...] = ()
 
+    @cached_property
+    def rounded(self) -> set[ir.Value]:
+        """The tensors that `edges` read."""
+        return {required(*edge) for edge in self.edges}
+
 
 def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
     """`in_float` names the layers and joins that must not be quantized."""
     chosen = tuple(layer for layer in layers(graph) if layer.name not in in_float)
     if form == "qdq":
         return _explicit(graph, chosen, in_float)
-    return _implicit(graph, chosen, in_float, all_of_it=form == "nvdla")
+    return _implicit(graph, chosen, in_float, form)
 
 
 def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
@@ -57,13 +63,9 @@ def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
 def _explicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[str]) -> Placement:
     """Q/DQ before each layer, and wherever else its absence would stop TensorRT from fusing."""
     edges: list[Edge] = [(layer.node, 0) for layer in chosen]
-    for layer in chosen:
-        if op(layer.node) == "Conv":
-            edges += [
-                (node, 0)
-                for node in readers(layer.output)
-                if _pools(node, graph) and key(node) not in in_float
-            ]
+    after = (node for layer in chosen if op(layer.node) == "Conv" for node in readers(layer.output))
+    pools = (node for node in after if op(node) in AVERAGES and node.graph is graph)
+    edges += [(node, 0) for node in pools if key(node) not in in_float]
     rounded = ancestors([required(*edge) for edge in edges], lambda node: op(node) in KEEPS_VALUES)
     # A shortcut must have the type of the result, and may itself be the result of an earlier Add.
     for layer in reversed(chosen):
@@ -73,9 +75,7 @@ def _explicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
     return Placement(chosen, tuple(edges), tuple(dict.fromkeys(required(*edge) for edge in edges)))
 
 
-def _implicit(
-    graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[str], all_of_it: bool
-) -> Placement:
+def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[str], form: Form) -> Placement:
     """TensorRT may store any tensor that has a range in the format, unless it is inside a fused kernel."""
     live = activations(graph).values()
 
@@ -86,22 +86,14 @@ def _implicit(
     joining = descendants(inputs | outputs, between) & ancestors(inputs, between)
     inside = {node.outputs[0] for layer in chosen for node in (layer.node, *layer.tail)} - outputs
     scaled = inputs | outputs | inside | joining
-    if all_of_it:
+    if form == "nvdla":  # it has no float
         scaled |= descendants(outputs, between)
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
-    scaled |= {value for node in made_here if _reads_any(node, scaled) for value in node.inputs if value}
+    scaled |= {value for node in made_here if scaled & set(node.inputs) for value in node.inputs if value}
     ordered = tuple(value for value in live if value in scaled)
     stored = [value for value in ordered if value not in inside and not _within_pointwise(value, outputs)]
     edges = tuple((use.node, use.idx) for value in stored for use in value.uses() if use.node.graph is graph)
     return Placement(chosen, edges, ordered, tuple(value for value in stored if value.is_graph_output()))
-
-
-def _reads_any(node: ir.Node, values: set[ir.Value]) -> bool:
-    return any(value in values for value in node.inputs)
-
-
-def _pools(node: ir.Node, graph: ir.Graph) -> bool:
-    return op(node) in AVERAGES and node.graph is graph
 
 
 def _within_pointwise(value: ir.Value, layer_outputs: set[ir.Value]) -> bool:

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import required
 from converters.graph.names import name_of
 from converters.graph.structure import ancestors
 from converters.precision.formats.number_format import NumberFormat
@@ -62,9 +61,7 @@ class Candidates:
     def _gains(self) -> Vectors:
         if not self._format.is_integer:  # a float format rounds small channels as finely as large ones
             return {}
-        rounded = {required(*edge) for edge in self._widest.edges}
-        quantized = {layer.name for layer in self._widest.layers}
-        return equalize(self._graph, self._statistics, self._importance, rounded, quantized)
+        return equalize(self._graph, self._statistics, self._importance, self._widest)
 
     @cached_property
     def _centrable(self) -> list[Centred]:
@@ -96,12 +93,10 @@ class Candidates:
                 gains = gains.max(keepdims=True)
             if name not in clipped:
                 ranges[name] = float((tensor.peaks * (1 if gains is None else gains)).max())
-            elif tuned and method == "mse":
-                ranges[name] = choose_range(self._weighted(name, tensor, gains), method, self._format)
             else:
-                ranges[name] = choose_range(
-                    Distribution.of(tensor, gains), method, self._format, self._base.percentile
-                )
+                weigh = tuned and method == "mse"
+                values = self._weighted(name, tensor, gains) if weigh else Distribution.of(tensor, gains)
+                ranges[name] = choose_range(values, method, self._format, self._base.percentile)
         ranges = self._statistics.completed(ranges)
         if self._base.form != "qdq":
             ranges = shared_ranges(self._graph, ranges, set(self._widest.scaled))
@@ -166,8 +161,7 @@ def _drift(
 ) -> np.ndarray:
     """Each channel's mean error: small values vanish, and large ones are cut."""
     values = tensor.centres * gains[:, None]
-    errors = np.where(
-        values < 2 * step, fmt.round(values / step) * step - values, np.minimum(limit - values, 0)
-    )
+    rounding, clipping = fmt.round(values / step) * step - values, np.minimum(limit - values, 0)
+    errors = np.where(values < 2 * step, rounding, clipping)
     signed = tensor.counts[0].astype(np.float64) - tensor.counts[1:].sum(0)
     return (errors * signed).sum(1) / np.maximum(tensor.counts.sum((0, 2)), 1)

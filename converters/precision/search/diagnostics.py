@@ -37,7 +37,7 @@ class InputRange(TypedDict):
     clip: float
 
 
-def report(plan: Plan, observed: Statistics | None, evaluator: PlanEvaluator) -> None:
+def report(plan: Plan, evaluator: PlanEvaluator) -> None:
     findings, title = evaluator.findings, plan.number_format.title
     quantized = {layer.name: layer for layer in place_plan(evaluator.model.graph, plan).layers}
     share = evaluator.share(quantized)
@@ -65,7 +65,7 @@ def report(plan: Plan, observed: Statistics | None, evaluator: PlanEvaluator) ->
         findings.warnings.append(f"Only {share:.0%} of the multiply-adds can run in {title}.")
     if isinstance(evaluator.baseline, Baseline):
         findings.measurements["layers"] = _layer_errors(plan, quantized, evaluator)
-    if observed:
+    if observed := evaluator.observed:
         findings.measurements["ranges"] = _input_ranges(plan, quantized.values(), observed, evaluator.names)
 
 

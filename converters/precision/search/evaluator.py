@@ -19,6 +19,7 @@ from converters.findings import Check, Findings
 from converters.graph.interface import Interface
 from converters.precision.record import Plan
 from converters.precision.search.sensitivity import candidates_to_keep
+from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import multiply_adds, source_names
 from converters.settings.precision import Accuracy
 
@@ -35,10 +36,11 @@ _FP16_SIMULATION = (
 
 @dataclass
 class PlanEvaluator:
-    """An evaluator has the model, the samples and the budget by which all of one search's plans go."""
+    """An evaluator holds what all the plans of one search share: model, statistics, samples and budget."""
 
     model: ir.Model
     interface: Interface
+    observed: Statistics | None
     splits: Splits
     budget: Accuracy
     findings: Findings
@@ -223,8 +225,7 @@ class PlanEvaluator:
 
     def _conclude(self, figures: Figures, detail: str, fix: str) -> None:
         """Records the verdict. One that has a `fix` is a failure."""
-        self.findings.measurements |= {"accuracy": figures.as_dict(), "limits": limits(figures, self.budget)}
-        check = Check(
-            name="accuracy", status="failed" if fix else "passed", detail=detail, figures=figures.as_dict()
-        )
+        values = figures.as_dict()
+        self.findings.measurements |= {"accuracy": values, "limits": limits(figures, self.budget)}
+        check = Check(name="accuracy", status="failed" if fix else "passed", detail=detail, figures=values)
         self.findings.require(check, fix)

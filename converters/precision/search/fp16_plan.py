@@ -13,14 +13,13 @@ from converters.precision.record import FOR_THE_BUDGET, Plan
 from converters.precision.search.evaluator import PlanEvaluator
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.plausibility import holds_raw_pixels, refuse_wrong_scale
-from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import activations, layers
 
 _MOST_OBSERVED_SAMPLES = 32
 
 
-def safe_fp16_plan(observed: Statistics | None, evaluator: PlanEvaluator) -> Plan:
-    model, interface = evaluator.model, evaluator.interface
+def safe_fp16_plan(evaluator: PlanEvaluator) -> Plan:
+    model, interface, observed = evaluator.model, evaluator.interface, evaluator.observed
     peaks = observed.peaks if observed else _peaks_without_calibration(evaluator)
     generated = not observed and not evaluator.splits.samples
     unsafe = unsafe_in_fp16(model, interface, peaks, GENERATED_HEADROOM if generated else HEADROOM)

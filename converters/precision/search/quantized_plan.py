@@ -28,15 +28,10 @@ _NOISE_DB = 0.5
 
 
 def quantized_plan(
-    fp16: Plan,
-    scheme: Scheme,
-    calibration: Calibration,
-    observed: Statistics | None,
-    folder: Path | None,
-    evaluator: PlanEvaluator,
+    fp16: Plan, scheme: Scheme, calibration: Calibration, folder: Path | None, evaluator: PlanEvaluator
 ) -> Plan:
-    """`observed` was read from `folder`. The FP16 plan still holds for all that is not quantized."""
-    graph = evaluator.model.graph
+    """`folder` has the Calibrate stage's files. The FP16 plan still holds for all that is not quantized."""
+    graph, observed = evaluator.model.graph, evaluator.observed
     form = "qdq" if any(node.op_type in scheme.qdq_for for node in graph.all_nodes()) else scheme.form
     assert form
     base = fp16.replace(precision=scheme.precision, form=form, percentile=calibration.percentile)
@@ -64,7 +59,7 @@ def quantized_plan(
 
     quantized = [layer.name for layer in place_plan(graph, fallback(())).layers]
     plan = evaluator.meet_budget(quantized, fallback, search=form != "nvdla")
-    report(plan, observed, evaluator)
+    report(plan, evaluator)
     if calibration.cache and not evaluator.splits.samples:
         refuse_collapse(plan, evaluator)
     return plan

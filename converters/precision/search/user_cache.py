@@ -52,9 +52,8 @@ def plan_from_cache(path: Path, base: Plan, measured: Plan | None, evaluator: Pl
     if measured:
         low, high = _PLAUSIBLE
         seen = measured.ranges
-        if odd := [
-            n for n in needed if n in ranges and seen.get(n) and not low <= ranges[n] / seen[n] <= high
-        ]:
+        ratios = {name: ranges[name] / seen[name] for name in needed if name in ranges and seen.get(name)}
+        if odd := [name for name, ratio in ratios.items() if not low <= ratio <= high]:
             findings.warnings.append(f"The cache's ranges are far from those of the data for {_some(odd)}.")
         if absent:
             findings.warnings.append(f"The cache has no scale for {_some(absent)}, so the data gave them.")

@@ -46,9 +46,7 @@ def gather(
     bounded_by = fused_away(observed.graph) if only is None else {}
     density = max(0 if sparse else _VALUES_A_TENSOR // sum(map(len, parts)), _FEWEST_VALUES_A_SAMPLE)
     observers = add_observers(observed, interface, density, only)
-    tensors = {
-        each.tensor: TensorStatistics.empty(each.channels, each.lowest is not None) for each in observers
-    }
+    tensors = {each.tensor: TensorStatistics.empty(each.channels, bool(each.lowest)) for each in observers}
     session = Session(observed, threads=1, cuda=cuda, in_order=True) if observers else None
 
     def measure(batch: Batch) -> Arrays:

@@ -6,7 +6,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from converters.data.dataset import open_samples
-from converters.graph.editing import required
 from converters.graph.interface import Interface
 from converters.graph.names import name_of
 from converters.graph.shapes import infer_shapes
@@ -38,7 +37,7 @@ def with_missing_ranges(plan: Plan, runnable: ir.Model, interface: Interface, da
     scaled = set(placement.scaled)
     if plan.form == "cache":
         ends = {value for layer in placement.layers for value in (layer.input, layer.output)}
-        scaled -= {required(*edge) for edge in placement.edges} - ends
+        scaled -= placement.rounded - ends
     missing = set(map(name_of, scaled)) - set(plan.ranges)
     if not missing:
         return plan

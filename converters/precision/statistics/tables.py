@@ -49,16 +49,12 @@ class Statistics:
         return self.completed({name: tensor.peak for name, tensor in self.tensors.items()})
 
     def write(self, folder: Path, prefix: str = "") -> None:
-        entries = (
-            _Entry(name=name, rows=one.rows, infinite=one.infinite) for name, one in self.tensors.items()
-        )
-        _Index(samples=self.samples, tensors=tuple(entries), bounded_by=self.bounded_by).write(
-            folder / (prefix + _INDEX)
-        )
+        entries = [_Entry(name=name, rows=t.rows, infinite=t.infinite) for name, t in self.tensors.items()]
+        index = _Index(samples=self.samples, tensors=tuple(entries), bounded_by=self.bounded_by)
+        index.write(folder / (prefix + _INDEX))
+        tables = folder / (prefix + _TABLES)
         # numpy.savez_compressed has no faster level, and the default takes as long as a dozen images.
-        with zipfile.ZipFile(
-            folder / (prefix + _TABLES), "w", zipfile.ZIP_DEFLATED, compresslevel=1
-        ) as archive:
+        with zipfile.ZipFile(tables, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for number, tensor in enumerate(self.tensors.values()):
                 for part in _ARRAYS:
                     with archive.open(f"{number}.{part}.npy", "w") as file:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.graph.editing import constant_of, names_in
+from converters.graph.editing import constant_of, input_of, names_in
 from converters.graph.initializers import set_constant
 from converters.graph.operators import op
 from converters.precision.record import Plan
@@ -16,17 +16,15 @@ from converters.precision.tuning.rounding import round_with_feedback
 
 def apply_tuning(model: ir.Model, plan: Plan, known: Mapping[str, np.ndarray] | None = None) -> None:
     """`known` holds rounded weights that the caller has already computed."""
-    tuning, found = plan.tuning, {layer.name: layer for layer in layers(model.graph)}
-    if missing := [
-        name for name in tuning if name not in found or (tuning[name].output_shift and not found[name].tail)
-    ]:
-        raise EngineryError(
-            f"The plan tunes the layer that makes '{missing[0]}', but this target's graph has no such layer.",
-            "Set calibration.tune_weights to false.",
-        )
+    found = {layer.name: layer for layer in layers(model.graph)}
     taken = names_in(model.graph)
-    for name, change in tuning.items():
-        layer = found[name]
+    for name, change in plan.tuning.items():
+        layer = found.get(name)
+        if layer is None or (change.output_shift and not layer.tail):
+            raise EngineryError(
+                f"The plan tunes the layer that makes '{name}', but this target's graph has no such layer.",
+                "Set calibration.tune_weights to false.",
+            )
         if change.rounded and known and name in known:
             weights = known[name]
         else:
@@ -44,7 +42,7 @@ def apply_tuning(model: ir.Model, plan: Plan, known: Mapping[str, np.ndarray] | 
 def _lower_bounds(rectifier: ir.Node, shift: float, taken: set[str]) -> None:
     rectifier.op_type = "Clip"
     set_constant(rectifier, 1, np.array(-shift, np.float32), taken)
-    if len(rectifier.inputs) > 2 and (top := constant_of(rectifier.inputs[2])) is not None:
+    if (top := constant_of(input_of(rectifier, 2))) is not None:
         set_constant(rectifier, 2, np.array(top - shift, np.float32), taken)
 
 
@@ -55,7 +53,7 @@ def tunable(layer: Layer) -> bool:
 
 
 def bias_of(layer: Layer) -> np.ndarray:
-    bias = constant_of(layer.node.inputs[2]) if len(layer.node.inputs) > 2 else None
+    bias = constant_of(input_of(layer.node, 2))
     return np.zeros(len(layer.weights), np.float32) if bias is None else bias
 
 

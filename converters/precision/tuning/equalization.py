@@ -6,16 +6,16 @@ The function stays the same. The producer's weights have a scale a channel and l
 consumer's lose what the activation gains, so the gains are those with the least estimated noise of both.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import constant_of
+from converters.graph.editing import integers, required
 from converters.graph.names import name_of
 from converters.graph.operators import op
 from converters.graph.structure import readers
+from converters.precision.quantization.placement import Placement
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import Layer, layers
 from converters.precision.tuning.adjustments import by_channel, tunable
@@ -52,23 +52,15 @@ def carries_channels(node: ir.Node) -> list[ir.Value]:
     if not before or not isinstance(before[0], int) or before[:1] != after[:1]:
         return []
     if op(node) == "Add":
-        other = node.inputs[1]
-        assert other is not None
-        alike = (
-            other.shape is not None and len(other.shape) == len(first.shape) and other.shape[1] == before[0]
-        )
-        return [first, other] if alike else []
+        other = required(node, 1)
+        sizes = list(other.shape or ())[1:]
+        return [first, other] if len(sizes) == len(before) and sizes[0] == before[0] else []
     pooled = all(size == 1 for size in before[1:] + after[1:])
-    spatial = op(node) == "ReduceMean" and len(before) > 1 and _averages_positions(node, len(first.shape))
-    same = op(node) in _PER_CHANNEL or (
-        op(node) == "Resize" and not node.attributes.get_float("extrapolation_value", 0)
-    )
+    averaged = integers(node, "axes", 1) if op(node) == "ReduceMean" else None
+    spatial = averaged and all(axis % len(first.shape) > 1 for axis in averaged)
+    resized = op(node) == "Resize" and not node.attributes.get_float("extrapolation_value", 0)
+    same = op(node) in _PER_CHANNEL or resized
     return [first] if same or spatial or (pooled and op(node) in ("Flatten", "Reshape", "Squeeze")) else []
-
-
-def _averages_positions(node: ir.Node, rank: int) -> bool:
-    axes = constant_of(node.inputs[1]) if len(node.inputs) > 1 else node.attributes.get_ints("axes")
-    return axes is not None and len(axes) > 0 and all(axis % rank > 1 for axis in axes)
 
 
 def _mixes_channels(layer: Layer) -> bool:
@@ -88,9 +80,7 @@ def groups(graph: ir.Graph) -> list[Group]:
 
     def written_freely(value: ir.Value) -> bool:
         node = value.producer()
-        return node is not None and bool(
-            carries_channels(node) or (node in by_node and tunable(by_node[node]))
-        )
+        return tunable(by_node[node]) if node in by_node else bool(node and carries_channels(node))
 
     def read_freely(value: ir.Value, node: ir.Node) -> bool:
         if node.graph is not graph:
@@ -136,33 +126,22 @@ def importances(graph: ir.Graph, statistics: Statistics) -> Vectors:
         for value, amounts in passed.items():
             if value is not None:
                 before = found.get(name_of(value), np.zeros(1))
-                found[name_of(value)] = amounts + (
-                    before if len(before) in (1, len(amounts)) or len(amounts) == 1 else before.mean()
-                )
+                broadcasts = len(before) in (1, len(amounts)) or len(amounts) == 1
+                found[name_of(value)] = amounts + (before if broadcasts else before.mean())
     return found
 
 
-def equalize(
-    graph: ir.Graph,
-    statistics: Statistics,
-    importance: Mapping[str, np.ndarray],
-    rounded: set[ir.Value],
-    quantized: set[str],
-) -> Vectors:
-    """The gains of every tensor that can take any. `rounded` names tensors, and `quantized` layers."""
+def equalize(graph: ir.Graph, statistics: Statistics, importance: Vectors, placement: Placement) -> Vectors:
+    """The gains of every tensor that can take any."""
     gains: Vectors = {}
     for group in groups(graph):
-        if (found := _gains(group, statistics, importance, rounded, quantized)) is not None:
+        if (found := _gains(group, statistics, importance, placement)) is not None:
             gains |= {name_of(value): found for value in group.tensors}
     return gains
 
 
 def _gains(
-    group: Group,
-    statistics: Statistics,
-    importance: Mapping[str, np.ndarray],
-    rounded: set[ir.Value],
-    quantized: set[str],
+    group: Group, statistics: Statistics, importance: Vectors, placement: Placement
 ) -> np.ndarray | None:
     """Each kind of noise is the product of a term that grows with the gains and one that shrinks."""
     channels = by_channel(group.consumers[0])[:, 0, :, 0].size if group.consumers else 0
@@ -171,23 +150,18 @@ def _gains(
         for value in group.tensors
         if (tensor := statistics.tensors.get(name := name_of(value))) and len(tensor.peaks) == channels
     }
+    rounded = [name_of(value) for value in group.tensors if value in placement.rounded]
     activations = [
-        (
-            _reach(seen[name].peaks) ** _NORM,
-            seen[name].peak ** 2 * importance[name] * (1.01 - seen[name].shares[:, 0]),
-        )
-        for value in group.tensors
-        if value in rounded
-        and (name := name_of(value)) in seen
-        and seen[name].peak > 0
-        and name in importance
+        (_reach(tensor.peaks) ** _NORM, tensor.peak**2 * importance[name] * (1.01 - tensor.shares[:, 0]))
+        for name in rounded
+        if (tensor := seen.get(name)) and tensor.peak > 0 and name in importance
     ]
     if not activations:
         return None
     consumers = [
         _consumer(layer, seen[name_of(layer.input)].powers, importance)
         for layer in group.consumers
-        if layer.name in quantized and name_of(layer.input) in seen and layer.weights.shape[1] > 1
+        if layer in placement.layers and name_of(layer.input) in seen and layer.weights.shape[1] > 1
     ]
     gains = np.ones(channels)
     for _ in range(_ROUNDS):
@@ -201,9 +175,8 @@ def _gains(
             inverse = gains.reshape(len(spans), -1) ** -_NORM
             rows = np.einsum("goi,gi->go", spans, inverse) + 1e-300
             steps, signal = amounts * rows ** (2 / _NORM), (powers * gains**2).reshape(len(spans), -1)
-            up += (
-                np.einsum("goi,go->gi", spans, steps / rows) * inverse * signal.sum(1, keepdims=True)
-            ).reshape(-1)
+            slopes = np.einsum("goi,go->gi", spans, steps / rows) * inverse
+            up += (slopes * signal.sum(1, keepdims=True)).reshape(-1)
             down += (steps.sum(1, keepdims=True) * signal).reshape(-1)
         gains *= np.clip((up / down) ** (1 / (_NORM + 2)), 0.5, 2)
         gains = np.clip(gains / np.median(gains), 1 / _MOST_GAIN**2, _MOST_GAIN)
@@ -218,16 +191,11 @@ def _reach(peaks: np.ndarray) -> np.ndarray:
     return (floored / peaks.max()) ** _TRUST
 
 
-def _consumer(
-    layer: Layer, powers: np.ndarray, importance: Mapping[str, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _consumer(layer: Layer, powers: np.ndarray, importance: Vectors) -> tuple[np.ndarray, ...]:
     weights = by_channel(layer)
     spans = np.abs(weights).max(3).astype(np.float64)
     widest = spans.max(2) + 1e-30
     amounts = importance.get(layer.name, np.zeros(1))
     amounts = amounts.reshape(widest.shape) if amounts.size == widest.size else amounts.mean()
-    return (
-        (spans / widest[..., None]) ** _NORM,
-        amounts * widest**2,
-        powers * weights.shape[3] * _WEIGHT_NOISE,
-    )
+    relative = (spans / widest[..., None]) ** _NORM
+    return relative, amounts * widest**2, powers * weights.shape[3] * _WEIGHT_NOISE

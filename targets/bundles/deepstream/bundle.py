@@ -27,9 +27,7 @@ def plan_deepstream(deployment: Deployment) -> Bundle:
     feeding = input_properties(deployment, warnings)
     require_bindings(deployment)
     parsing = parsing_for(deployment, warnings)
-    properties = (
-        {"gpu-id": 0, "gie-unique-id": 1} | _engine(deployment, warnings) | feeding | parsing.properties
-    )
+    properties = _engine(deployment, warnings) | feeding | parsing.properties
     texts = {}
     if parsing.labels:
         properties["labelfile-path"] = LABELS
@@ -38,9 +36,8 @@ def plan_deepstream(deployment: Deployment) -> Bundle:
     if parsing.class_attributes:
         groups["class-attrs-all"] = parsing.class_attributes
     texts[NVINFER] = key_file([f"nvinfer config of {settings.name}, for {settings.platform.title}."], groups)
-    texts[APP] = key_file(
-        [f"In this folder, run: {_preload(deployment)}deepstream-app -c {APP}"], _app(deployment)
-    )
+    command = f"{_preload(deployment)}deepstream-app -c {APP}"
+    texts[APP] = key_file([f"In this folder, run: {command}"], _app(deployment))
     return Bundle(input_files(deployment.folder, settings.builder) | texts, engine_name(deployment), warnings)
 
 
@@ -54,6 +51,8 @@ def engine_name(deployment: Deployment) -> str:
 def _engine(deployment: Deployment, warnings: list[str]) -> Group:
     prepared, settings = deployment.prepared, deployment.settings
     properties: Group = {
+        "gpu-id": 0,
+        "gie-unique-id": 1,
         "onnx-file": files.MODEL,
         "model-engine-file": engine_name(deployment),
         "batch-size": deployment.interface.batch.max,
@@ -71,14 +70,13 @@ def _engine(deployment: Deployment, warnings: list[str]) -> Group:
         )
     if prepared.dla is not None:
         properties |= {"enable-dla": 1, "use-dla-core": prepared.dla}
-    if deployment.deepstream < (8, 0) and any(":" in node for node in prepared.layer_precisions):
+    constrained = sorted(prepared.layer_precisions)
+    if deployment.deepstream < (8, 0) and any(":" in node for node in constrained):
         # These releases end a layer's name at its first colon. A rebuild keeps it in FP32 with all the rest.
         properties["network-mode"] = _MODES["fp32"]
-    elif prepared.layer_precisions:
+    elif constrained:
         # nvinfer's INT8 mode doesn't allow FP16, and TensorRT refuses a layer in a precision not allowed.
-        properties["layer-device-precision"] = [
-            f"{node}:fp32:gpu" for node in sorted(prepared.layer_precisions)
-        ]
+        properties["layer-device-precision"] = [f"{node}:fp32:gpu" for node in constrained]
     if settings.builder.workspace:
         properties["workspace-size"] = math.ceil(settings.builder.workspace / 2**20)
     return properties

@@ -13,9 +13,8 @@ _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 def key_file(comments: list[str], groups: Mapping[str, Group]) -> bytes:
     blocks = ["\n".join(f"# {line}" for comment in comments for line in comment.splitlines())]
     for name, group in groups.items():
-        blocks.append(
-            "\n".join([f"[{name}]", *(f"{_key(key)}={_value(item)}" for key, item in group.items())])
-        )
+        lines = [f"{_key(key)}={_value(item)}" for key, item in group.items()]
+        blocks.append("\n".join([f"[{name}]", *lines]))
     return ("\n\n".join(blocks) + "\n").encode()
 
 

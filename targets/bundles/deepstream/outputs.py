@@ -99,11 +99,8 @@ def _require_class_vectors(deployment: Deployment) -> None:
 
 
 def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> Parsing:
-    options, detects, nms = (
-        deployment.nvinfer,
-        isinstance(deployment.head, Detection),
-        deployment.prepared.nms,
-    )
+    options, nms = deployment.nvinfer, deployment.prepared.nms
+    detects = isinstance(deployment.head, Detection)
     if not options.parser:
         if not detects:
             raise EngineryError(
@@ -118,10 +115,8 @@ def _detector(deployment: Deployment, properties: Group, labels: list[str]) -> P
                 )
         properties = {"parse-bbox-func-name": _STOCK_PARSER, "custom-lib-path": _STOCK_LIBRARY} | properties
     labels = _one_for_each_class(deployment, labels)
-    properties |= {
-        "num-detected-classes": len(labels),
-        "cluster-mode": _NO_CLUSTERING if detects else _CLUSTER_BY_NMS,
-    }
+    properties["num-detected-classes"] = len(labels)
+    properties["cluster-mode"] = _NO_CLUSTERING if detects else _CLUSTER_BY_NMS
     default = nms.score_threshold if nms else _THRESHOLD
     threshold = default if options.threshold is None else options.threshold
     return Parsing(properties, labels, {"pre-cluster-threshold": round(threshold, 6)})

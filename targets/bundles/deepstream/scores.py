@@ -4,6 +4,7 @@ import numpy as np
 
 from converters.errors import EngineryError
 from converters.graph.interface import Tensor
+from converters.graph.operators import RESHAPES
 from targets.bundles.deepstream.inputs import picture_size
 from targets.bundles.deepstream.keyfile import Group
 from targets.bundles.deployment import Deployment
@@ -12,7 +13,7 @@ from targets.kit.script import files
 OWN_PARSER = "name your own deepstream.parser, or set deepstream.network: other"
 ORDER = "segmentation-output-order"
 
-_KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze")
+_KEEPS_VALUES = RESHAPES | {"Cast", "Resize"}
 _NO_SCORES = {
     **dict.fromkeys(("ArgMax", "ArgMin"), "holds class ids"),
     **dict.fromkeys(("Log", "LogSoftmax"), "holds logarithms, and nvinfer drops every score up to 0"),
@@ -22,7 +23,7 @@ _UP_TO_ONE = ("Sigmoid", "HardSigmoid", "Softmax", "Clip", "Greater", "GreaterOr
 
 def last_operator(deployment: Deployment, output: Tensor) -> str:
     """The one that gave the output its values."""
-    node = deployment.value_of(output).producer()
+    node = deployment.values[output.name].producer()
     while node and node.op_type in _KEEPS_VALUES and node.inputs[0]:
         node = node.inputs[0].producer()
     return node.op_type if node else ""

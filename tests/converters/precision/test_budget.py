@@ -7,7 +7,7 @@ from converters.errors import EngineryError
 from converters.evaluate.budget import shortfalls
 from converters.evaluate.figures import Figures
 from converters.heads.nms.node import Nms, append_nms
-from converters.precision.search.sensitivity import fewest_kept
+from converters.precision.search.sensitivity import candidates_to_keep
 from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import Accuracy
 from tests.converters.exports import export
@@ -38,8 +38,8 @@ def test_each_limit_is_held_against_its_figure(figures, budget, broken):
 
 def test_the_search_gives_back_layers_that_turn_out_needless_and_skips_dear_ones():
     costs = dict.fromkeys("abcdefgh", 1) | {"b": 100}
-    assert fewest_kept("abcdefgh", costs, 10, lambda kept: {"c", "f"} <= set(kept)) == ("c", "f")
-    assert fewest_kept("abcdefgh", costs, 3, lambda kept: False) == ("a", "c", "d")
+    assert next(candidates_to_keep("abcdefgh", costs, 10, {"c", "f"}.issubset)) == ("c", "f")
+    assert next(candidates_to_keep("abcdefgh", costs, 3, lambda kept: False)) == ("a", "c", "d")
 
 
 def test_a_detector_is_judged_by_its_matched_detections(tmp_path):
