@@ -19,23 +19,27 @@ class Detection(Settings):
     iou: float = Field(0.45, gt=0, le=1)
     """The overlap above which the weaker of two boxes of one class is dropped."""
     max: int = Field(100, ge=1, le=3840)
-    """The most detections an image."""
+    """The most detections that are kept for one image."""
     candidates: int | None = Field(None, ge=1, le=3840)
-    """Scores that plain NMS settles at once. It affects only the speed. Default: 4 × `max`, or 1024."""
+    """How many of the best scores `nms: plain` handles at a time. It affects only the speed. The default is 4
+    × `max`, and at least 1024."""
     class_agnostic: bool = False
     """Lets boxes of different classes suppress each other."""
     classes: PositiveInt | None = None
-    """The number of classes, which must fit the head. For a segmentation model it asks for boxes alone."""
+    """The number of classes, which must fit the head. Set it on a segmentation model to get its boxes
+    alone."""
     activation: Choice[Literal["none", "sigmoid", "softmax"]] = "none"
     """What turns the head's scores into probabilities, if the model gives logits."""
     boxes: Choice[Literal["xyxy", "yxyx", "xywh"]] | None = None
-    """Corners, or centre and size. Default: `xywh` for YOLO, `xyxy` for `boxes_scores`."""
+    """Whether the model gives a box as two corners, or as its centre and size. The default is `xywh` for
+    YOLO, and `xyxy` for `boxes_scores`."""
     units: Choice[Literal["pixels", "normalized"]] | None = None
-    """What the boxes are measured in. Default: told from their values."""
+    """Whether the model's boxes are in pixels or in shares of the picture. By default their values decide."""
     background: NonNegativeInt | Choice[Literal["none"]] | None = None
-    """The score column to ignore. Default: for `boxes_scores` whose scores add up to 1, the background's."""
+    """The number of the score column that means "no object", and is ignored. By default it is found for a
+    `boxes_scores` head whose scores add up to 1."""
     anchors: tuple[tuple[PositiveFloat, ...], ...] | None = None
-    """For YOLOv5 feature maps: a row of widths and heights in pixels for each map, finest map first."""
+    """The anchors of YOLOv5's feature maps: a row of widths and heights in pixels for each, finest first."""
 
 
 class PluginOp(Settings):
@@ -44,15 +48,16 @@ class PluginOp(Settings):
     twin: InputPath | None = None
     """An ONNX file that computes the same from plain operators. Checks and calibration run it instead."""
     shapes: tuple[tuple[PositiveInt, ...], ...] | None = None
-    """Each output's shape, without the batch. Only where neither the model nor a twin says."""
+    """Each output's shape, without the batch. It is needed only if neither the model nor `twin` gives it."""
 
 
 class CleanSettings(Settings):
     outputs: Many[str] | None = None
-    """Default: the model's own, without those that no input affects."""
+    """The tensors that the engine gives. By default they are the model's own outputs, without those that no
+    input affects."""
     preprocess: Preprocess | None = None
     """How a picture becomes the model's input."""
     detection: Detection | None = None
-    """Appends box decoding and NMS."""
+    """Appends box decoding and non-maximum suppression (NMS) to a detector's raw outputs."""
     plugin_ops: dict[str, PluginOp] = Field(default_factory=dict)
-    """Your own plugins' operators, by op type."""
+    """The operators that your own TensorRT plugins implement, by op type."""

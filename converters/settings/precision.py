@@ -15,18 +15,20 @@ class Sampling(Settings):
     """The part of `calibration` that the statistics depend on. The method is not in it."""
 
     data: InputPath | None = None
-    """A folder of images, a text file that lists them, or `.npy`/`.npz` arrays of model input."""
+    """The samples to calibrate on: a folder of images, a text file that lists them, or `.npy`/`.npz` arrays
+    of model input."""
     device: Choice[Literal["cpu", "cuda"]] = "cpu"
     """Where ONNX Runtime gathers the statistics."""
 
 
 class Calibration(Sampling):
     method: Choice[Literal["auto", "minmax", "entropy", "mse", "percentile"]] = "auto"
-    """How ranges are chosen. `auto` simulates the others and takes the best."""
+    """How each tensor's INT8 range is chosen. `auto` simulates the other methods and takes the best."""
     percentile: float = Field(99.99, gt=50, le=100)
     """The share of a tensor's values, in percent, that the `percentile` method leaves unclipped."""
     tune_weights: bool | None = None
-    """Equalises channels, rounds weights with care and corrects biases. Default: tried by `auto` alone."""
+    """Adjusts the weights to lose less in INT8: it equalises channels, rounds with error feedback and
+    corrects biases. By default only `method: auto` tries it."""
     cache: InputPath | None = None
     """Your own TensorRT calibration cache, in place of a method. `data` fills its gaps and checks it."""
 
@@ -40,9 +42,10 @@ class Accuracy(Settings):
     """The accuracy budget. A limit that you set replaces the default rule of its kind."""
 
     sqnr_db: float | None = Field(None, ge=0)
-    """The lowest signal-to-noise ratio of any output. Default: 15, before any final Softmax or Sigmoid."""
+    """The lowest signal-to-noise ratio against FP32 that any output may have, in decibels. The default is 15,
+    measured before any final Softmax or Sigmoid."""
     agreement: float | None = Field(None, ge=0, le=1)
-    """The share of samples that must keep FP32's top class. Default: 0.85, forgiving near ties."""
+    """The share of samples that must keep FP32's top class. The default is 0.85, and forgives near ties."""
     top1: float | None = Field(None, ge=0, le=1)
     """The lowest top-1 accuracy, as a share of 1. Needs labels. Default: clearly above chance."""
     top1_drop: float | None = Field(None, ge=0, le=1)
@@ -66,9 +69,9 @@ class PlanSettings(Settings):
     calibration: Calibration = Calibration()
     """The data and method of INT8 calibration."""
     validation: Validation | None = None
-    """Default: a held-out part of the calibration data."""
+    """The data that accuracy is measured on. By default a part of the calibration data is held out for it."""
     accuracy: Accuracy = Accuracy()
-    """What FP16 and INT8 may lose against FP32, and the top-1 that every precision must reach."""
+    """Limits what FP16 and INT8 may lose against FP32, and sets the top-1 that every precision must reach."""
 
 
 class Scheme(Settings):

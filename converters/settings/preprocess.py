@@ -12,23 +12,25 @@ class Preprocess(Settings):
     """Resizes, then computes `(pixel - mean) / std` on pixels of 0..255."""
 
     resize: Choice[Literal["stretch", "crop", "letterbox"]] = "stretch"
-    """`crop`: short side to size / `crop_ratio`, then the centre. `letterbox`: centred and padded."""
+    """How a picture gets the input's size. `stretch` ignores its proportions. `crop` scales the short side to
+    the size divided by `crop_ratio`, and keeps the centre. `letterbox` fits it whole, between bars."""
     crop_ratio: float = Field(0.875, gt=0, le=1)
     """The share of the short side that `crop` keeps."""
     pad: int = Field(114, ge=0, le=255)
     """The pixel value of the letterbox's bars. For a model with a DeepStream bundle the default is 0."""
     filter: Choice[Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]] = "bilinear"
-    """The resampling filter."""
+    """The filter with which pictures are resized."""
     color: Choice[Literal["rgb", "bgr", "gray"]] | None = None
     """The channel order. Default: `gray` for one channel, otherwise `rgb`."""
     mean: Many[float] = (0.0,)
-    """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
+    """This is subtracted from pixels of 0..255. Give one number, or one per channel in `color` order.
+    Multiply a PyTorch recipe's numbers by 255."""
     std: Many[PositiveFloat] = (1.0,)
-    """One number, or one per channel in `color` order. Multiply a PyTorch recipe's by 255."""
+    """Pixels are divided by this after `mean` is subtracted. It has the same form and scale as `mean`."""
     white_level: PositiveFloat | None = None
     """The value of white in images of more than 8 bits, such as 4095 for 12. Default: what the data shows."""
     fold: bool = False
-    """Moves the arithmetic into the graph, which then takes pixels of 0..255."""
+    """Moves `mean` and `std` into the graph, so that the engine takes pixels of 0..255."""
 
     @model_validator(mode="after")
     def _one_per_channel(self) -> Self:

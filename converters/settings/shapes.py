@@ -47,13 +47,13 @@ class InputSettings(Settings):
     """One input, where the model doesn't say enough itself."""
 
     shape: Many[PositiveInt | AxisName] | None = None
-    """Without the batch. A name is a dynamic axis, sized under `axes`."""
+    """The input's shape, without the batch. A name in it is a dynamic axis, whose sizes go under `axes`."""
     dtype: Choice[Literal["float32", "float16", "float64", "int32", "int64", "uint8", "bool"]] | None = None
     """The element type. Default: the model's own, or float32."""
     layout: Choice[Literal["nchw", "nhwc"]] | None = None
     """The layout that the engine takes. `nchw` gives an NHWC model an NCHW input."""
     range: tuple[float, float] | None = None
-    """The lowest and highest value of the generated inputs that the checks use, such as token ids."""
+    """The checks generate inputs between these two values. Set it for inputs such as token ids."""
 
 
 def size_problem(shapes: Mapping[str, Sequence[int | str]], axes: Mapping[str, Span]) -> str | None:

@@ -16,25 +16,27 @@ class Source(Settings):
     path: InputPath | None = None
     """The model's file or folder, or the Python file that holds `factory`."""
     weights: InputPath | None = None
-    """The `.caffemodel`, a PyTorch factory's weights, or those of a `.meta` or a Keras `.json`."""
+    """The weights, where they lie apart: a `.caffemodel`, or the file that goes with a PyTorch factory, a
+    TensorFlow `.meta` or a Keras `.json`."""
     framework: Choice[Literal["caffe", "tensorflow", "pytorch", "onnx"]] | None = None
-    """Default: inferred from the files."""
+    """The framework that saved the model. By default it is inferred from the files."""
     python: Annotated[str, AfterValidator(locate_python)] | None = None
-    """Another interpreter, for a model that needs its own environment."""
+    """The interpreter that exports the model, if the model needs an environment of its own."""
     depends: Many[InputPath] = ()
-    """More files or folders whose change redoes the export. What the model's code reads is found unaided."""
+    """A change to these files or folders redoes the export. Those that the model's code reads are found
+    without being listed."""
 
     converter: Choice[Literal["enginery", "caffe2onnx"]] = "enginery"
-    """Caffe: the importer. caffe2onnx runs in the `python` environment."""
+    """Caffe: the importer that reads the model. caffe2onnx runs in the `python` environment."""
     layers: Many[InputPath] = ()
     """Caffe: Python files that register your own layers. Keras: Python files that define them."""
     ignore_fields: Many[str] = ()
-    """Caffe: a fork's fields that you know to have no effect on the result."""
+    """Caffe: fields that a fork of Caffe added, and that you know to have no effect on the result."""
 
     tags: Many[str] | None = None
-    """TensorFlow: the SavedModel's tags."""
+    """TensorFlow: the tags that select one graph of a SavedModel."""
     signature: str | None = None
-    """TensorFlow: the SavedModel's signature."""
+    """TensorFlow: the name of the SavedModel's signature to export."""
     pin: dict[str, FreeForm] = Field(default_factory=dict)
     """TensorFlow: placeholders to replace with constants, such as a training switch."""
     repair_ssd: bool = True
@@ -49,7 +51,7 @@ class Source(Settings):
     weights_key: str | None = None
     """PyTorch: the checkpoint's entry that holds the weights, such as `ema`. Default: the one that fits."""
     ignore_weights: Many[str] = ()
-    """PyTorch's tensors, or Caffe's layers, that the network has no place for, such as `aux_head.*`."""
+    """Saved PyTorch tensors or Caffe layers to skip, because the network lacks them, such as `aux_head.*`."""
     random_weights: bool = False
     """PyTorch: accepts a factory's untrained weights, as for timing an architecture."""
     exporter: Choice[Literal["auto", "trace", "dynamo"]] = "auto"
@@ -80,12 +82,12 @@ class Source(Settings):
 
 class ExportSettings(Settings):
     source: Source
-    """The trained model."""
+    """The trained model. A bare path stands for `{path: ...}`."""
     inputs: dict[str, InputSettings] = Field(default_factory=dict)
-    """Inputs by name; only where the model doesn't say."""
+    """Describes the model's inputs, by name. It is needed only for what the model's file doesn't say."""
     outputs: Many[str] | None = None
-    """Default: the model's own."""
+    """The tensors that the engine gives. By default they are the model's own outputs."""
     batch: Span = Span()
-    """One number, or `{min, opt, max}`."""
+    """The batch sizes that the engine accepts. Give one number, or `{min, opt, max}`."""
     axes: dict[AxisName, Span] = Field(default_factory=dict)
-    """The sizes of dynamic axes other than the batch."""
+    """The sizes of dynamic axes other than the batch, by name. Give each one number, or `{min, opt, max}`."""

@@ -60,13 +60,13 @@ class Thresholds(Settings):
     """How much worse than its accepted figures a build may get before `enginery nightly` fails."""
 
     accuracy_drop: NonNegativeFloat = 0.01
-    """Of top-1, agreement or matched detections, as a share of all samples."""
+    """How far top-1, agreement or matched detections may fall, as a share of all samples."""
     sqnr_drop: NonNegativeFloat = 3.0
-    """In dB."""
+    """How far the signal-to-noise ratio may fall, in decibels."""
     latency_increase: NonNegativeFloat = 0.15
-    """Of the median, as a share of the accepted one."""
+    """How much the median latency may grow, as a share of the accepted one."""
     size_increase: NonNegativeFloat = 0.1
-    """Of the engine file, as a share of the accepted one."""
+    """How much the engine file may grow, as a share of the accepted size."""
 
 
 class Config(Settings):

@@ -14,15 +14,15 @@ Word = Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 
 class BuilderOptions(Settings):
     workspace: Bytes | None = None
-    """The builder's scratch memory. Default: sized from the device's free memory."""
+    """The builder's scratch memory, such as `2GiB`. By default it is sized from the device's free memory."""
     workspace_max: Bytes | None = None
     """How far a retry may raise the workspace. Default: as far as the device's free memory allows."""
     tactic_sources: Many[Choice[TacticSource]] | None = None
     """The libraries whose kernels TensorRT may use; `[]` for none. Default: the release's own choice."""
     optimization_level: int | None = Field(None, ge=0, le=5)
-    """From 0, the quickest build, to 5, the widest search. TensorRT 8.6 and later."""
+    """How long the builder searches for fast kernels, from 0 (least) to 5. It needs TensorRT 8.6 or later."""
     version_compatible: bool = False
-    """Lets later TensorRT versions load the engine. TensorRT 8.6 and later."""
+    """Lets later TensorRT versions load the engine. It needs TensorRT 8.6 or later."""
     hardware_compatibility: Choice[Literal["ampere_plus", "same_compute_capability"]] | None = None
     """Lets other GPUs run the engine. `ampere_plus` needs TensorRT 8.6, the other 10.9."""
     tf32: bool = True
@@ -43,22 +43,22 @@ class Transport(Settings):
     python: Word | None = None
     """The interpreter that has TensorRT: here, or on the `ssh` host, or in the `docker` image."""
     ssh: Word | None = None
-    """A destination for your own OpenSSH client, such as `me@orin`."""
+    """The host to build on, as your own OpenSSH client names it, such as `me@orin`."""
     ssh_config: InputPath | None = None
     """An OpenSSH config file to use in place of `~/.ssh/config`."""
     remote_folder: Word = "~/.cache"
     """Where on the `ssh` host the folder `enginery` is kept, with the files that were sent before."""
     docker: Word | None = None
-    """An image that has TensorRT."""
+    """The Docker image to build in. It must have TensorRT."""
     docker_options: Many[Word] | None = None
     """Options of `docker run`. Default: `[--runtime, nvidia]` on a Jetson or DRIVE, else `[--gpus, all]`."""
     gpu: NonNegativeInt | None = None
     """The GPU's number, on a machine with several."""
     local: bool | None = None
-    """Builds with this interpreter. Default: yes for RTX, and where no board is named and the installed
-    `tensorrt` is the target's version."""
+    """Whether to build with Enginery's own interpreter. By default it does so for RTX, and where no board is
+    named and the installed `tensorrt` is the target's version."""
     timeout: Seconds = 7200
-    """How long one build may take."""
+    """How long one build may take, in seconds or with a unit, such as `30m`."""
 
     @field_validator("ssh", "docker", "python")
     @classmethod

@@ -14,13 +14,15 @@ class DeepStream(Settings):
     """What the model cannot tell about its nvinfer config."""
 
     network: Choice[Literal["detector", "classifier", "segmentation", "other"]] | None = None
-    """Default: `classifier` for one value a label; `detector` with NMS or a `parser`; else `other`: raw."""
+    """How nvinfer reads the outputs. The default is `classifier` for a model with one score for each label,
+    `detector` for one with NMS or a `parser`, and otherwise `other`, which passes the raw tensors on."""
     parser: Word | None = None
-    """Your own function that parses the outputs."""
+    """The name of your own function that parses the outputs."""
     parser_library: Word | None = None
     """The library that holds `parser`, by its path on the board."""
     threshold: float | None = Field(None, ge=0, le=1)
-    """The lowest score that is shown. Default: all that NMS keeps, a pixel's best class, or else 0.25."""
+    """The lowest score that is shown. By default a detector shows all that its NMS keeps, a segmenter each
+    pixel's best class, and any other model the scores from 0.25."""
     source: Word = "file:///opt/nvidia/deepstream/deepstream/samples/streams/sample_720p.mp4"
     """The video that the app config plays."""
     properties: dict[str, FreeForm] = Field(default_factory=dict)
@@ -29,7 +31,7 @@ class DeepStream(Settings):
 
 class Triton(Settings):
     version: PositiveInt = 1
-    """The model's version folder."""
+    """The model's version number, which names its folder in the repository."""
     instances: PositiveInt = 1
     """How many copies of the engine run on each GPU."""
     queue_delay_us: NonNegativeInt = 0

@@ -25,11 +25,11 @@ class Board(Row):
     aliases: Many[Choice[str]] = ()
     """Other names for it."""
     builder: Choice[Literal["tensorrt", "nvdla"]] = "tensorrt"
-    """`nvdla` wants only the calibration tables."""
+    """What builds for it. For `nvdla`, Enginery writes the compiler's input files and no engine."""
     soc: Choice[str] | None = None
     """The chip, by which releases say which boards they run on. Default: any release fits."""
     compute_capability: Version | None = None
-    """Such as `8.7`."""
+    """Its GPU's CUDA compute capability, such as `8.7`."""
     dla_cores: NonNegativeInt = 0
     """How many DLA cores it has."""
     precisions: Many[Precision] = ("fp32", "fp16", "int8")
@@ -46,11 +46,11 @@ class Release(Row):
     """A software release that brings a TensorRT with it."""
 
     tensorrt: Version
-    """Its TensorRT, to as many parts as all of its patches share."""
+    """Its TensorRT version, with only the parts that all of its patches share, such as `8.5`."""
     deepstream: Version | None = None
     """The DeepStream that goes with it."""
     python: Version | None = None
-    """Its system Python."""
+    """The version of its system's Python."""
     socs: Many[Choice[str]] = ()
     """The chips that it runs on. Default: any."""
     shared_memory: bool = False
@@ -63,7 +63,7 @@ class TensorrtVersion(Row):
     """What a TensorRT version, and those after it up to the next row, can take."""
 
     opset: Annotated[int, Field(ge=9)]
-    """The highest ONNX opset."""
+    """The highest ONNX opset that it reads."""
     dla: bool = False
     """Whether it builds for the DLA."""
     dla_boards: Many[Choice[str]] = ()
@@ -78,8 +78,8 @@ class CatalogueAdditions(Settings):
     """Your own rows. One with the name of a packaged row replaces it."""
 
     boards: dict[Choice[str], Board] = Field(default_factory=dict)
-    """Boards by name."""
+    """Your own boards, by name. A row with the name of a packaged one replaces it."""
     releases: dict[Choice[str], Release] = Field(default_factory=dict)
-    """Releases by name."""
+    """Your own software releases, by name."""
     tensorrt: dict[Version, TensorrtVersion] = Field(default_factory=dict)
-    """TensorRT versions by `major.minor`."""
+    """Your own TensorRT versions, by `major.minor`."""

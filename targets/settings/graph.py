@@ -12,20 +12,22 @@ from targets.platform import Platform
 
 class PlatformChoice(Settings):
     board: Choice[str] | None = None
-    """A board of the catalogue; `enginery targets` lists them."""
+    """The board that will run the engine. `enginery targets` lists the known ones."""
     release: Choice[str] | None = None
-    """A release of the catalogue, such as `jetpack-6.2`."""
+    """The software release on that board, such as `jetpack-6.2`. It determines the TensorRT version."""
     tensorrt: Choice[str] | None = None
-    """A TensorRT version, or `rtx`."""
+    """The target's TensorRT version, such as `10.3`, or `rtx` for TensorRT-RTX."""
 
 
 class GraphOptions(Settings):
     int8: Choice[Literal["cache", "qdq"]] | None = None
-    """The form of INT8, where the release takes both."""
+    """Whether INT8 scales reach the builder in a calibration cache or as Q/DQ nodes in the graph, where the
+    release takes both."""
     nms: Choice[Literal["auto", "efficient", "batched", "plain"]] = "auto"
-    """What NMS becomes: EfficientNMS, BatchedNMS or plain operators. `auto` takes the best that fits."""
+    """Whether NMS runs in the EfficientNMS plugin, in the BatchedNMS plugin or as plain operators. `auto`
+    takes the best that the release and the model allow."""
     dla: NonNegativeInt | None = None
-    """The DLA core to build for."""
+    """The number of the DLA core to build for. By default the engine runs on the GPU."""
     gpu_fallback: bool = True
     """Lets layers that the DLA cannot run go to the GPU."""
 
