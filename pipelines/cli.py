@@ -38,9 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
         if arguments[:1] == [name]:
-            module = importlib.import_module(
-                f"pipelines.commands.{'import_kit' if name == 'import' else name}"
-            )
+            file = "import_kit" if name == "import" else name
+            module = importlib.import_module(f"pipelines.commands.{file}")
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -14,14 +14,10 @@ from pipelines.store.records import Result
 from pipelines.store.store import Store, blob_name
 
 
-def engine_identity(kit: Result) -> str:
-    return str(kit.findings["facts"]["engine_identity"])
-
-
 def remember_kits(report: Report, store: Store) -> None:
     for outcome in report.builds:
         if "kit" in outcome.done and outcome.status in ("kit", "failed"):
-            name = f"kits/{engine_identity(outcome.done['kit'].result)}"
+            name = f"kits/{outcome.done['kit'].result.facts['engine_identity']}"
             origin = {"config": outcome.build.config.path, "out": str(report.out.absolute())}
             if store.read(name) != origin:
                 store.write(name, origin)
@@ -42,13 +38,12 @@ def keep_imported(step: Step, source: str, engine: Result, key: str, store: Stor
 
 def imported_key(step: Step, kit: Result, store: Store) -> str | None:
     """The key of an imported engine that was built from what this kit holds, by whichever builder."""
-    facts = kit.findings["facts"]
-    key = _lasting_key(step, facts["source_identity"])
+    key = _lasting_key(step, kit.facts["source_identity"])
     if not store.result(key):
         _adopt_old_imports(step, kit, store)
     if not (engine := store.result(key)):
         return None
-    if engine.findings["measurements"]["checked_with"].startswith(facts["runs_identity"]):
+    if engine.findings["measurements"]["checked_with"].startswith(kit.facts["runs_identity"]):
         return key
     # No later step reads a verdict on other inputs, and an upgrade must not clear an engine that failed.
     verdict = store.backend.read(blob_name(engine.files["check.json"].sha256))
@@ -74,7 +69,7 @@ def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
 
     known: dict[str, str] = {}  # for an identity that covers the builder's code, the one that does not
     with store.scratch() as scratch:
-        lasting = (kit.findings["facts"]["source_identity"], kit.findings["facts"]["runs_identity"])
+        lasting = (kit.facts["source_identity"], kit.facts["runs_identity"])
         known.update(zip(first_release_identities(store.unpack(kit, scratch)), lasting, strict=True))
     for name in store.names("results"):
         facts = (store.read(name) or {}).get("findings", {}).get("facts", {})

@@ -6,9 +6,14 @@ so its private `_schedule_and_run` is wrapped. Other people's tasks keep Luigi's
 settings win.
 """
 
+import atexit
+import contextlib
+import multiprocessing
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import luigi.configuration
@@ -25,15 +30,23 @@ from pipelines.execution.quiet import quiet_luigi
 from pipelines.report import parts
 from pipelines.report.report import UNFINISHED
 from pipelines.report.terminal import show
-from pipelines.session import Session
 from pipelines.tasks import Selection, sessions
 
 _luigis_own = luigi.interface._schedule_and_run
+_joined_late = contextlib.ExitStack()
+"""A run that began before we were imported, as by a task's `requires()`. Nothing tells us of its end."""
 
 
 def install() -> None:
     luigi.interface._schedule_and_run = _schedule_and_run
     os.register_at_fork(after_in_child=_free_fork_lock)
+    if _is_luigi_running() and not multiprocessing.parent_process():
+        _joined_late.enter_context(_ending_sessions())
+        atexit.register(_joined_late.close)
+
+
+def _is_luigi_running() -> bool:
+    return any(frame.f_code is _luigis_own.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _free_fork_lock() -> None:
@@ -42,16 +55,28 @@ def _free_fork_lock() -> None:
 
 
 def _schedule_and_run(tasks: Any, worker_scheduler_factory: Any = None, override_defaults: Any = None) -> Any:
-    tasks, earlier = list(tasks), set(sessions)
+    if not _is_luigi_running():
+        _joined_late.close()
+    tasks = list(tasks)
     ours = all(isinstance(task, Selection) and type(task).requires is Selection.requires for task in tasks)
+    with _ending_sessions():
+        if tasks and ours and not worker_scheduler_factory:
+            return _run_ours(tasks, override_defaults or {})
+        return _luigis_own(tasks, worker_scheduler_factory, override_defaults)
+
+
+@contextlib.contextmanager
+def _ending_sessions() -> Iterator[None]:
+    """Luigi does not run a task after one that it requires has failed, so its reports are written here."""
+    earlier = set(sessions)
     with parts.collecting() as folder:
         try:
-            if tasks and ours and not worker_scheduler_factory:
-                return _run_ours(tasks, override_defaults or {})
-            result = _luigis_own(tasks, worker_scheduler_factory, override_defaults)
+            yield
             for task_id in sessions.keys() - earlier:
-                _report_failure(sessions[task_id])
-            return result
+                session = sessions[task_id]
+                part = parts.part_of(session.request.out, task_id)
+                if part and part.error == UNFINISHED and session.has_failed:
+                    show(session.finish())
         except KeyboardInterrupt:
             if not (CmdlineParser.get_instance() and any(folder.iterdir())):
                 raise  # it is a Python caller's to handle, or the run was none of ours
@@ -60,13 +85,6 @@ def _schedule_and_run(tasks: Any, worker_scheduler_factory: Any = None, override
         finally:
             for task_id in sessions.keys() - earlier:
                 sessions.pop(task_id).close()
-
-
-def _report_failure(session: Session) -> None:
-    """Luigi does not run a task after one that it requires has failed, so its reports are written here."""
-    part = parts.part_of(session.request.out, session.request.task)
-    if part and part.error == UNFINISHED and session.has_failed:
-        show(session.finish())
 
 
 def _run_ours(tasks: list[Selection], overrides: dict[str, Any]) -> LuigiRunResult:
@@ -102,10 +120,7 @@ def _user_set(overrides: dict[str, Any], *names: str, section: str = "core") -> 
     for name in names:
         dashed = name.replace("_", "-")
         typed = parser and getattr(parser.known_args, f"{section}_{name}", None)
-        if (
-            name in overrides
-            or typed
-            or any(config.has_option(section, key) for key in (name, dashed, f"default-{dashed}"))
-        ):
+        configured = any(config.has_option(section, key) for key in (name, dashed, f"default-{dashed}"))
+        if name in overrides or typed or configured:
             return True
     return False

@@ -36,6 +36,10 @@ class Request:
     task: str = ""
     """The id of the Luigi task that asks, if one does."""
 
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.models or self.targets or self.precisions)
+
 
 def as_names(names: Names) -> tuple[str, ...]:
     """One name, several with commas between, or a list of either."""

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from converters.errors import EngineryError
 from pipelines.errors import explained
-from pipelines.execution.quiet import quiet_luigi
 from pipelines.execution.runs import announced, share_plan
 from pipelines.kits import remember_kits
 from pipelines.plan.depfiles import settle
@@ -17,7 +16,7 @@ from pipelines.plan.planner import make_plan
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Plan, Step
 from pipelines.report.layout import lay_out, needs_laying_out, refuse_obstacles
-from pipelines.report.outcome import outcomes_of
+from pipelines.report.outcome import VANISHED, outcomes_of
 from pipelines.report.publish import publish, publish_final
 from pipelines.report.report import UNFINISHED, Report
 from pipelines.request import Request
@@ -51,10 +50,10 @@ def finished_report(request: Request, epilogue: Epilogue) -> Report | None:
     """The report of a run that would find nothing to do, in the store or in out/."""
     try:
         store = Store(request.store)
-        plan, status = make_plan(request, store.memo), StepStatus(store)
+        plan, status = make_plan(request, store), StepStatus(store)
         if plan.error or not all(map(status.done, plan.steps(request.until))):
             return None
-        _refuse_drift(request, plan)
+        _refuse_drift(request, plan, store)
         builds = outcomes_of(plan, status, set(), request)
         report = Report(request.out, builds, plan.project, nightly=epilogue.nightly, task=request.task)
         finished = not needs_laying_out(builds, plan, request, store.memo)
@@ -80,7 +79,7 @@ class Session:
             publish(self.report)
             epilogue.check(request.out)
             self._store = Store(request.store)
-            self.plan, self.status = make_plan(request, self._store.memo), StepStatus(self._store)
+            self.plan, self.status = make_plan(request, self._store), StepStatus(self._store)
             self.report.project = self.plan.project
             refuse_obstacles(self.plan, request, self._store)
             self._begin()
@@ -89,7 +88,7 @@ class Session:
         """Each time that the steps have new keys."""
         store, steps = self.status.store, self.plan.steps(self.request.until)
         if not any(step.provisional and not step.problem for step in steps):
-            _refuse_drift(self.request, self.plan)
+            _refuse_drift(self.request, self.plan, store)
         self._run_id = self._held.enter_context(announced(store, self.plan.steps()))
         if self.request.recheck:
             _forget_checks(steps, store)
@@ -177,7 +176,7 @@ class Session:
     def _execute(self, step: Step) -> None:
         from pipelines.execution.execute import execute
 
-        failure = Failure("Its result left the store during the run.", "Run again.")
+        failure = VANISHED
         try:
             execute(step, self.status.store)
         except EngineryError as error:
@@ -204,11 +203,11 @@ class Session:
             raise
 
 
-def _refuse_drift(request: Request, plan: Plan) -> None:
+def _refuse_drift(request: Request, plan: Plan, store: Store) -> None:
     if request.lock:
         from pipelines.release.lock import refuse_drift
 
-        refuse_drift(request.lock, plan, request)
+        refuse_drift(request.lock, plan, request, store)
 
 
 def _forget_checks(steps: list[Step], store: Store) -> None:
@@ -230,7 +229,7 @@ def run_steps(steps: list[Step], status: StepStatus, request: Request, run_id: s
     if request.take != "all" and not request.scheduler:
         raise EngineryError("--take leaves steps to other machines.", "Name their luigid with --scheduler.")
     if status.pending(steps):
-        with quiet_luigi(), live_display():
+        with live_display():
             scheduling = Scheduling(request.workers, request.scheduler)
             if request.scheduler:
                 share_plan(status.store, run_id, steps)

@@ -87,7 +87,7 @@ class Selection(luigi.Task):
         try:
             request = self.request()
             status = StepStatus(Store(request.store))
-            steps = make_plan(request, status.store.memo).steps(self.until)
+            steps = make_plan(request, status.store).steps(self.until)
         except (EngineryError, OSError):
             return []
         return [step.task(status) for step in last_of(steps)]
@@ -105,7 +105,7 @@ class Selection(luigi.Task):
     def output(self) -> dict[str, luigi.LocalTarget]:
         """Each build's folder and each model's file, by their paths below out/."""
         request = self.request()
-        builds = make_plan(request, Store(request.store).memo).builds
+        builds = make_plan(request, Store(request.store)).builds
         names = [f"{b.model}/{self.model_file}" for b in builds if self.model_file and self._makes_file(b)]
         return {name: luigi.LocalTarget(request.out / name) for name in (*names, *(b.name for b in builds))}
 
@@ -122,8 +122,7 @@ class Selection(luigi.Task):
         show(report)
         if not report.ok:
             regressions = (f"{change.build}: {change.text}" for change in report.regressions)
-            errors = [report.error, *(build.error for build in report.builds), *regressions]
-            raise EngineryError("\n".join(dict.fromkeys(filter(None, errors))))
+            raise EngineryError("\n".join([*report.errors, *regressions]))
 
     def complete(self) -> bool:
         """Whether every build is done and in out/. Asked for itself, the task always runs, to report."""
@@ -175,9 +174,7 @@ class BuildEngine(Selection):
 class Nightly(Selection):
     """Builds the whole matrix past any failure, and compares it with the accepted figures."""
 
-    accept = luigi.BoolParameter(
-        description="Take this run's figures as the ones to compare with from now on"
-    )
+    accept = luigi.BoolParameter(description="Compare with this run's figures from now on")
 
     def epilogue(self) -> Epilogue:
         from pipelines.nightly.run import CompareWithHistory
@@ -189,9 +186,7 @@ class Release(Selection):
     """Builds what is missing, then writes a locked, reproducible archive."""
 
     version = luigi.Parameter(description="The release's version, such as 1.4.0")
-    allow_incomplete = luigi.BoolParameter(
-        description="Release without the builds that failed or are still kits"
-    )
+    allow_incomplete = luigi.BoolParameter(description="Leave out failed builds, and release kits as kits")
     include_samples = luigi.BoolParameter(description="Release the samples' names, and the samples in kits")
 
     def epilogue(self) -> Epilogue:

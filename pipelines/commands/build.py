@@ -9,9 +9,8 @@ from pipelines.stages import TASKS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument(
-        "--until", choices=TASKS, default=TASKS[-1], metavar="TASK", help="stop after one of: %(choices)s"
-    )
+    text = "stop after one of: %(choices)s"
+    parser.add_argument("--until", choices=TASKS, default=TASKS[-1], metavar="TASK", help=text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,8 +1,6 @@
 """`enginery check` on a config: a verdict for each build, once Enginery has repaired what it can."""
 
 import sys
-import tempfile
-from pathlib import Path
 
 from converters.errors import EngineryError
 from pipelines.api import build
@@ -57,11 +55,10 @@ def _graph_blockers(outcome: Outcome, request: Request) -> list[str]:
     platform = settings.platform.model_copy(update={"precisions": ("fp32",)})
     options, store = GraphOptions(nms=settings.options.nms), Store(request.store)
     neutral = PrepareSettings(platform=platform, options=options, plugin_ops=settings.plugin_ops)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, file in outcome.done["clean"].result.files.items():
-            store.copy_out(file, f"{folder}/{name}")
+    with store.scratch() as folder:
+        store.unpack(outcome.done["clean"].result, folder)
         try:
-            prepare_target(Path(folder, "clean.onnx"), None, neutral, Path(folder))
+            prepare_target(folder / "clean.onnx", None, neutral, folder)
         except EngineryError as error:
             return [f"Besides: {error}"]
     return []

@@ -23,11 +23,10 @@ def run(args: argparse.Namespace) -> int:
     if diagnoses:
         return 0
     errors = error_lines(log)
-    print(
-        "Enginery doesn't know this error."
-        if errors
-        else "Enginery doesn't know: it found no error in this log."
-    )
+    if errors:
+        print("Enginery doesn't know this error.")
+    else:
+        print("Enginery doesn't know: it found no error in this log.")
     for line in errors[:3]:
         _quote(f"  {line}")
     print("`enginery check MODEL.onnx --tensorrt VERSION` may find the cause in the model itself.")

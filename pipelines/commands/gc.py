@@ -16,12 +16,10 @@ from pipelines.store.store import Store
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
-    parser.add_argument(
-        "--older-than", metavar="AGE", help="remove what no run has used for this long, such as 30d"
-    )
-    parser.add_argument(
-        "--max-size", metavar="SIZE", help="remove the least recently used down to this, such as 20GiB"
-    )
+    text = "remove what no run has used for this long, such as 30d"
+    parser.add_argument("--older-than", metavar="AGE", help=text)
+    text = "remove the least recently used down to this, such as 20GiB"
+    parser.add_argument("--max-size", metavar="SIZE", help=text)
     parser.add_argument("--dry-run", action="store_true", help="only say what would go")
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from converters.errors import EngineryError
 from pipelines import session
 from pipelines.commands.options import add_selection, finish, request_of
-from pipelines.execution.execute import timing_cache_name
 from pipelines.execution.runs import announced
 from pipelines.kits import keep_imported, origin_of_kit
 from pipelines.plan.planner import make_plan
@@ -33,28 +32,28 @@ def run(args: argparse.Namespace) -> int:
     if not args.config and (origin := origin_of_kit(identity.engine_identity(kit), store)):
         args.config, args.out = origin["config"], args.out or origin["out"]
     request, status = request_of(args), StepStatus(store)
-    builds = [build for build in make_plan(request, store.memo).builds if "kit" in build.steps]
+    builds = [build for build in make_plan(request, store).builds if "kit" in build.steps]
     if not _fitting(builds, wanted, status):
         # The store may have been trimmed, or a tool upgraded, while the kit was away.
-        _write_kits(
-            [build for build in builds if not build.steps["engine"].portable["local"]], request, status
-        )
+        elsewhere = [build for build in builds if not build.steps["engine"].portable["local"]]
+        _write_kits(elsewhere, request, status)
     if not (fitting := _fitting(builds, wanted, status)):
-        raise _misfit(kit)
+        raise EngineryError(
+            f"The kit {kit} belongs to no build of this config as it is now: its graph, its INT8 cache or "
+            "its builder settings differ. The model or its settings may have changed, or an upgrade of "
+            "Enginery may have changed how the graph is repaired or calibrated.",
+            "Run `enginery build` for a new kit, and run that on the board. If this kit is another "
+            "project's, give the --config and --store that made it.",
+        )
     build = _choose(fitting, kit)
     _publish(kit, build, status)
-    return finish(
-        session.run(
-            replace(request, models=(build.model,), targets=(build.target,), precisions=(build.precision,))
-        )
-    )
+    request = replace(request, models=(build.model,), targets=(build.target,), precisions=(build.precision,))
+    return finish(session.run(request))
 
 
 def _fitting(builds: list[Build], wanted: str, status: StepStatus) -> list[Build]:
     kits = ((build, status.done(build.steps["kit"])) for build in builds)
-    return [
-        build for build, done in kits if done and done.result.findings["facts"]["source_identity"] == wanted
-    ]
+    return [build for build, done in kits if done and done.result.facts["source_identity"] == wanted]
 
 
 def _write_kits(builds: list[Build], request: Request, status: StepStatus) -> None:
@@ -63,16 +62,6 @@ def _write_kits(builds: list[Build], request: Request, status: StepStatus) -> No
         for step in steps:
             status.store.delete(f"failures/{step.key}")
         session.run_steps(steps, status, request, run_id)
-
-
-def _misfit(kit: Path) -> EngineryError:
-    return EngineryError(
-        f"The kit {kit} belongs to no build of this config as it is now: its graph, its INT8 cache or its "
-        "builder settings differ. The model or its settings may have changed, or an upgrade of Enginery may "
-        "have changed how the graph is repaired or calibrated.",
-        "Run `enginery build` for a new kit, and run that on the board. If this kit is another project's, "
-        "give the --config and --store that made it.",
-    )
 
 
 def _choose(builds: list[Build], kit: Path) -> Build:
@@ -88,20 +77,17 @@ def _publish(kit: Path, build: Build, status: StepStatus) -> None:
     store, step = status.store, build.steps["engine"]
     ours = status.done(build.steps["kit"])
     assert ours
-    key = step.stage.content_key(step, {"kit": ours.result})
+    key, facts = step.stage.content_key(step, {"kit": ours.result}), ours.result.facts
     with store.backend.lock(key), store.scratch() as scratch:
         findings = read_finished_kit(kit, scratch)
-        findings.measurements["checked_with"] = identity.runs_identity(kit)
-        if not findings.measurements["checked_with"].startswith(
-            ours.result.findings["facts"]["runs_identity"]
-        ):
-            judge(
-                scratch / files.CHECK_RECORD
-            )  # no later step reads a verdict on other inputs, as a release's
+        findings.measurements["checked_with"] = runs = identity.runs_identity(kit)
+        if not runs.startswith(facts["runs_identity"]):
+            # No later step reads a verdict on other inputs, such as a release's.
+            judge(scratch / files.CHECK_RECORD)
         if (cache := kit / files.RESULT / files.TIMING_CACHE).is_file():
             (scratch / TIMING_CACHE).write_bytes(cache.read_bytes())
-            store.keep_timing_cache(timing_cache_name(step), cache.read_bytes())
+            store.keep_timing_cache(step.timing_cache_name, cache.read_bytes())
         with store.pause_gc():
             engine = store.publish(key, scratch, findings.as_json())
-            keep_imported(step, ours.result.findings["facts"]["source_identity"], engine, key, store)
+            keep_imported(step, facts["source_identity"], engine, key, store)
             store.delete(f"recipes/{step.key}")

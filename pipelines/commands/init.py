@@ -16,21 +16,15 @@ from pipelines.store.atomic import write_bytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_file", type=Path, metavar="MODEL_FILE", help="the model's file or folder")
-    parser.add_argument(
-        "--config",
-        type=Path,
-        default=Path("enginery.yaml"),
-        metavar="F",
-        help="the file to write (default: %(default)s)",
-    )
+    text = "the file to write (default: %(default)s)"
+    parser.add_argument("--config", type=Path, default=Path("enginery.yaml"), metavar="F", help=text)
     parser.add_argument("--force", action="store_true", help="overwrite it if it exists")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.config.exists() and not args.force:
-        raise EngineryError(
-            f"{args.config} exists already.", "Name another file with --config, or add --force."
-        )
+        fix = "Name another file with --config, or add --force."
+        raise EngineryError(f"{args.config} exists already.", fix)
     with _log_held_back():
         text = starter_config(args.model_file.absolute(), args.config.absolute().parent)
     write_bytes(args.config, text.encode())

@@ -8,8 +8,6 @@ from pipelines.report.report import Report
 from pipelines.report.terminal import show
 from pipelines.request import Request, lock_path
 
-SHARES = ("all", "graphs", "builds")
-
 
 def add_store(parser: argparse.ArgumentParser) -> None:
     text = "a folder or s3:// URL for the cache (default: $ENGINERY_STORE, or the user's cache folder)"
@@ -26,18 +24,17 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
 
 
+def add_workers(parser: argparse.ArgumentParser, default: int = 1) -> None:
+    text = "stages at once (default: %(default)s)"
+    parser.add_argument("--workers", type=int, default=default, metavar="N", help=text)
+
+
 def add_machines(parser: argparse.ArgumentParser, workers: int = 1) -> None:
-    parser.add_argument(
-        "--workers", type=int, default=workers, metavar="N", help="stages at once (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--scheduler",
-        "--scheduler-url",
-        metavar="URL",
-        help="a luigid, to share the work with other machines",
-    )
+    add_workers(parser, workers)
+    text = "a luigid, to share the work with other machines"
+    parser.add_argument("--scheduler", "--scheduler-url", metavar="URL", help=text)
     text = "the steps that this machine runs: those on a device (builds), the others (graphs), or all"
-    parser.add_argument("--take", choices=SHARES, default="all", help=text)
+    parser.add_argument("--take", choices=("all", "graphs", "builds"), default="all", help=text)
 
 
 def add_run(parser: argparse.ArgumentParser, workers: int = 1) -> None:
@@ -55,9 +52,8 @@ def request_of(args: argparse.Namespace, until: str = "BuildEngine") -> Request:
     out = Path(args.out or "out")
     names = ("model", "target", "precision", "store", "workers", "scheduler", "take", "wait", "recheck")
     lock = lock_path(given.get("locked", False), given.get("lock"), out)
-    return select(
-        args.config, out=out, lock=lock, until=until, **{name: given[name] for name in names if name in given}
-    )
+    options = {name: given[name] for name in names if name in given}
+    return select(args.config, out=out, lock=lock, until=until, **options)
 
 
 def finish(report: Report) -> int:

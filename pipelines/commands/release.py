@@ -16,11 +16,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return finish(
-        run_release(
-            args.version,
-            request_of(args),
-            allow_incomplete=args.allow_incomplete,
-            include_samples=args.include_samples,
-        )
-    )
+    choices = {"allow_incomplete": args.allow_incomplete, "include_samples": args.include_samples}
+    return finish(run_release(args.version, request_of(args), **choices))

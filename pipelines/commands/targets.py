@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pipelines.report.terminal import table
 from targets.catalogue.lookup import releases_for
 from targets.catalogue.tables import Catalogue, load_catalogue
 from targets.settings.catalogue import Row
@@ -24,8 +25,8 @@ def run(args: argparse.Namespace) -> int:
         additions = load_config(args.config).catalogue
     catalogue = load_catalogue(additions)
     boards = ("compute_capability", "dla_cores", "precisions", "memory")
-    runs = {name: _span(catalogue, name) for name in catalogue.boards}
-    _print_table("board", catalogue.boards, boards, args.sources, runs)
+    spans = [_span(catalogue, name) for name in catalogue.boards]
+    _print_table("board", catalogue.boards, boards, args.sources, releases=spans)
     _print_table("release", catalogue.releases, ("tensorrt", "deepstream", "python"), args.sources)
     _print_table("tensorrt", catalogue.tensorrt, ("opset", "dla"), args.sources)
     print("Patch releases, such as jetpack-4.6.4, and TensorRT versions in between take the row before them.")
@@ -53,24 +54,12 @@ def _cell(row: Row, field: str) -> str:
 
 
 def _print_table(
-    title: str,
-    rows: Mapping[str, Row],
-    fields: Sequence[str],
-    sources: bool,
-    runs: Mapping[str, str] | None = None,
+    title: str, rows: Mapping[str, Row], fields: Sequence[str], sources: bool, **more: list[str]
 ) -> None:
     """Plain columns that are never wrapped, so that names can be copied and searched for."""
-    lines = [
-        [title, *(field.replace("_", " ") for field in fields), "releases" * bool(runs), "source" * sources]
-    ]
-    for name, row in rows.items():
-        lines.append(
-            [name, *(_cell(row, field) for field in fields), runs[name] if runs else "", row.source * sources]
-        )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines[0] = [heading.upper() for heading in lines[0]]
-    for line in lines:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True) if width).rstrip()
-        )
-    print()
+    cells = {field: [_cell(row, field) for row in rows.values()] for field in fields}
+    columns = {title: list(rows)} | cells | more
+    if sources:
+        columns["source"] = [row.source for row in rows.values()]
+    headings = [name.replace("_", " ").upper() for name in columns]
+    print(*table([headings, *zip(*columns.values(), strict=True)]), "", sep="\n")

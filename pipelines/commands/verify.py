@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pipelines.commands.options import add_selection, request_of
+from pipelines.commands.options import add_selection, add_workers, request_of
 from pipelines.release.archive import find_archive, verify_archive
 from pipelines.report.terminal import table
 
@@ -13,18 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", nargs="?", type=Path, metavar="ARCHIVE", help=text)
     parser.add_argument("--rebuild", action="store_true", help="build again from --config, in an empty store")
     add_selection(parser)
-    parser.add_argument("--workers", type=int, default=1, metavar="N", help="stages at once (default: 1)")
+    add_workers(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     request = request_of(args)
     archive = find_archive(args.archive or request.out / "release")
     lock, listed = verify_archive(archive)
-    also = (
-        ", and the archive matches SHA256SUMS"
-        if listed
-        else "; no SHA256SUMS beside it lists the archive itself"
-    )
+    unlisted = "; no SHA256SUMS beside it lists the archive itself"
+    also = ", and the archive matches SHA256SUMS" if listed else unlisted
     print(f"{archive}: all {len(lock.files)} files match the lock{also}.")
     if unrun := lock.never_ran:
         print(f"Never ran on a device: {', '.join(unrun)}")

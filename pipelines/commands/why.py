@@ -1,7 +1,6 @@
 """Say for each stage of a model whether it would run again, and what changed."""
 
 import argparse
-from collections.abc import Iterator
 
 from converters.errors import EngineryError
 from pipelines.commands.options import add_selection, request_of
@@ -23,15 +22,15 @@ def run(args: argparse.Namespace) -> int:
     args.model = [*args.models, *(args.model or ())]
     status = StepStatus(Store(args.store))
     rows: dict[Step, list[tuple[str, str, str, str]]] = {}
-    plan = make_plan(request_of(args), status.store.memo)
+    plan = make_plan(request_of(args), status.store)
     if plan.error:
         raise EngineryError(plan.error)
     for build in plan.builds:
         for step in build.steps.values():
             if step not in rows:
-                verdict, *reasons = _verdict(build, step, status)
-                rows[step] = [(step.label, step.stage.__name__, verdict, reasons[0] if reasons else "")]
-                rows[step] += [("", "", "", reason) for reason in reasons[1:]]
+                verdict, (first, *others) = _verdict(build, step, status)
+                rows[step] = [(step.label, step.stage.__name__, verdict, first)]
+                rows[step] += [("", "", "", reason) for reason in others]
     print("\n".join(table([row for group in rows.values() for row in group])))
     status.store.memo.save()
     return 0
@@ -41,19 +40,18 @@ def _blocked(step: Step) -> bool:
     return any(above.problem or _blocked(above) for above in step.upstream.values())
 
 
-def _verdict(build: Build, step: Step, status: StepStatus) -> Iterator[str]:
+def _verdict(build: Build, step: Step, status: StepStatus) -> tuple[str, list[str]]:
     """Whether the step would run, then the reasons."""
     store = status.store
     if status.done(step):
         engine = status.done(build.steps["engine"]) if step.stage.on_device else None
-        yield from ("waiting", "for its kit to be imported") if engine and engine.awaited else ("up to date",)
-        return
+        if engine and engine.awaited:
+            return "waiting", ["for its kit to be imported"]
+        return "up to date", [""]
     if _blocked(step):
-        yield from ("blocked", "by the failure above")
-        return
+        return "blocked", ["by the failure above"]
     if step.problem:
-        yield from ("would fail", step.problem.cause.splitlines()[0])
-        return
+        return "would fail", step.problem.cause.splitlines()[:1]
     before = last_made(store, build).get(slot(build, step))
     stored, failure = store.done(step.key), store.failure(step.named_key if step.provisional else step.key)
     reasons = [f"it failed last time: {failure.cause.splitlines()[0]}"] if failure else []
@@ -61,13 +59,11 @@ def _verdict(build: Build, step: Step, status: StepStatus) -> Iterator[str]:
         reasons.append("its stored result is damaged")
     if before and step.provisional:
         step = with_last_reads(step, before, store)
-    reasons += (
-        differences(before, step.ingredients()) if before else [] if reasons else ["it has not run before"]
-    )
+    if before:
+        reasons += [change.text for change in differences(before, step.ingredients())]
     waiting = [above.stage.__name__ for above in step.upstream.values() if not status.done(above)]
-    if reasons:
-        yield from ("would run", *reasons)
-    elif waiting:
-        yield from ("may run", f"if {' or '.join(waiting)} gives other bytes than before")
-    else:
-        yield from ("may run", "the stage before it has a new result, or its own has left the store")
+    if reasons or not before:
+        return "would run", reasons or ["it has not run before"]
+    if waiting:
+        return "may run", [f"if {' or '.join(waiting)} gives other bytes than before"]
+    return "may run", ["the stage before it has a new result, or its own has left the store"]

@@ -5,7 +5,6 @@ from functools import partial
 
 from converters.errors import EngineryError
 from pipelines.commands.options import add_machines, add_store
-from pipelines.execution.quiet import quiet_luigi
 from pipelines.execution.scheduling import Scheduling, takes
 from pipelines.execution.worker import serve
 from pipelines.request import as_names
@@ -15,22 +14,15 @@ from pipelines.store.store import Store
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
     add_machines(parser)
-    parser.add_argument(
-        "--target", action="append", metavar="T", help="build only for this target; may be repeated"
-    )
-    parser.add_argument(
-        "--idle", type=float, metavar="S", help="exit after this many seconds with no run (default: never)"
-    )
+    text = "build only for this target; may be repeated"
+    parser.add_argument("--target", action="append", metavar="T", help=text)
+    text = "exit after this many seconds with no run (default: never)"
+    parser.add_argument("--idle", type=float, metavar="S", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
     if not args.scheduler:
         raise EngineryError("A worker needs a scheduler.", "Give --scheduler the URL of your luigid.")
-    with quiet_luigi():
-        serve(
-            Store(args.store),
-            Scheduling(max(1, args.workers), args.scheduler),
-            partial(takes, args.take, as_names(args.target)),
-            args.idle,
-        )
+    wanted = partial(takes, args.take, as_names(args.target))
+    serve(Store(args.store), Scheduling(max(1, args.workers), args.scheduler), wanted, args.idle)
     return 0

@@ -46,10 +46,7 @@ class _Compiler:
         self._document = document
         self._config = config
         self._platforms = {name: self._platform(name, target) for name, target in config.targets.items()}
-        self._devices = {
-            name: _device(name, target, self._platforms[name], document, tensorrt, has_rtx)
-            for name, target in config.targets.items()
-        }
+        self._devices = {name: self._device(name, tensorrt, has_rtx) for name in config.targets}
         self._numbers: dict[str, int] = {}
         self.slices: list[Slice] = []
 
@@ -57,11 +54,24 @@ class _Compiler:
         try:
             return resolve_platform(PlatformChoice.of(target), self._config.catalogue)
         except EngineryError as error:
-            key = next(
-                (k for k, value in PlatformChoice.of(target) if value and f"'{value}'" in error.cause), None
-            )
-            where = self._document.where(("targets", name, key) if key else ("targets", name))
+            named = [key for key, value in PlatformChoice.of(target) if value and f"'{value}'" in error.cause]
+            where = self._document.where(("targets", name, *named[:1]))
             raise EngineryError(f"{where}: {error.cause}", error.fix) from error
+
+    def _device(self, name: str, tensorrt: str | None, has_rtx: bool) -> Slice:
+        """An engine is keyed on its target as declared, so that no board is called to plan a run."""
+        target, platform = self._config.targets[name], self._platforms[name]
+        transport = Transport.of(target).model_dump(mode="json")
+        typed = self._document.value.get("targets", {}).get(name, {})  # with `python` not made absolute
+        declared = {"target": name, "python": typed.get("python")}
+        declared |= {key: transport[key] for key in ("ssh", "docker", "gpu")}
+        if target.local is None:
+            fits = bool(tensorrt) and not target.board and f"{tensorrt}.".startswith(f"{platform.tensorrt}.")
+            elsewhere = target.python or target.ssh or target.docker
+            transport["local"] = not elsewhere and (has_rtx if platform.builder == "rtx" else fits)
+        settings = {"transport": transport, "builder": platform.builder}
+        portable = {"declared": declared, "local": bool(transport["local"])}
+        return Slice(settings=settings, portable=portable, paths={})
 
     def _add(self, piece: Slice) -> int:
         number = self._numbers.setdefault(digest_of(piece), len(self.slices))
@@ -83,9 +93,8 @@ class _Compiler:
             for precision in self._precisions(model, target)
         ]
         if not builds:
-            cause = (
-                f"{self._document.where(('models', name, 'precision'))}: no target builds these precisions."
-            )
+            place = self._document.where(("models", name, "precision"))
+            cause = f"{place}: no target builds these precisions."
             raise EngineryError(cause, "Widen the model's `precision`, or a target's.")
         return {"timeout": model.timeout, "builds": builds, "where": where}
 
@@ -94,11 +103,7 @@ class _Compiler:
         platform = self._platforms[target]
         if not narrowed and platform.builder == "nvdla" and "int8" in model.precision:
             narrowed = platform.precisions  # it takes a table of INT8 ranges, and nothing else
-        return [
-            precision
-            for precision in dict.fromkeys(model.precision)
-            if precision in (narrowed or model.precision)
-        ]
+        return [each for each in dict.fromkeys(model.precision) if not narrowed or each in narrowed]
 
     def _build(
         self, name: str, model: ModelSettings, target_name: str, precision: Any, shared: dict[str, int | None]
@@ -111,9 +116,8 @@ class _Compiler:
             scheme = scheme_for(platform, GraphOptions.of(target), precision)
         except EngineryError as error:
             problem = (error.cause, error.fix)
-        build = BuildConfig(
-            name, model, target, platform, precision, self._devices[target_name], scheme, problem
-        )
+        device = self._devices[target_name]
+        build = BuildConfig(name, model, target, platform, precision, device, scheme, problem)
         numbers: dict[str, int | None] = {}
         for kind, stage in STAGES.items():
             if kind not in shared:
@@ -121,29 +125,3 @@ class _Compiler:
                 (shared if stage.per_model else numbers)[kind] = self._add(piece) if piece else None
         slices = {kind: number for kind in STAGES if (number := (shared | numbers)[kind]) is not None}
         return {"target": target_name, "precision": precision, "slices": slices}
-
-
-def _device(
-    name: str,
-    target: TargetSettings,
-    platform: Platform,
-    document: Document,
-    tensorrt: str | None,
-    has_rtx: bool,
-) -> Slice:
-    """An engine is keyed on its target as declared, so that no board is called to plan a run."""
-    transport = Transport.of(target).model_dump(mode="json")
-    typed = document.value.get("targets", {}).get(name, {})  # `python` as written, not made absolute
-    declared = {"target": name, "python": typed.get("python")} | {
-        key: transport[key] for key in ("ssh", "docker", "gpu")
-    }
-    if target.local is None:
-        installed = bool(tensorrt) and not target.board and f"{tensorrt}.".startswith(f"{platform.tensorrt}.")
-        elsewhere = target.python or target.ssh or target.docker
-        transport["local"] = not elsewhere and (has_rtx if platform.builder == "rtx" else installed)
-    settings = {"transport": transport, "builder": platform.builder}
-    return {
-        "settings": settings,
-        "portable": {"declared": declared, "local": bool(transport["local"])},
-        "paths": {},
-    }

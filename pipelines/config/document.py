@@ -45,9 +45,8 @@ def read_document(path: Path) -> Document:
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise EngineryError(
-            f"{path} is larger than 1 MiB.", "Give the YAML config, or split it into several."
-        )
+        cause = f"{path} is larger than 1 MiB."
+        raise EngineryError(cause, "Give the YAML config, or split it into several.")
     document, text = Document(path), decode_text(content, path.name)
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, control.start()) + 1
@@ -126,9 +125,8 @@ class _Reader:
     def _value(self, event: Any, location: Location) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._error(
-                    event, f"*{event.anchor} has no anchor.", f"Define &{event.anchor} above it."
-                )
+                fix = f"Define &{event.anchor} above it."
+                raise self._error(event, f"*{event.anchor} has no anchor.", fix)
             value, values, height = self._anchors[event.anchor]
             self._grow(event, values, len(location) + height)
             return value
@@ -161,9 +159,8 @@ class _Reader:
                 raise self._error(event, "a key must be plain text.", "Write `name: value`.")
             here = (*location, event.value)
             if event.value in own:
-                cause = (
-                    f"{'.'.join(map(str, here))}: duplicate key, first on line {self._document.lines[here]}."
-                )
+                key, first = ".".join(map(str, here)), self._document.lines[here]
+                cause = f"{key}: duplicate key, first on line {first}."
                 raise self._error(event, cause, "Keep one of the two.")
             self._document.lines[here] = _line(event)
             own[event.value] = self._value(next(self._events), here)

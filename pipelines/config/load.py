@@ -30,10 +30,8 @@ def validate(document: Document) -> Config:
     for name, model in config.models.items():
         for target in model.targets or ():
             if target not in config.targets:
-                where = document.where(("models", name, "targets"))
-                raise EngineryError(
-                    f"{where}: there is no target '{target}'.", suggest(target, config.targets)
-                )
+                cause = f"{document.where(('models', name, 'targets'))}: there is no target '{target}'."
+                raise EngineryError(cause, suggest(target, config.targets))
     return config
 
 

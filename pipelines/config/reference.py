@@ -43,9 +43,7 @@ class _AsTyped(GenerateJsonSchema):
 
 
 def schema_text() -> str:
-    schema: dict[str, Any] = Config.model_json_schema(schema_generator=_AsTyped) | {
-        "patternProperties": {"^x-": {}}
-    }
+    schema = Config.model_json_schema(schema_generator=_AsTyped) | {"patternProperties": {"^x-": {}}}
     return json.dumps({"$schema": _AsTyped.schema_dialect} | schema, indent=1, ensure_ascii=False) + "\n"
 
 
@@ -56,16 +54,12 @@ def markdown_reference() -> str:
         "`enginery schema --markdown` writes this page from the schema.",
         "[The config](config.md) has the rules.",
     ]
-    sections = {
-        name: field for name, field in Config.model_fields.items() if settings_class(field.annotation)
-    }
-    tables = {
-        "Top level": [
-            _row(name, field) for name, field in Config.model_fields.items() if name not in sections
-        ]
-    }
-    for name, field in sections.items():
-        tables[f"`{name}{'.<name>' * _is_named(field)}`"] = list(_rows(settings_class(field.annotation), ""))
+    tables: dict[str, list[str]] = {"Top level": []}
+    for name, field in Config.model_fields.items():
+        if section := settings_class(field.annotation):
+            tables[f"`{name}{'.<name>' * _is_named(field)}`"] = list(_rows(section, ""))
+        else:
+            tables["Top level"].append(_row(name, field))
     for title, rows in tables.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
     return "\n".join(lines) + "\n"

@@ -107,8 +107,6 @@ class Config(Settings):
     def _distinct_folders(cls, named: dict[str, Any]) -> dict[str, Any]:
         seen: dict[str, str] = {}
         for name in named:
-            if seen.setdefault(name.lower(), name) != name:
-                raise ValueError(
-                    f"'{seen[name.lower()]}' and '{name}' are one folder on many disks; rename one"
-                )
+            if (first := seen.setdefault(name.lower(), name)) != name:
+                raise ValueError(f"'{first}' and '{name}' are one folder on many disks; rename one")
         return named

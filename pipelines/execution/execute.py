@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from converters.errors import EngineryError, TransientError
 from pipelines.errors import explained
@@ -15,7 +16,7 @@ from pipelines.execution.job import Job
 from pipelines.kits import imported_key
 from pipelines.plan.depfiles import changed_meanwhile, checked_reads, keep_depfile, resolved
 from pipelines.plan.step_status import StepStatus
-from pipelines.plan.steps import READS, Step
+from pipelines.plan.steps import Step
 from pipelines.store.hashing import digest_of
 from pipelines.store.records import Done, Failure, Result, StoredFindings
 from pipelines.store.store import Store
@@ -23,13 +24,6 @@ from pipelines.store.store import Store
 _ATTEMPTS = 2
 _LOG_TAIL = 1 << 20
 _NOTHING = Result({}, {}, digest_of({}))
-
-
-def timing_cache_name(step: Step) -> str:
-    """One for each device and TensorRT version."""
-    platform = step.upstream["kit"].portable["platform"]
-    device = [step.portable["declared"], platform["builder"], platform["tensorrt"], step.tools]
-    return f"timing/{digest_of(device)}"
 
 
 def execute(step: Step, store: Store) -> None:
@@ -66,7 +60,8 @@ def _attempt(step: Step, store: Store) -> None:
     if step.reads is not None:
         return _export_with_depfile(step, store)
     key = step.stage.content_key(step, upstream)
-    if step.kind == "engine" and not step.reachable and not store.result(key):
+    by_hand = step.stage.builds_engine and not step.reachable
+    if by_hand and not store.result(key):
         key = imported_key(step, upstream["kit"], store) or key
     outputs = {kind: result.outputs for kind, result in upstream.items()}
 
@@ -80,16 +75,12 @@ def _attempt(step: Step, store: Store) -> None:
         with store.pause_gc():
             if result := store.result(key):
                 return record(result, result.findings["measurements"].get("seconds", 0.0), reused=True)
-            if step.kind == "engine" and not step.reachable:
+            if by_hand:
                 return record(_NOTHING, 0.0, reused=False, awaited=True)
         with store.scratch() as scratch:
-            job = Job(step.kind, step.settings, upstream, step.reachable, scratch, store.location)
-            findings = _run(step, job, store)
-            _refuse_changed_inputs(step, store)
+            out, findings = _run(step, upstream, scratch, store)
             with store.pause_gc():
-                record(
-                    store.publish(key, job.out, findings), findings["measurements"]["seconds"], reused=False
-                )
+                record(store.publish(key, out, findings), findings["measurements"]["seconds"], reused=False)
 
 
 @contextlib.contextmanager
@@ -109,22 +100,20 @@ def _export_with_depfile(step: Step, store: Store) -> None:
     """The result's key is known only afterwards. It is recorded under that, and under the step's own."""
     with _turn(step.named_key, step, store):
         with store.pause_gc():
-            if (known := resolved(step, store, store.memo)) and (done := store.done(known.key)):
+            if (known := resolved(step, store)) and (done := store.done(known.key)):
                 if step.provisional:  # another run got there first
                     store.write(f"recipes/{step.key}", done._replace(reused=True).record())
                 if step.provisional or known.key == step.key:
                     return
         with store.scratch() as scratch:
-            job = Job(step.kind, step.settings, {}, False, scratch, store.location)
-            findings = _run(step, job, store)
-            _refuse_changed_inputs(step, store)
+            out, findings = _run(step, {}, scratch, store)
             reads = checked_reads(step, findings["measurements"].pop("depfile"), str(scratch), store.memo)
             known = replace(step, reads=reads, provisional="")
             if not step.provisional and known.key != step.key:
                 raise changed_meanwhile("Something that the model's code reads")
             key, seconds = step.stage.content_key(known, {}), findings["measurements"]["seconds"]
             with store.pause_gc():
-                result = store.publish(key, job.out, findings | {"reads": reads, "depfile": step.named_key})
+                result = store.publish(key, out, findings | {"reads": reads, "depfile": step.named_key})
                 keep_depfile(step, reads, store)
                 done = Done(key, result, {}, seconds, False, os.urandom(8).hex())
                 for name in dict.fromkeys((known.key, step.key)):
@@ -132,9 +121,11 @@ def _export_with_depfile(step: Step, store: Store) -> None:
                 store.delete(f"failures/{step.named_key}")
 
 
-def _run(step: Step, job: Job, store: Store) -> StoredFindings:
+def _run(step: Step, upstream: dict[str, Result], scratch: Path, store: Store) -> tuple[Path, StoredFindings]:
+    """The folder that the stage has filled, and its findings."""
     from pipelines.execution.child import run_in_child
 
+    job = Job(step.kind, step.settings, upstream, step.reachable, scratch, store)
     job.out.mkdir()
     try:
         with _on_device(step, job, store), StageLine(step) as line:
@@ -144,8 +135,10 @@ def _run(step: Step, job: Job, store: Store) -> StoredFindings:
             log.seek(max(0, job.log.stat().st_size - _LOG_TAIL))
             if text := log.read():
                 store.backend.write(f"logs/{step.key}.log", text)
+    if path := next(changed_inputs(step, store), None):
+        raise changed_meanwhile(path)  # or the result of the new file would be kept under the key of the old
     findings["measurements"]["seconds"] = round(line.seconds, 3)
-    return findings
+    return job.out, findings
 
 
 @contextlib.contextmanager
@@ -153,32 +146,22 @@ def _on_device(step: Step, job: Job, store: Store) -> Iterator[None]:
     """One build at a time on a device, with its timing cache, which is kept even if the build fails."""
     device = step.device
     with _turn(f"device-{digest_of(device)}", step, store) if device else contextlib.nullcontext():
-        if step.kind != "engine":
+        if not step.stage.builds_engine:
             yield
             return
-        name = timing_cache_name(step)
-        before = store.timing_cache(name)
-        if before:
+        if before := store.timing_cache(step.timing_cache_name):
             job.timing_cache.write_bytes(before)
         try:
             yield
         finally:
             with contextlib.suppress(OSError):
                 if (after := job.timing_cache.read_bytes()) != before:
-                    store.keep_timing_cache(name, after)
+                    store.keep_timing_cache(step.timing_cache_name, after)
 
 
 def changed_inputs(step: Step, store: Store) -> Iterator[str]:
     """The step's files that are not, on this machine, what they were when the plan was made."""
-    for found in (found for name, found in step.inputs.items() if name != READS):
-        yield from (
-            path
-            for path, digest in zip(found.paths, found.files.values(), strict=True)
-            if not store.memo.has(path, digest)
-        )
-
-
-def _refuse_changed_inputs(step: Step, store: Store) -> None:
-    """Otherwise the result of the new file would be stored under the key of the old."""
-    if path := next(changed_inputs(step, store), None):
-        raise changed_meanwhile(path)
+    for found in step.inputs.values():
+        # What a depfile names has no paths here, and `checked_reads` sees to it.
+        pairs = zip(found.paths, found.files.values(), strict=False)
+        yield from (path for path, digest in pairs if not store.memo.has(path, digest))

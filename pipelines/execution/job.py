@@ -1,7 +1,6 @@
 """All that a step's process is given."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ class Job:
     upstream: dict[str, Result]
     reachable: bool
     scratch: Path
-    store_location: str
+    store: Store
 
     @property
     def out(self) -> Path:
@@ -30,15 +29,11 @@ class Job:
     def timing_cache(self) -> Path:
         return self.scratch / "timing.cache"
 
-    @cached_property
-    def _store(self) -> Store:
-        return Store(self.store_location)
-
     def folder(self, kind: str) -> Path:
         """A copy of an upstream step's files."""
-        return self._store.unpack(self.upstream[kind], self.scratch / kind)
+        return self.store.unpack(self.upstream[kind], self.scratch / kind)
 
     def file(self, kind: str, name: str) -> Path:
         """A copy of one of them."""
-        self._store.copy_out(self.upstream[kind].files[name], str(self.scratch / kind / name))
+        self.store.copy_out(self.upstream[kind].files[name], str(self.scratch / kind / name))
         return self.scratch / kind / name

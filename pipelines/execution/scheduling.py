@@ -16,6 +16,7 @@ import psutil
 
 import pipelines.execution.child  # noqa: F401  (for Luigi's workers to inherit)
 from converters.errors import EngineryError, TransientError
+from pipelines.execution.quiet import quiet_luigi
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Step, last_of
 from pipelines.stages.stage import MEMORY, NAMESPACE
@@ -76,7 +77,7 @@ class Scheduling:
             if mine := status.pending(list(filter(can_take, pending[start : start + SLICE]))):
                 preload(mine)
                 status.store.memo.save()  # before the forks, each of which would save it again
-                with self._reaching():
+                with self._calling_luigi():
                     self._run(mine, status)
         status.refresh()
 
@@ -108,23 +109,23 @@ class Scheduling:
                 status.failures[task.key] = Failure(cause, fix or "Run again.")
 
     def _ids(self, state: str) -> set[str]:
-        with self._reaching():
-            return set(
-                self._central.task_list(state, "", limit=False, search=NAMESPACE) if self._central else ()
-            )
+        if not self._central:
+            return set()
+        with self._calling_luigi():
+            return set(self._central.task_list(state, "", limit=False, search=NAMESPACE))
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _calling_luigi(self) -> Iterator[None]:
         try:
-            yield
+            with quiet_luigi():
+                yield
         except luigi.rpc.RPCError as error:
             raise _unreachable(self._url) from error
 
 
 def _unreachable(url: str | None) -> EngineryError:
-    return TransientError(
-        f"No luigid answers at {url}.", "Start it, or name no scheduler to run on this machine."
-    )
+    fix = "Start it, or name no scheduler to run on this machine."
+    return TransientError(f"No luigid answers at {url}.", fix)
 
 
 def _connect(url: str) -> luigi.rpc.RemoteScheduler:

@@ -42,22 +42,17 @@ def serve(store: Store, scheduling: Scheduling, wanted: Callable[[Step], bool], 
 
 def _software(store: Store) -> tuple[dict[str, str], dict[str, str]]:
     tools = {tool for stage in STAGES.values() for tool in stage.libraries}
-    return code_digests(store.memo), Installed().versions(tools)
+    return code_digests(store.memo), Installed(sys.path, store.memo).versions(tools)
 
 
 def _join(
     store: Store, name: str, wanted: Callable[[Step], bool]
 ) -> tuple[list[Step], set[Step], StepStatus]:
     steps = shared_steps(store.read(name) or [])
-    installed, code = Installed(memo=store.memo), code_digests(store.memo)
-    mine: set[Step] = set()
-    refusals: dict[str, None] = {}
-    for step in steps:
-        if wanted(step) and not step.problem:
-            if reason := _refusal(step, store, installed, code[step.kind]):
-                refusals[f"Refusing {step.stage.__name__}: {reason}."] = None
-            else:
-                mine.add(step)
+    installed, code = Installed(sys.path, store.memo), code_digests(store.memo)
+    reasons = {s: _refusal(s, store, installed, code[s.kind]) for s in steps if wanted(s) and not s.problem}
+    mine = {step for step, reason in reasons.items() if not reason}
+    refusals = dict.fromkeys(f"Refusing {s.stage.__name__}: {why}." for s, why in reasons.items() if why)
     print(f"Joined a run: this machine can take {len(mine)} of its {len(steps)} steps.", file=sys.stderr)
     for refusal in list(refusals)[:20]:
         print(refusal, file=sys.stderr)
@@ -72,9 +67,7 @@ def _refusal(step: Step, store: Store, installed: Installed, code: str) -> str |
         return f"{path} is missing or different here"
     tools = step.stage.tools(step.settings, installed)
     # The machine that planned a build need not have had TensorRT; the kit then checks its version.
-    for tool in sorted(step.tools if step.kind == "engine" else tools | step.tools):
-        if tools.get(tool) != step.tools.get(tool):
-            return (
-                f"{tool} is {tools.get(tool, 'absent')} here and {step.tools.get(tool, 'absent')} in the plan"
-            )
+    for tool in sorted(step.tools if step.stage.builds_engine else tools | step.tools):
+        if (here := tools.get(tool, "absent")) != (planned := step.tools.get(tool, "absent")):
+            return f"{tool} is {here} here and {planned} in the plan"
     return None

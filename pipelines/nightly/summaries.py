@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 from pipelines.report.report import Report
-from pipelines.report.terminal import accuracy_text, device_text, result_word, size_text
+from pipelines.report.terminal import result_cells, size_text
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -14,9 +14,8 @@ def junit_xml(report: Report) -> bytes:
     """One test case a build. A kit has not been built, so it counts as skipped."""
     suite = ElementTree.Element("testsuite", name=_xml(report.project or "enginery"))
     if report.error:
-        _note(
-            ElementTree.SubElement(suite, "testcase", classname="enginery", name="run"), "error", report.error
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname="enginery", name="run")
+        _note(case, "error", report.error)
     for outcome in report.builds:
         seconds = f"{sum(stage.seconds for stage in outcome.stages):.3f}"
         name = f"{outcome.target}-{outcome.precision}"
@@ -48,38 +47,21 @@ def markdown(report: Report) -> str:
     counts = Counter(outcome.status for outcome in report.builds)
     lines = [f"# {_plain(report.project or 'Enginery')}: {'passed' if report.ok else 'failed'}", ""]
     lines += [", ".join(f"{count} {status}" for status, count in counts.items()) or "Nothing was built", ""]
-    if errors := list(
-        dict.fromkeys(filter(None, [report.error, *(outcome.error for outcome in report.builds)]))
-    ):
+    if report.errors:
         lines += ["## Failures", ""]
-        for error in errors:
-            lines += [
-                *(f"    {line}" for line in error.splitlines()),
-                "",
-            ]  # indented text cannot close its block
+    for error in report.errors:
+        # Indented text cannot close its block, as fenced text could.
+        lines += [*(f"    {line}" for line in error.splitlines()), ""]
     if report.changes:
-        lines += ["## Changes", ""]
-        lines += [
-            f"- {'**Regression** ' * c.regression}{_plain(c.build)}: {c.text}" for c in report.changes
-        ] + [""]
+        listed = (f"- {'**Regression** ' * c.regression}{_plain(c.build)}: {c.text}" for c in report.changes)
+        lines += ["## Changes", "", *listed, ""]
     if report.builds:
-        lines += [
-            "## Builds",
-            "",
-            "| Build | Result | On a device | Accuracy (simulated) | Engine |",
-            "|---" * 5 + "|",
-        ]
+        heading = "| Build | Result | On a device | Accuracy (simulated) | Engine |"
+        lines += ["## Builds", "", heading, "|---" * 5 + "|"]
     for outcome in report.builds:
         figures = outcome.figures
         size = size_text(figures["engine_bytes"]) if "engine_bytes" in figures else "-"
-        cells = (
-            _plain(outcome.build.name),
-            result_word(outcome),
-            device_text(outcome),
-            accuracy_text(outcome) or "-",
-            size,
-        )
-        lines.append(f"| {' | '.join(cells)} |")
+        lines.append(f"| {' | '.join((_plain(outcome.build.name), *result_cells(outcome), size))} |")
     return "\n".join(lines) + "\n"
 
 

@@ -52,9 +52,8 @@ def _compute(files: list[str]) -> dict[str, str]:
 def _modules_of(stage: type[StageTask]) -> list[str]:
     """What a stage's file imports from the packages that do the work."""
     source = (ROOT / f"{stage.__module__.replace('.', '/')}.py").read_text(encoding="utf-8")
-    return [
-        name for name in _imported(source, "pipelines/stages") if name.startswith(("converters", "targets"))
-    ]
+    names = _imported(source, "pipelines/stages")
+    return [name for name in names if name.startswith(("converters", "targets"))]
 
 
 def import_modules_of(stage: type[StageTask]) -> None:
@@ -70,17 +69,15 @@ class _Sources:
         self._data = functools.cache(self._find_data)
 
     def reached_from(self, modules: Iterable[str]) -> set[str]:
-        reached, todo = set(), set(self._files_of(modules))
+        reached, todo = set(), self._files_of(modules)
         while todo:
             reached.add(file := todo.pop())
             todo |= self._uses(file) - reached
         return reached
 
-    def _files_of(self, modules: Iterable[str]) -> Iterator[str]:
+    def _files_of(self, modules: Iterable[str]) -> set[str]:
         stems = (module.replace(".", "/") for module in modules)
-        return (
-            file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py") if file in self._files
-        )
+        return {file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py")} & self._files
 
     def _find_uses(self, file: str) -> Iterator[str]:
         """A module's package, the modules that it imports or names in a string, and the data beside it."""

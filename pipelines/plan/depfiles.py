@@ -7,9 +7,7 @@ result. If none does, the export has a provisional key until it has run, and `se
 
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.errors import EngineryError
@@ -27,7 +25,8 @@ _KEPT = 32
 class Reader:
     """Tells what a depfile's names hold on this machine, for one model."""
 
-    def __init__(self, source: Mapping[str, Any], memo: Memo) -> None:
+    def __init__(self, step: Step, memo: Memo) -> None:
+        source = step.settings["source"]
         self._home = os.path.realpath(home_folder(source))
         python = framework_of(source) != "caffe" and source["python"]  # Caffe's layer files run in ours
         self._installed = Installed.of(python or sys.executable, memo)
@@ -61,9 +60,9 @@ class Reader:
         return None if state is None else digest_of(state)
 
 
-def resolved(step: Step, store: Store, memo: Memo) -> Step | None:
+def resolved(step: Step, store: Store) -> Step | None:
     """The step with the reads of a stored export, if those are the same here and now."""
-    reader = Reader(step.settings["source"], memo)
+    reader = Reader(step, store.memo)
     for names in _depfiles(step, store):
         candidate = replace(step, reads=reader.read(names), provisional="")
         if (done := store.done(candidate.key)) and store.intact(done.result):
@@ -71,16 +70,16 @@ def resolved(step: Step, store: Store, memo: Memo) -> Step | None:
     return None
 
 
-def provisional(step: Step, store: Store, memo: Memo, token: str) -> Step:
+def provisional(step: Step, store: Store, token: str) -> Step:
     """Its reads are a guess, from the last export, so that `why` can name what has changed."""
     names = next(iter(_depfiles(step, store)), [])
-    return replace(step, reads=Reader(step.settings["source"], memo).read(names), provisional=token)
+    return replace(step, reads=Reader(step, store.memo).read(names), provisional=token)
 
 
 def with_last_reads(step: Step, before: Ingredients, store: Store) -> Step:
     """Once a file that the config names has changed, only the model's history knows what it read."""
     names = sorted({*before["files"].get(READS, ()), *(step.reads or ())})
-    return replace(step, reads=Reader(step.settings["source"], store.memo).read(names))
+    return replace(step, reads=Reader(step, store.memo).read(names))
 
 
 def _depfiles(step: Step, store: Store) -> list[list[str]]:
@@ -102,7 +101,7 @@ def settle(plan: Plan, steps: list[Step], status: StepStatus) -> None:
 
 def checked_reads(step: Step, seen: Reads, scratch: str, memo: Memo) -> Reads:
     """What an export's depfile holds now, which must be what the export saw."""
-    reader = Reader(step.settings["source"], memo)
+    reader = Reader(step, memo)
     on_disk = (name for name in seen if not name.startswith(("library ", "variable ")))
     paths = {name: reader.locate(name.partition(" ")[2]) for name in on_disk}
     scratch = os.path.realpath(scratch)

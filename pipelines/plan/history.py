@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from converters.depfile.state import ON_PATH
 from pipelines.plan.step_status import StepStatus
@@ -11,6 +11,14 @@ from pipelines.store.hashing import digest_of
 from pipelines.store.store import Store
 
 _NAMED_FILES = 5
+
+
+class Difference(NamedTuple):
+    """This is one way in which a step is not what it was."""
+
+    text: str
+    of_inputs: bool = False
+    """Whether it lies in the user's files or settings, and not in a tool or in Enginery."""
 
 
 def slot(build: Build, step: Step) -> str:
@@ -29,52 +37,51 @@ def last_made(store: Store, build: Build) -> dict[str, Ingredients]:
 
 def remember_run(plan: Plan, status: StepStatus) -> None:
     store = status.store
-    models: dict[tuple[str, str], list[Build]] = defaultdict(list)
+    records: dict[str, dict[str, Step]] = defaultdict(dict)
     for build in plan.builds:
-        models[build.config.path, build.model].append(build)
-    for builds in models.values():
-        done = {
-            slot(build, step): step for build in builds for step in build.steps.values() if status.done(step)
-        }
-        name, version = _record_name(builds[0]), "".join(step.key[:16] for step in done.values())
+        records[_record_name(build)] |= {slot(build, s): s for s in build.steps.values() if status.done(s)}
+    for name, done in records.items():
+        version = "".join(step.key[:16] for step in done.values())
         if store.memo.get(name, version) is None:
-            store.write(
-                name,
-                last_made(store, builds[0]) | {place: step.ingredients() for place, step in done.items()},
-            )
+            made = {place: step.ingredients() for place, step in done.items()}
+            store.write(name, (store.read(name) or {}) | made)
             store.memo.put(name, version, "")
 
 
-def differences(before: Ingredients, now: Ingredients) -> list[str]:
-    """In words, how two sets of a step's ingredients differ."""
-    changes = [change for name in before["files"] | now["files"] for change in _files(name, before, now)]
+def differences(before: Ingredients, now: Ingredients) -> Iterator[Difference]:
+    for setting in before["files"] | now["files"]:
+        files = list(_files(setting, before["files"].get(setting, {}), now["files"].get(setting, {})))
+        yield from files[:_NAMED_FILES]
+        if rest := files[_NAMED_FILES:]:
+            yield Difference(f"{len(rest)} more files of {setting} differ", any(d.of_inputs for d in rest))
     settings = dict(_flat(before["settings"])), dict(_flat(now["settings"]))
     for noun, (old, new) in (("setting", settings), ("tool", (before["tools"], now["tools"]))):
-        for name in old | new:
-            if old.get(name) != new.get(name):
-                changes.append(
-                    f"{noun} {name} changed from {_shown(old.get(name))} to {_shown(new.get(name))}"
-                )
+        for name in _differing(old, new):
+            yield Difference(f"{noun} {_changed(name, old, new)}", noun == "setting")
     if before["code"] != now["code"]:
-        changes.append("Enginery's own code for this stage changed")
-    return changes
+        yield Difference("Enginery's own code for this stage changed")
 
 
-def _files(setting: str, before: Ingredients, now: Ingredients) -> list[str]:
-    old, new = before["files"].get(setting, {}), now["files"].get(setting, {})
-    words = {(True, True): "changed", (False, True): "is new", (True, False): "is gone"}
-    differing = (name for name in old | new if old.get(name) != new.get(name))
+def _files(setting: str, old: dict[str, str], new: dict[str, str]) -> Iterator[Difference]:
+    names = _differing(old, new)
     if setting == READS:  # an upgrade of a library changes many of its files too
-        changes = [
-            f"{name} changed from {_shown(old.get(name))} to {_shown(new.get(name))}"
-            if name.startswith("library ")
-            else f"{name} (read by the {setting}) {words[name in old, name in new]}"
-            for name in sorted(differing, key=lambda name: (not name.startswith("library "), ON_PATH in name))
-        ]
-    else:
-        changes = [f"file {name} ({setting}) {words[name in old, name in new]}" for name in differing]
-    more = len(changes) - _NAMED_FILES
-    return changes[:_NAMED_FILES] + ([f"{more} more files of {setting} differ"] if more > 0 else [])
+        names.sort(key=lambda name: (not name.startswith("library "), ON_PATH in name))
+    for name in names:
+        how = "is new" if name not in old else "changed" if name in new else "is gone"
+        if setting != READS:
+            yield Difference(f"file {name} ({setting}) {how}", True)
+        elif name.startswith("library "):
+            yield Difference(_changed(name, old, new))
+        else:
+            yield Difference(f"{name} (read by the {setting}) {how}", True)
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _changed(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+    return f"{name} changed from {_shown(old.get(name))} to {_shown(new.get(name))}"
 
 
 def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

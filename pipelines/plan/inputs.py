@@ -1,25 +1,14 @@
 """Finds and hashes the user's files that a step reads."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
+from converters.frontends.sources import source_files
 from pipelines.plan.steps import Input
 from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
-
-
-class Missing(EngineryError):
-    def __init__(self, path: str) -> None:
-        folder, name = os.path.split(path)
-        beside = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-        hint = f" {suggest(name, beside, most=5).replace('valid names', 'names there')}" if beside else ""
-        super().__init__(
-            f"{os.path.normpath(path)} does not exist.", f"Paths are relative to the config.{hint}"
-        )
-        self.path = path
 
 
 class Inputs:
@@ -31,32 +20,27 @@ class Inputs:
 
     def source(self, source: dict[str, Any], named: list[str]) -> Input:
         """A model's own files, and those that they lead to: external weights and shards."""
-
-        def search() -> list[Path]:
-            from converters.frontends.sources import source_files
-
-            return source_files(source)
-
-        files = self._remembered(f"source:{digest_of(source)}", named, search)
+        files = self._source_files(source, named)
         for path in named:
             # A TensorFlow checkpoint is named by its files' common prefix.
             if not os.path.exists(path) and not any(file.startswith(f"{path}.") for file in files):
-                raise Missing(path)
+                raise _missing(path)
         return self._hashed(files, named)
 
-    def named(self, path: str, is_data: bool) -> Input:
-        if (path, is_data) not in self._found:
+    def named(self, setting: str, path: str) -> Input:
+        if (key := (path, is_data(setting))) not in self._found:
             if not os.path.exists(path):
-                raise Missing(path)
-            self._found[path, is_data] = self._hashed(_files_of(path, is_data), [path])
-        return self._found[path, is_data]
+                raise _missing(path)
+            self._found[key] = self._hashed(_files_of(setting, path), [path])
+        return self._found[key]
 
-    def _remembered(self, name: str, named: list[str], search: Callable[[], list[Path]]) -> list[str]:
+    def _source_files(self, source: dict[str, Any], named: list[str]) -> list[str]:
         """The search reads the files, so it is repeated only when they or their folders have changed."""
+        name = f"source:{digest_of(source)}"
         known = self._memo.get(name, "files")
         files = known.split("\0") if known else []
         if not files or self._memo.get(f"{name}:stamps", _stamps(files, named)) is None:
-            files = list(map(str, search()))
+            files = list(map(str, source_files(source)))
             if all(file.isprintable() for file in files):
                 self._memo.put(name, "files", "\0".join(files))
                 self._memo.put(f"{name}:stamps", _stamps(files, named), "")
@@ -71,11 +55,21 @@ class Inputs:
         return Input(digest_of(files), files, paths, sum(map(os.path.getsize, paths)))
 
 
-def roles(paths: dict[str, str]) -> dict[str, str]:
-    """Which of an input's files each setting names.
+def _missing(path: str) -> EngineryError:
+    folder, name = os.path.split(path)
+    beside = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    hint = f" {suggest(name, beside, most=5).replace('valid names', 'names there')}" if beside else ""
+    cause = f"{os.path.normpath(path)} does not exist."
+    return EngineryError(cause, f"Paths are relative to the config.{hint}")
 
-    Two models may be made of the same files in other roles.
-    """
+
+def is_data(setting: str) -> bool:
+    """Whether the setting names samples."""
+    return setting.rpartition(".")[2] == "data"
+
+
+def roles(paths: dict[str, str]) -> dict[str, str]:
+    """Which of an input's files each setting names. Two models may have the same files in other roles."""
     roots = _roots(list(paths.values()))
     return {setting: _name(path, roots) for setting, path in paths.items()}
 
@@ -97,8 +91,8 @@ def _stamps(files: list[str], named: list[str]) -> str:
     return digest_of([stamp(path) for path in (*files, *sorted(folders))])
 
 
-def _files_of(path: str, is_data: bool) -> list[str]:
-    if is_data:
+def _files_of(setting: str, path: str) -> list[str]:
+    if is_data(setting):
         from converters.data.listing import data_files
 
         # The stage itself names a listed file that is missing, with its line.

@@ -1,29 +1,27 @@
 """Resolves a request into builds and steps, each with a key that is sound before anything runs."""
 
 import os
-from functools import cached_property
+import sys
 from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
-from converters.frontends.sources import runs_user_code
 from converters.precision.formats.table import PRECISIONS
 from pipelines.config.compiled import CompiledBuild, CompiledConfig, CompiledModel, Slice
 from pipelines.plan.code import code_digests
 from pipelines.plan.depfiles import provisional, resolved
-from pipelines.plan.inputs import Inputs, Missing, roles
+from pipelines.plan.inputs import Inputs
 from pipelines.plan.steps import Build, Input, Origin, Plan, Step
 from pipelines.plan.tools import Installed, has_driver
 from pipelines.request import Request
 from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
-from pipelines.store.memo import Memo
 from pipelines.store.records import Failure
 from pipelines.store.store import Store
 
 
-def make_plan(request: Request, memo: Memo) -> Plan:
-    planner = _Planner(memo, request.store)
+def make_plan(request: Request, store: Store) -> Plan:
+    planner = _Planner(store)
     configs, errors = {}, []
     for path in request.configs:
         try:
@@ -50,23 +48,21 @@ def make_plan(request: Request, memo: Memo) -> Plan:
         if build["target"] in (request.targets or (build["target"],))
         and build["precision"] in (precisions or (build["precision"],))
     ]
+    names = [f"{name}/{build['target']}-{build['precision']}" for _, name, build in listed]
     if not builds:
-        names = ", ".join(f"{name}/{build['target']}-{build['precision']}" for _, name, build in listed[:20])
         raise EngineryError(
             "The config lists no build with that model, target and precision.",
-            f"Add it to the model's `precision` or `targets`, or choose among: {names}.",
+            f"Add it to the model's `precision` or `targets`, or choose among: {', '.join(names[:20])}.",
         )
     project = "+".join(dict.fromkeys(config["name"] for config in configs.values()))
-    every = frozenset(f"{name}/{build['target']}-{build['precision']}" for _, name, build in listed)
-    return Plan(project, builds, "\n".join(map(str, errors)) or None, every)
+    return Plan(project, builds, "\n".join(map(str, errors)) or None, frozenset(names))
 
 
 def _known(option: str, asked: tuple[str, ...], valid: list[str]) -> None:
     for name in asked:
         if name not in valid:
-            raise EngineryError(
-                f"--{option}: there is no {option} '{name}'.", suggest(name, dict.fromkeys(valid))
-            )
+            cause = f"--{option}: there is no {option} '{name}'."
+            raise EngineryError(cause, suggest(name, dict.fromkeys(valid)))
 
 
 def _refuse_shared_names(configs: dict[Path, CompiledConfig]) -> None:
@@ -79,13 +75,12 @@ def _refuse_shared_names(configs: dict[Path, CompiledConfig]) -> None:
 
 
 class _Planner:
-    def __init__(self, memo: Memo, store: str | None) -> None:
-        self._memo = memo
-        self._store_location = store
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._token = os.urandom(8).hex()
-        self._installed = Installed(memo=memo)
-        self._code = code_digests(memo)
-        self._inputs = Inputs(memo)
+        self._installed = Installed(sys.path, store.memo)
+        self._code = code_digests(store.memo)
+        self._inputs = Inputs(store.memo)
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._by_key: dict[str, Step] = {}
 
@@ -100,21 +95,15 @@ class _Planner:
         if path.is_dir():
             raise EngineryError(f"{path} is a folder with no .yaml file in it.", "Give --config a YAML file.")
         if not path.is_file():
-            raise EngineryError(
-                f"The config {path} does not exist.", "`enginery init MODEL_FILE` writes one."
-            )
+            cause = f"The config {path} does not exist."
+            raise EngineryError(cause, "`enginery init MODEL_FILE` writes one.")
         if path.stat().st_size > 1 << 24:
             return compile_now()  # which refuses it, sooner than it could be hashed
         # What a config means can depend on which files are beside it, but not on our own output there.
         beside = sorted(name for name in os.listdir(path.parent) if name.endswith(".py"))
-        version = [
-            self._memo.digest(str(path)),
-            self._code["config"],
-            builders,
-            os.path.expanduser("~"),
-            beside,
-        ]
-        return self._memo.remember(f"config:{path}", digest_of(version), compile_now)
+        memo, home = self._store.memo, os.path.expanduser("~")
+        version = [memo.digest(str(path)), self._code["config"], builders, home, beside]
+        return memo.remember(f"config:{path}", digest_of(version), compile_now)
 
     def build(
         self, path: Path, config: CompiledConfig, name: str, listed: CompiledBuild, until: str
@@ -151,38 +140,22 @@ class _Planner:
         inputs: dict[str, Input] = {}
         tools: dict[str, str] = {}
         try:
-            inputs = self._read(kind, piece)
+            inputs = stage.inputs(piece, self._inputs)
             tools = stage.tools(settings, self._installed)
-        except Missing as error:
-            line = f"{where[error.path]}: " if error.path in where else ""
-            problem = Failure(line + error.cause, error.fix)
         except EngineryError as error:
-            named = [path for path in piece["paths"].values() if path in where and path in error.cause]
+            typed = (path for path in piece["paths"].values() if path in where)
+            named = [path for path in typed if path in error.cause or os.path.normpath(path) in error.cause]
             line = f"{where[max(named, key=len)]}: " if named else ""
             problem = Failure(line + error.cause, error.fix)
         except OSError as error:
             problem = Failure(f"{error.filename} cannot be read: {error.strerror}.", "Check its permissions.")
         if stage.on_device:  # the transport's limit is for the build, the model's for waiting and copying
             timeout += settings["transport"]["timeout"]
-        with_gpu = kind == "check" and piece["portable"]["local"] and has_driver()
-        portable = piece["portable"] | ({"files": roles(piece["paths"])} if kind == "export" else {})
-        recipe = (portable, inputs, tools, self._code[kind], upstream)
+        with_gpu = stage.needs_driver and piece["portable"]["local"] and has_driver()
+        recipe = (stage.portable(piece), inputs, tools, self._code[kind], upstream)
         step = Step(kind, label, settings, *recipe, timeout, problem, with_gpu)
-        if kind == "export" and not problem and runs_user_code(settings["source"]):
-            known = resolved(step, self._store, self._memo)
-            # Two folders may hold the same named files, and differ in the rest.
-            token = digest_of([self._token, settings["source"]])
-            return known or provisional(step, self._store, self._memo, token)
-        return step
-
-    @cached_property
-    def _store(self) -> Store:
-        return Store(self._store_location)
-
-    def _read(self, kind: str, piece: Slice) -> dict[str, Input]:
-        paths = piece["paths"]
-        if kind == "export":
-            return {"source": self._inputs.source(piece["settings"]["source"], list(paths.values()))}
-        return {
-            key: self._inputs.named(path, key.rpartition(".")[2] == "data") for key, path in paths.items()
-        }
+        if problem or not stage.runs_user_code(settings):
+            return step
+        # Two folders may hold the same named files, and differ in the rest.
+        token = digest_of([self._token, settings["source"]])
+        return resolved(step, self._store) or provisional(step, self._store, token)

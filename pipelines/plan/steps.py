@@ -83,10 +83,8 @@ class Step:
             self.own_key = digest_of([self.named_key, self.provisional or self.reads])
             # Locks and manifests list these. What is absent differs between machines to no effect.
             named = {f"file {name}": digest for name, digest in self.inputs["source"].files.items()}
-            found = {
-                name: value for name, value in self.reads.items() if value not in (None, named.get(name))
-            }
-            files = {name: str(value) for name, value in found.items()}
+            reads = self.reads.items()
+            files = {name: value for name, value in reads if value is not None and value != named.get(name)}
             self.inputs = self.inputs | {READS: Input(digest_of(files), files, [], 0)}
         self.key = digest_of([self.own_key, [step.key for step in self.upstream.values()]])
 
@@ -125,6 +123,13 @@ class Step:
         ways = ("local", "python", "ssh", "docker")
         return self.stage.on_device and any(self.settings["transport"][way] for way in ways)
 
+    @property
+    def timing_cache_name(self) -> str:
+        """The store keeps one timing cache for each device and TensorRT version."""
+        platform = self.upstream["kit"].portable["platform"]
+        device = [self.portable["declared"], platform["builder"], platform["tensorrt"], self.tools]
+        return f"timing/{digest_of(device)}"
+
     def ingredients(self) -> Ingredients:
         """What `own_key` was made of, to tell later what has changed."""
         files = {name: found.files for name, found in self.inputs.items()}
@@ -153,6 +158,10 @@ class Build:
     def name(self) -> str:
         """Also the build's folder in out/."""
         return f"{self.model}/{self.target}-{self.precision}"
+
+    def inputs(self) -> list[tuple[str, Input]]:
+        """What its steps read, each with the setting that names it."""
+        return [pair for step in self.steps.values() for pair in step.inputs.items()]
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterable, Iterator
 
 from pipelines.store.hashing import digest_of
@@ -20,9 +19,9 @@ def has_driver() -> bool:
 
 
 class Installed:
-    def __init__(self, search_path: Iterable[str] | None = None, memo: Memo | None = None) -> None:
-        """With a memo, `importlib.metadata` is asked only after an install, since a rerun would feel it."""
-        self.search_path = list(sys.path if search_path is None else search_path)
+    def __init__(self, search_path: Iterable[str], memo: Memo) -> None:
+        """`importlib.metadata` is asked only after an install, since a rerun would feel it."""
+        self.search_path = list(search_path)
         self._memo = memo
         self._installs = digest_of(list(_installs(self.search_path)))
         self._versions: dict[str, str | None] = {}
@@ -32,7 +31,7 @@ class Installed:
         """The packages that a fresh interpreter finds. If it doesn't run, the stage that needs it says so."""
         executable = shutil.which(python)
         if executable is None:
-            return cls(())
+            return cls((), memo)
         settings = {key: value for key, value in os.environ.items() if key.startswith("PYTHON")}
         name, version = f"sys.path:{executable}", digest_of([stamp(executable), settings, os.getcwd()])
         if known := memo.get(name, version):
@@ -44,7 +43,6 @@ class Installed:
         return installed
 
     def for_python(self, python: str) -> "Installed":
-        assert self._memo
         return self.of(python, self._memo)
 
     def version(self, name: str) -> str | None:
@@ -56,9 +54,7 @@ class Installed:
 
         if name not in self._versions:
             key = f"version:{name}:{digest_of(self.search_path)}"
-            self._versions[name] = (
-                self._memo.remember(key, self._installs, look_up) if self._memo else look_up()
-            )
+            self._versions[name] = self._memo.remember(key, self._installs, look_up)
         return self._versions[name]
 
     def versions(self, names: Iterable[str]) -> dict[str, str]:

@@ -18,7 +18,10 @@ SUMS = "SHA256SUMS"
 MAX_MEMBERS = 100_000
 MAX_BYTES = 256 << 30
 
-_AGAIN = "Don't deploy from it. Get the archive again from whoever released it."
+
+def _unfit(path: Path, what: str) -> EngineryError:
+    fix = "Don't deploy from it. Get the archive again from whoever released it."
+    return EngineryError(f"{path} {what}", fix)
 
 
 def archive_name(project: str, version: str) -> str:
@@ -37,10 +40,7 @@ def read_sums(folder: Path) -> dict[str, str]:
 
 
 def write_archive(path: Path, lock: Lock, folder: Path) -> None:
-    """`folder` holds the lock's file and the files that it lists.
-
-    The lock goes first, for `verify_archive`.
-    """
+    """`folder` holds the lock's file, which goes first for `verify_archive`, and the files that it lists."""
     root = path.name.removesuffix(".tar.gz")
     with (
         path.open("wb") as file,
@@ -61,28 +61,22 @@ def find_archive(path: Path) -> Path:
         lock = read_lock(path / locks.NAME)
         path /= Path(archive_name(lock.project, lock.version)).name
     if not path.is_file():
-        raise EngineryError(
-            f"There is no archive at {path}.", "Name the .tar.gz that `enginery release` wrote."
-        )
+        cause = f"There is no archive at {path}."
+        raise EngineryError(cause, "Name the .tar.gz that `enginery release` wrote.")
     return path
 
 
 def verify_archive(path: Path, unpack_to: Path | None = None) -> tuple[Lock, bool]:
-    """The archive's lock, and whether a SHA256SUMS beside the archive vouched for it.
-
-    Raises on any mismatch.
-    """
+    """The archive's lock, and whether a SHA256SUMS beside it vouched for it. Raises on any mismatch."""
     try:
         lock, problems = _compare_with_lock(path, unpack_to)
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError) as error:
-        raise EngineryError(f"{path} is damaged, or is not a .tar.gz: {error}.", _AGAIN) from error
+        raise _unfit(path, f"is damaged, or is not a .tar.gz: {error}.") from error
     listed = read_sums(path.parent).get(path.name)
     if listed and listed != digest_of_file(path):
         problems.append(f"the archive does not match {SUMS}")
     if problems:
-        raise EngineryError(
-            f"{path} has been changed:" + "".join(f"\n  {problem}" for problem in problems), _AGAIN
-        )
+        raise _unfit(path, "\n  ".join(["has been changed:", *problems]))
     return lock, bool(listed)
 
 
@@ -91,25 +85,17 @@ def _compare_with_lock(path: Path, unpack_to: Path | None) -> tuple[Lock, list[s
     for name, size, content in _members(path):
         if lock is None:
             if name != locks.NAME or size > locks.MAX_BYTES:
-                raise EngineryError(
-                    f"{path} is not an Enginery release: it does not start with {locks.NAME}.", _AGAIN
-                )
+                raise _unfit(path, f"is not an Enginery release: it does not start with {locks.NAME}.")
             lock = parse_lock(content.read(), f"{locks.NAME} in {path}")
         elif name in seen or name not in lock.files or size != lock.files[name].size:
             # Stop here: nothing says how much this member may take to read.
-            what = (
-                "is there twice"
-                if name in seen
-                else "has another size"
-                if name in lock.files
-                else "is not in the lock"
-            )
-            raise EngineryError(f"{path} has been changed: {name} {what}.", _AGAIN)
+            what = "has another size" if name in lock.files else "is not in the lock"
+            raise _unfit(path, f"has been changed: {name} {'is there twice' if name in seen else what}.")
         elif _digest(content, unpack_to and unpack_to / name) != lock.files[name].sha256:
             problems.append(f"{name} does not match its hash")
         seen.add(name)
     if lock is None:
-        raise EngineryError(f"{path} is empty.", _AGAIN)
+        raise _unfit(path, "is empty.")
     return lock, problems + [f"{name} is missing" for name in lock.files if name not in seen]
 
 
@@ -137,15 +123,10 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
         for count, member in enumerate(archive, start=1):
             parts, total = PurePosixPath(member.name).parts, total + member.size
             if count > MAX_MEMBERS or total > MAX_BYTES:
-                raise EngineryError(
-                    f"{path} holds more than {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB.", _AGAIN
-                )
+                raise _unfit(path, f"holds more than {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB.")
             if not member.isreg() or member.issparse() or len(parts) < 2 or ".." in parts or parts[0] == "/":
-                raise EngineryError(
-                    f"{path} holds {member.name!r}, which is not a plain file inside it.", _AGAIN
-                )
+                raise _unfit(path, f"holds {member.name!r}, which is not a plain file inside it.")
             yield "/".join(parts[1:]), member.size, archive.extractfile(member) or io.BytesIO()
-        if packed.read(1 << 16).strip(b"\0") or packed.read(
-            1
-        ):  # reading to the end also checks gzip's checksum
+        # Reading to the end also checks gzip's checksum.
+        if packed.read(1 << 16).strip(b"\0") or packed.read(1):
             raise tarfile.ReadError("there is more after its end")

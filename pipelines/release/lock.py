@@ -8,10 +8,11 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from converters.errors import EngineryError
 from converters.records import Record
-from pipelines.plan.history import differences
+from pipelines.plan.history import Difference, differences
+from pipelines.plan.inputs import is_data
 from pipelines.plan.steps import Build, Ingredients, Input, Plan, Step
-from pipelines.release.privacy import is_data, public_build
-from pipelines.report.manifest import build_files, engine_digest, model_files
+from pipelines.release.privacy import public_build
+from pipelines.report.manifest import engine_digest, stored_files
 from pipelines.report.report import Report
 from pipelines.request import Request
 from pipelines.stages import STAGES
@@ -92,37 +93,31 @@ class Lock(Record):
     def never_ran(self) -> list[str]:
         return [name for name, build in self.builds.items() if build.status == "built" and not build.verified]
 
-    def drift(self, build: Build) -> Iterator[str]:
+    def drift(self, build: Build) -> Iterator[Difference]:
         """How a planned build differs from the locked one."""
         if build.name not in self.builds:
-            yield f"{build.name} is not in the lock"
+            yield Difference(f"{build.name} is not in the lock")
             return
         locked = self.builds[build.name].steps
         build = build if self.format == 1 else public_build(build)
         for kind in filter((locked | build.steps).__contains__, STAGES):
             step, family = build.steps.get(kind), STAGES[kind].__name__
             if step is None or kind not in locked:
-                yield f"{build.name}: {family} is {'new' if step else 'gone'}"
+                yield Difference(f"{build.name}: {family} is {'new' if step else 'gone'}")
                 continue
-            changes = [step.problem.cause] if step.problem else self._changes(locked[kind], step)
-            yield from (f"{step.label}: {family}: {change}" for change in changes)
+            changes = [Difference(step.problem.cause)] if step.problem else self._changes(locked[kind], step)
+            yield from (change._replace(text=f"{step.label}: {family}: {change.text}") for change in changes)
 
-    def _changes(self, locked: LockedStep, step: Step) -> Iterator[str]:
+    def _changes(self, locked: LockedStep, step: Step) -> Iterator[Difference]:
         now, files = step.ingredients(), {}
         for setting, group in locked.inputs.items():
             if group in self.inputs or group not in self.samples:
                 files[setting] = self.inputs.get(group, {})
             elif (found := step.inputs.get(setting)) and now["files"].pop(setting) and found.digest != group:
                 how = self.samples[group].difference(SampleSet.of(found))
-                yield f"the samples of {setting} are not the release's: {how}"
-        yield from differences(
-            Ingredients(files=files, settings=locked.settings, tools=locked.tools, code=locked.code), now
-        )
-
-    def with_sample_names(self, store: Store) -> "Lock":
-        """The store that made a release knows which files its samples were."""
-        known = {group: files for group in self.samples if (files := store.read(f"samples/{group}"))}
-        return self.model_copy(update={"inputs": self.inputs | known})
+                yield Difference(f"the samples of {setting} are not the release's: {how}", of_inputs=True)
+        then = Ingredients(files=files, settings=locked.settings, tools=locked.tools, code=locked.code)
+        yield from differences(then, now)
 
 
 def parse_lock(content: bytes, where: object) -> Lock:
@@ -131,9 +126,8 @@ def parse_lock(content: bytes, where: object) -> Lock:
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",):
-            raise EngineryError(
-                f"{where} is of a later format than this Enginery reads.", "Upgrade it."
-            ) from error
+            cause = f"{where} is of a later format than this Enginery reads."
+            raise EngineryError(cause, "Upgrade it.") from error
         cause = f"{where} is not a lock file: {'.'.join(map(str, first['loc']))} {first['msg']}."
         raise EngineryError(cause, "Take enginery.lock from the release again.") from error
 
@@ -147,14 +141,15 @@ def read_lock(path: Path) -> Lock:
         return parse_lock(file.read(MAX_BYTES), path)
 
 
-def refuse_drift(path: Path, plan: Plan, request: Request) -> None:
-    lock = read_lock(path).with_sample_names(Store(request.store))
-    drift = [change for build in plan.builds for change in lock.drift(build)]
-    if not (request.models or request.targets or request.precisions):
-        planned = {build.name for build in plan.builds}
-        drift += [
-            f"{name} is in the lock, but not in the config" for name in lock.builds if name not in planned
-        ]
+def refuse_drift(path: Path, plan: Plan, request: Request, store: Store) -> None:
+    lock = read_lock(path)
+    # The store that made a release knows which files its samples were.
+    known = {group: files for group in lock.samples if (files := store.read(f"samples/{group}"))}
+    lock = lock.model_copy(update={"inputs": lock.inputs | known})
+    drift = [change.text for build in plan.builds for change in lock.drift(build)]
+    if not request.is_narrowed:
+        dropped = (name for name in lock.builds if name not in plan.listed)
+        drift += [f"{name} is in the lock, but not in the config" for name in dropped]
     _refuse(path, drift)
 
 
@@ -162,9 +157,7 @@ def refuse_other_outputs(path: Path, report: Report) -> None:
     """Engines are exempt: TensorRT does not promise the same bytes twice."""
     lock, drift = read_lock(path), []
     for outcome in report.builds:
-        made = {f"{outcome.model}/{name}": file for name, file in model_files(outcome).items()}
-        made |= {f"{outcome.build.name}/{name}": file for name, file in build_files(outcome).items()}
-        for name, file in made.items():
+        for name, file in stored_files(outcome).items():
             locked = None if name in lock.rewritten else lock.files.get(name)
             if locked and file.sha256 not in (locked.sha256, engine_digest(outcome)):
                 drift.append(f"{name} came out with other bytes")

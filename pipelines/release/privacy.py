@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.config.names import SECRET, without_passwords
+from pipelines.plan.inputs import is_data
 from pipelines.plan.steps import Build, Input, Step
 from pipelines.report.manifest import manifest
 from pipelines.report.outcome import Outcome
@@ -21,10 +22,6 @@ WITHHELD = "(withheld)"
 # Also those that the data readers skip, since a warning may name one.
 _PICTURE = r"\.(?:avif|bmp|gif|hei[cf]|jfif|jpe?g|p[gnp]m|png|tiff?|webp)\b"
 _FOLDERS = re.compile(r"(?<!\S)(?:~|(?:\.\./)*\.\.)?/(?:.*/)?")
-
-
-def is_data(setting: str) -> bool:
-    return setting.rpartition(".")[2] == "data"
 
 
 def public_build(build: Build) -> Build:
@@ -104,9 +101,8 @@ def _write_kit(outcome: Outcome, store: Store, scratch: Path) -> StoredFindings:
     out.mkdir()
     settings = KitSettings.model_validate(outcome.build.steps["kit"].settings)
     findings = write_kit(prepared, settings, out, for_release=True)
-    findings.facts = (
-        outcome.findings("kit", "facts") | findings.facts | {"check_identity": check_identity(out)}
-    )
+    facts = outcome.findings("kit", "facts") | findings.facts
+    findings.facts = facts | {"check_identity": check_identity(out)}
     return findings.as_json()
 
 
@@ -127,7 +123,7 @@ def public_manifest(outcome: Outcome, store: Store, include_samples: bool) -> di
     folders = sorted((folder for folder in own if folder.count("/") > 1 or folder == "/root"), reverse=True)
     patterns = dict.fromkeys((f"{re.escape(folder)}(?![\\w.-])" for folder in folders), "...")
     if not include_samples:
-        inputs = (pair for step in outcome.build.steps.values() for pair in step.inputs.items())
+        inputs = outcome.build.inputs()
         names = {name for setting, found in inputs if is_data(setting) for name in found.files}
         whole = repr(said)
         suffixes = tuple(set(re.findall(r"\.[^\W\d]\w*", whole)))  # which spares most searches

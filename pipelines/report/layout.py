@@ -59,8 +59,7 @@ def _refuse_inputs(plan: Plan, folder: OutFolder, written: set[str]) -> None:
     read = {
         (build.model, path)
         for build in plan.builds
-        for step in build.steps.values()
-        for setting, found in step.inputs.items()
+        for setting, found in build.inputs()
         if not setting.endswith(".data")
         for path in found.paths
     }

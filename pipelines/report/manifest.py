@@ -11,7 +11,7 @@ from pipelines.version import VERSION
 
 FORMAT = 1
 
-_PREPARED = ("model.onnx", "calibration.cache", "nvdla/")
+PREPARED = ("model.onnx", "calibration.cache", "nvdla/")
 _LISTED_FILES = 20
 
 
@@ -24,7 +24,7 @@ def model_files(outcome: Outcome) -> dict[str, File]:
 def build_files(outcome: Outcome) -> dict[str, File]:
     """The files of out/<model>/<target>-<precision>/. An engine that failed its check is not among them."""
     done = {kind: record.result.files for kind, record in outcome.done.items()}
-    files = {name: file for name, file in done.get("prepare", {}).items() if name.startswith(_PREPARED)}
+    files = {name: file for name, file in done.get("prepare", {}).items() if name.startswith(PREPARED)}
     if outcome.status == "built":
         files["model.engine"] = done["engine"]["model.engine"]
     elif outcome.status == "kit" or (outcome.failed and outcome.failed[0].stage.on_device):
@@ -32,21 +32,22 @@ def build_files(outcome: Outcome) -> dict[str, File]:
     return files | done.get("bundle", {})
 
 
+def stored_files(outcome: Outcome) -> dict[str, File]:
+    """The files of the build and of its model, by their paths below out/."""
+    files = {f"{outcome.model}/{name}": file for name, file in model_files(outcome).items()}
+    return files | {f"{outcome.build.name}/{name}": file for name, file in build_files(outcome).items()}
+
+
 def engine_digest(outcome: Outcome) -> str | None:
     return outcome.done["engine"].result.files["model.engine"].sha256 if outcome.status == "built" else None
 
 
 def manifest(outcome: Outcome, store: Store) -> dict[str, Any]:
-    """The same from any folder, user and day.
-
-    So it omits the engine's hash, which TensorRT doesn't repeat.
-    """
+    """The same from any folder, user and day, so without the engine's hash, which TensorRT varies."""
     build, engine = outcome.build, engine_digest(outcome)
-    steps = build.steps
-    files = {
-        name: None if file.sha256 == engine else file.sha256 for name, file in build_files(outcome).items()
-    }
-    checks = outcome.gathered("checks")
+    steps, files = build.steps, sorted(build_files(outcome).items())
+    not_run = [check for check in outcome.gathered("checks") if check["status"] == "not_run"]
+    off_device = [kind for kind, step in steps.items() if not step.stage.on_device]
     return {
         "format": FORMAT,
         "enginery": VERSION,
@@ -56,32 +57,22 @@ def manifest(outcome: Outcome, store: Store) -> dict[str, Any]:
         "status": outcome.status,
         "inputs": _inputs(build),
         "tools": {tool: version for step in steps.values() for tool, version in step.tools.items()},
-        "settings": {
-            kind: step.portable for kind, step in steps.items() if kind not in ("preflight", "check")
-        },
+        "settings": {kind: steps[kind].portable for kind in steps if kind not in ("preflight", "check")},
         "interface": _interface(outcome, store),
         "repairs": outcome.gathered("repairs"),
-        "not_run": [
-            check for check in checks if check["status"] == "not_run" and check["task"] != "BuildEngine"
-        ],
-        "warnings": [
-            text
-            for kind in steps
-            if not steps[kind].stage.on_device
-            for text in outcome.findings(kind, "warnings")
-        ],
+        "not_run": [check for check in not_run if check["task"] != "BuildEngine"],
+        "warnings": [text for kind in off_device for text in outcome.findings(kind, "warnings")],
         "facts": {kind: facts for kind in steps if (facts := outcome.findings(kind, "facts"))},
-        "files": dict(sorted(files.items())),
+        "files": {name: None if file.sha256 == engine else file.sha256 for name, file in files},
     }
 
 
 def _inputs(build: Build) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
-    for step in build.steps.values():
-        for name, found in step.inputs.items():
-            if all(found.digest != known["sha256"] for known in inputs.values()):
-                listed = {"files": found.files} if len(found.files) <= _LISTED_FILES else {}
-                inputs[name] = {"sha256": found.digest, "count": len(found.files)} | listed
+    for name, found in build.inputs():
+        if all(found.digest != known["sha256"] for known in inputs.values()):
+            listed = {"files": found.files} if len(found.files) <= _LISTED_FILES else {}
+            inputs[name] = {"sha256": found.digest, "count": len(found.files)} | listed
     return inputs
 
 

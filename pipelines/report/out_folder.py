@@ -51,9 +51,8 @@ class OutFolder:
         self._store = store
         record = _json(f"{self.path}/{RECORD}")
         if record.get("format", FORMAT) > FORMAT:
-            raise EngineryError(
-                f"{path} was written by a later Enginery.", "Upgrade Enginery, or give another --out."
-            )
+            cause = f"{path} was written by a later Enginery."
+            raise EngineryError(cause, "Upgrade Enginery, or give another --out.")
         self.files: dict[str, str] = record.get("files", {})
         """The hash of each file that we wrote. A folder of a build has a final slash and no hash."""
         self.configs: dict[str, str | None] = record.get("configs", {})

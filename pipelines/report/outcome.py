@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from converters.errors import EngineryError
 from converters.precision.formats.table import FORMATS
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Build, Plan, Step, kinds_until
 from pipelines.request import Request
 from pipelines.store.records import Done, Failure
 
-_VANISHED = Failure("Its result left the store during the run.", "Run again.")
+VANISHED = Failure("Its result left the store during the run.", "Run again.")
 
 
 class Stage(NamedTuple):
@@ -71,26 +72,22 @@ class Outcome:
 
     def gathered(self, part: str) -> list[dict[str, Any]]:
         """All the `checks` or `repairs`, each with the task that made it."""
-        steps = self.build.steps.items()
-        return [
-            {"task": step.stage.reported_as()} | item
-            for kind, step in steps
-            for item in self.findings(kind, part)
-        ]
+        tasks = {kind: step.stage.reported_as() for kind, step in self.build.steps.items()}
+        return [{"task": task} | item for kind, task in tasks.items() for item in self.findings(kind, part)]
+
+    def check(self, kind: str, name: str) -> dict[str, Any]:
+        """One of a step's checks. Empty if the step made none of that name."""
+        return next((check for check in self.findings(kind, "checks") if check["name"] == name), {})
 
     @property
     def device_check(self) -> dict[str, Any]:
-        return next((check for check in self.findings("check", "checks") if check["name"] == "device"), {})
+        return self.check("check", "device")
 
     def summary(self) -> dict[str, Any]:
         """The build's entry in report.json."""
-        public = {
-            name: getattr(self, name)
-            for name in ("model", "target", "precision", "status", "verified", "error")
-        }
-        stages = [stage._asdict() for stage in self.stages]
-        return public | {
-            "stages": stages,
+        plain = ("model", "target", "precision", "status", "verified", "error")
+        return {name: getattr(self, name) for name in plain} | {
+            "stages": [stage._asdict() for stage in self.stages],
             "folder": self.build.name,
             "warnings": self.warnings,
             "figures": self.figures,
@@ -110,15 +107,14 @@ def _outcome_of(build: Build, status: StepStatus, worked: set[Step], asked: set[
     done = {kind: record for kind, step in build.steps.items() if (record := status.done(step))}
     left = [step for kind, step in build.steps.items() if kind not in done and kind in asked]
     failures = ((step, failure) for step in left if (failure := status.failure(step)))
-    failed = next(failures, (left[0], _VANISHED) if left else None)
+    failed = next(failures, (left[0], VANISHED) if left else None)
     error = _message(build, *failed) if failed else None
-    stages, state = _stages(build, done, failed, worked, asked), _status(build, done, failed is not None)
-    names = (build.model, build.target, build.precision)
-    outcome = Outcome(*names, out / build.name, state, False, error, stages, [], build, done, failed)
+    state, names = _status(build, done, failed is not None), (build.model, build.target, build.precision)
+    outcome = Outcome(*names, out / build.name, state, False, error, [], [], build, done, failed)
     outcome.verified = state == "built" and outcome.device_check.get("status") == "passed"
-    outcome.warnings = list(
-        dict.fromkeys(text for kind in build.steps for text in outcome.findings(kind, "warnings"))
-    )
+    outcome.stages = _stages(outcome, worked, asked)
+    warnings = (text for kind in build.steps for text in outcome.findings(kind, "warnings"))
+    outcome.warnings = list(dict.fromkeys(warnings))
     return outcome
 
 
@@ -134,22 +130,15 @@ def _status(build: Build, done: dict[str, Done], failed: bool) -> str:
 
 def _message(build: Build, step: Step, failure: Failure) -> str:
     subject = build.model if step.stage.per_model else build.name
-    return f"{subject}: {step.stage.reported_as()} failed: {failure.cause}" + (
-        f"\nFix: {failure.fix}" if failure.fix else ""
-    )
+    return str(EngineryError(f"{subject}: {step.stage.reported_as()} failed: {failure.cause}", failure.fix))
 
 
-def _stages(
-    build: Build,
-    done: dict[str, Done],
-    failed: tuple[Step, Failure] | None,
-    worked: set[Step],
-    asked: set[str],
-) -> list[Stage]:
+def _stages(outcome: Outcome, worked: set[Step], asked: set[str]) -> list[Stage]:
     """BuildEngine has several steps. It is cached if its engine is, or its kit while there is no engine."""
+    done, failed = outcome.done, outcome.failed
     awaited = "engine" in done and done["engine"].awaited
     stages: dict[str, Stage] = {}
-    for kind, step in build.steps.items():
+    for kind, step in outcome.build.steps.items():
         if failed and step is failed[0]:
             ran, seconds = True, failed[1].seconds
         elif kind in done and kind in asked:
@@ -165,15 +154,9 @@ def _stages(
 
 def warn_of_no_speedup(outcomes: list[Outcome]) -> None:
     """Only here are two builds of one model seen side by side."""
-    fp16 = {
-        (o.model, o.target): o.figures.get("latency_ms")
-        for o in outcomes
-        if o.precision == "fp16" and o.verified
-    }
+    fp16 = {(o.model, o.target): o.figures for o in outcomes if o.precision == "fp16" and o.verified}
     for outcome in outcomes:
-        other = fp16.get((outcome.model, outcome.target))
-        if outcome.precision in FORMATS and other and outcome.figures.get("latency_ms", 0) >= other:
-            name, own = outcome.precision.upper(), outcome.figures["latency_ms"]
-            outcome.warnings.append(
-                f"{name} is no faster than FP16 here ({own:.3g} ms against {other:.3g} ms)."
-            )
+        other = fp16.get((outcome.model, outcome.target), {}).get("latency_ms")
+        if outcome.precision in FORMATS and other and (own := outcome.figures.get("latency_ms", 0)) >= other:
+            times = f"{own:.3g} ms against {other:.3g} ms"
+            outcome.warnings.append(f"{outcome.precision.upper()} is no faster than FP16 here ({times}).")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from pipelines.report.layout import version_of
 from pipelines.report.outcome import Outcome
@@ -26,18 +25,15 @@ Enginery {VERSION}
 
 
 def page(report: Report, memo: Memo | None) -> str:
-    def render() -> str:
-        return str(_template().render(_context(report)))
-
     if memo is None:
-        return render()
+        return _render(report)
     builds = [(version_of(outcome), outcome.stages) for outcome in report.builds]
     shown = [report.project, report.error, report.changes, report.release, builds]
     code = sorted(map(stamp, [*_TEMPLATES.iterdir(), *_TEMPLATES.parent.glob("*.py")]))
-    return memo.remember(f"page:{report.out.absolute()}", digest_of([shown, code]), render)
+    return memo.remember(f"page:{report.out.absolute()}", digest_of([shown, code]), lambda: _render(report))
 
 
-def _template() -> Any:
+def _render(report: Report) -> str:
     import jinja2
 
     from pipelines.report import plots
@@ -47,23 +43,19 @@ def _template() -> Any:
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(accuracy=accuracy_text, device=device_text, result=result_word, size=size_text)
-    environment.globals.update(plots=plots)
-    return environment.get_template("report.html")
-
-
-def _context(report: Report) -> dict[str, Any]:
     models: dict[str, list[Outcome]] = {}
     failures: dict[str, list[Outcome]] = {}
     for outcome in report.builds:
         models.setdefault(outcome.model, []).append(outcome)
         if outcome.error:
             failures.setdefault(outcome.error, []).append(outcome)
-    return {
-        "report": report,
-        "version": VERSION,
-        "models": models,
-        "failures": list(failures.values()),
-        "targets": list(dict.fromkeys(outcome.target for outcome in report.builds)),
-        "counts": Counter(outcome.status for outcome in report.builds),
-        "unrun": sum(outcome.status == "built" and not outcome.verified for outcome in report.builds),
-    }
+    return environment.get_template("report.html").render(
+        report=report,
+        version=VERSION,
+        models=models,
+        failures=list(failures.values()),
+        targets=list(dict.fromkeys(outcome.target for outcome in report.builds)),
+        counts=Counter(outcome.status for outcome in report.builds),
+        unrun=sum(outcome.status == "built" and not outcome.verified for outcome in report.builds),
+        plots=plots,
+    )

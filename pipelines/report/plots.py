@@ -1,7 +1,7 @@
 """The geometry of the report's plots. The template draws them as SVG."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,8 +50,8 @@ class Plot(NamedTuple):
     title: str
     x: Axis
     y: Axis
-    bars: tuple[Mark, ...] = ()
-    dots: tuple[Mark, ...] = ()
+    bars: Sequence[Mark] = ()
+    dots: Sequence[Mark] = ()
     note: str = ""
 
     @property
@@ -82,11 +82,11 @@ def _layers_axis(count: int) -> tuple[Axis, list[float]]:
 
 def _measured(outcome: Outcome, name: str, *figures: str) -> list[dict[str, Any]]:
     rows = outcome.findings("plan", "measurements").get(name) or []
-    return [
-        row
-        for row in rows
-        if all(isinstance(row.get(key), int | float) and math.isfinite(row[key]) for key in figures)
-    ]
+    return [row for row in rows if all(_is_finite(row.get(key)) for key in figures)]
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def tradeoff(outcomes: list[Outcome]) -> Plot | None:
@@ -99,41 +99,29 @@ def tradeoff(outcomes: list[Outcome]) -> Plot | None:
         metric = "logit_sqnr_db"
     in_decibels = metric.endswith("_db")
     # FP32 is what the others are measured against.
-    full = (
-        next((known["top1_fp32"] for known in figures.values() if "top1_fp32" in known), None)
-        if metric == "top1"
-        else 1.0
-    )
+    top1 = next((known["top1_fp32"] for known in figures.values() if "top1_fp32" in known), None)
+    full = top1 if metric == "top1" else 1.0
     for outcome, known in figures.items():
         if outcome.precision == "fp32" and not in_decibels and full is not None:
             known.setdefault(metric, full)
-    timed = any("latency_ms" in known and metric in known for known in figures.values())
-    cost, title, unit = (
-        ("latency_ms", "median latency, ms", 1) if timed else ("engine_bytes", "engine size, KiB", 1024)
-    )
+    figures = {outcome: known for outcome, known in figures.items() if metric in known}
+    note = "Accuracy is simulated on a CPU."
+    if any("latency_ms" in known for known in figures.values()):
+        against, cost, title, unit = "latency", "latency_ms", "median latency, ms", 1
+    else:
+        against, cost, title, unit = "size", "engine_bytes", "engine size, KiB", 1024
+        note += " No engine has run, so there is no latency."
     scale = 1 if in_decibels else 100
-    points = {
-        o: (known[cost] / unit, known[metric] * scale)
-        for o, known in figures.items()
-        if cost in known and metric in known
-    }
+    points = {o: (known[cost] / unit, known[metric] * scale) for o, known in figures.items() if cost in known}
     xs, ys = zip(*points.values(), strict=True)
     x = _linear(title, (0, *xs, max(xs) * 1.25), LEFT, RIGHT)
     y = _linear(_ACCURACY[metric], (min(ys) - 1, *ys), BOTTOM, TOP)
-    dots = tuple(
-        Mark(
-            x.at(across),
-            y.at(up),
-            o.precision,
-            f"{o.build.name}: {up:.4g} at {across:.4g}",
-            f"{o.target} {o.precision}",
-        )
-        for o, (across, up) in points.items()
-    )
-    note = "Accuracy is simulated on a CPU." + (
-        "" if timed else " No engine has run, so there is no latency."
-    )
-    return Plot(f"Accuracy against {'latency' if timed else 'size'}", x, y, dots=dots, note=note)
+    dots = []
+    for outcome, (across, up) in points.items():
+        tip = f"{outcome.build.name}: {up:.4g} at {across:.4g}"
+        label = f"{outcome.target} {outcome.precision}"
+        dots.append(Mark(x.at(across), y.at(up), outcome.precision, tip, label))
+    return Plot(f"Accuracy against {against}", x, y, dots=dots, note=note)
 
 
 def layer_error(outcome: Outcome) -> Plot | None:
@@ -142,23 +130,13 @@ def layer_error(outcome: Outcome) -> Plot | None:
         return None
     x, places = _layers_axis(len(rows))
     y = _linear("SQNR, dB", (0, *(min(row["sqnr_db"], 80) for row in rows)), BOTTOM, TOP)
-    bars = tuple(
-        Mark(
-            place,
-            y.at(row["sqnr_db"]),
-            row["precision"],
-            f"{row['layer']}: {row['sqnr_db']:.1f} dB, {row['precision']}",
-        )
-        for place, row in zip(places, rows, strict=True)
-    )
+    bars = []
+    for place, row in zip(places, rows, strict=True):
+        tip = f"{row['layer']}: {row['sqnr_db']:.1f} dB, {row['precision']}"
+        bars.append(Mark(place, y.at(row["sqnr_db"]), row["precision"], tip))
     worst = min(rows, key=lambda row: row["sqnr_db"])
-    return Plot(
-        f"{outcome.precision.upper()} error by layer",
-        x,
-        y,
-        bars,
-        note=f"Higher is better; blue and grey stay in float. Noisiest: {worst['layer']}.",
-    )
+    note = f"Higher is better; blue and grey stay in float. Noisiest: {worst['layer']}."
+    return Plot(f"{outcome.precision.upper()} error by layer", x, y, bars, note=note)
 
 
 def ranges(outcome: Outcome) -> Plot | None:
@@ -167,13 +145,10 @@ def ranges(outcome: Outcome) -> Plot | None:
         return None
     x, places = _layers_axis(len(rows))
     y = _logarithmic("magnitude", [row[key] for row in rows for key in ("max", "clip")])
-    tips = [f"{row['layer']}: largest {row['max']:.4g}, clipped at {row['clip']:.4g}" for row in rows]
-    bars, dots = (
-        tuple(
-            Mark(place, y.at(row[key]), kind, tip) for place, row, tip in zip(places, rows, tips, strict=True)
-        )
-        for key, kind in (("max", "range"), ("clip", "clip"))
-    )
-    return Plot(
-        "Activation ranges", x, y, bars, dots, "Bars are the largest values seen; dots are the chosen clips."
-    )
+    bars, dots = [], []
+    for place, row in zip(places, rows, strict=True):
+        tip = f"{row['layer']}: largest {row['max']:.4g}, clipped at {row['clip']:.4g}"
+        bars.append(Mark(place, y.at(row["max"]), "range", tip))
+        dots.append(Mark(place, y.at(row["clip"]), "clip", tip))
+    note = "Bars are the largest values seen; dots are the chosen clips."
+    return Plot("Activation ranges", x, y, bars, dots, note)

@@ -52,20 +52,22 @@ class Report:
         return [change for change in self.changes or () if change.regression]
 
     @property
+    def errors(self) -> list[str]:
+        """The run's own and its builds', each once."""
+        return list(dict.fromkeys(filter(None, [self.error, *(build.error for build in self.builds)])))
+
+    @property
     def ok(self) -> bool:
-        return not (self.error or self.regressions or any(build.status == "failed" for build in self.builds))
+        return not (self.errors or self.regressions)
 
     def summary(self) -> dict[str, Any]:
-        head = {
+        return {
             "format": FORMAT,
             "enginery": VERSION,
             "project": self.project,
             "ok": self.ok,
             "error": self.error,
-        }
-        changes = None if self.changes is None else [change._asdict() for change in self.changes]
-        return head | {
             "builds": [build.summary() for build in self.builds],
-            "changes": changes,
+            "changes": None if self.changes is None else [change._asdict() for change in self.changes],
             "release": self.release,
         }

@@ -58,6 +58,10 @@ def result_word(outcome: Outcome) -> str:
     return f"{outcome.stages[-1].task} done" if outcome.status == "partial" else outcome.status
 
 
+def result_cells(outcome: Outcome) -> tuple[str, str, str]:
+    return result_word(outcome), device_text(outcome), accuracy_text(outcome) or "-"
+
+
 def show(report: Report) -> None:
     lines = _table(report.builds) if report.builds else []
     lines += _notes(report.builds) + report.notes
@@ -67,13 +71,9 @@ def show(report: Report) -> None:
         lines.append(f"Released: {release['archive']}")
         gaps = {"Never ran on a device": release["never_ran"], "Left out": release["left_out"]}
         lines += [f"  {words}: {', '.join(builds)}" for words, builds in gaps.items() if builds]
-    if (
-        report.builds
-        and report.builds[0].build.config.path == str(EXAMPLE)
-        and os.path.exists("enginery.yaml")
-    ):
-        lines.append("This is the packaged example. For your own models, add --config enginery.yaml.")
     if report.builds:
+        if report.builds[0].build.config.path == str(EXAMPLE) and os.path.exists("enginery.yaml"):
+            lines.append("This is the packaged example. For your own models, add --config enginery.yaml.")
         lines.append(f"Report: {report.out / 'report.html'}")
     if lines:
         print("\n".join(lines), flush=True)
@@ -88,18 +88,7 @@ def _table(outcomes: list[Outcome]) -> list[str]:
     rows = [("Model", "Target", "Precision", "Result", "On a device", "Accuracy (simulated)", "Where")]
     for outcome in outcomes:
         where = outcome.engine or (outcome.folder / "kit" if outcome.status == "kit" else outcome.folder)
-        accuracy = accuracy_text(outcome) or "-"
-        rows.append(
-            (
-                outcome.model,
-                outcome.target,
-                outcome.precision,
-                result_word(outcome),
-                device_text(outcome),
-                accuracy,
-                str(where),
-            )
-        )
+        rows.append((outcome.model, outcome.target, outcome.precision, *result_cells(outcome), str(where)))
     return ["", *(_rich_table(rows) if sys.stdout.isatty() else table(rows)), ""]
 
 
@@ -120,11 +109,11 @@ def _rich_table(rows: Sequence[Sequence[str]]) -> list[str]:
 def _notes(outcomes: list[Outcome]) -> list[str]:
     warned: dict[tuple[str, str], None] = {(o.model, text): None for o in outcomes for text in o.warnings}
     notes = [f"Warning: {model}: {textwrap.indent(text, '  ').lstrip()}" for model, text in warned]
-    skipped = (
-        (o.model, check) for o in outcomes for check in o.gathered("checks") if check["status"] == "not_run"
-    )
     notes += dict.fromkeys(
-        f"Not checked: {model}: {c['name']}: {c['detail']}" for model, c in skipped if c["name"] != "device"
+        f"Not checked: {outcome.model}: {check['name']}: {check['detail']}"
+        for outcome in outcomes
+        for check in outcome.gathered("checks")
+        if check["status"] == "not_run" and check["name"] != "device"
     )
     unrun = [o.device_check.get("detail", "") for o in outcomes if o.status == "built" and not o.verified]
     for reason in dict.fromkeys(unrun):

@@ -33,6 +33,5 @@ class WriteBundles(StageTask):
         from targets.settings.bundles import BundleSettings
 
         engine = job.file("engine", "model.engine") if job.upstream["engine"].files else None
-        return write_bundles(
-            job.folder("prepare"), engine, BundleSettings.model_validate(job.settings), job.out
-        )
+        settings = BundleSettings.model_validate(job.settings)
+        return write_bundles(job.folder("prepare"), engine, settings, job.out)

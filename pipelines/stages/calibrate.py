@@ -38,9 +38,8 @@ class Calibrate(StageTask):
         from converters.precision.calibrate import calibrate
         from converters.settings.precision import CalibrateSettings
 
-        return calibrate(
-            job.folder("clean") / "clean.onnx", CalibrateSettings.model_validate(job.settings), job.out
-        )
+        settings = CalibrateSettings.model_validate(job.settings)
+        return calibrate(job.folder("clean") / "clean.onnx", settings, job.out)
 
     @classmethod
     def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:

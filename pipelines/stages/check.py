@@ -22,7 +22,7 @@ _NOT_RUN = "the imported engine has not been run with this build's samples; run 
 class CheckEngine(StageTask):
     kind = "check"
     part_of = "BuildEngine"
-    on_device = True
+    on_device = needs_driver = True
 
     def requires(self) -> list[StageTask]:
         return self.upstream(WriteKit, BuildEngine)
@@ -38,16 +38,15 @@ class CheckEngine(StageTask):
         from targets.settings.build import Transport
 
         engine, transport = job.upstream["engine"], Transport.model_validate(job.settings["transport"])
-        kit = job.upstream["kit"].findings["facts"]
+        kit = job.upstream["kit"].facts
         checked_with = engine.findings["measurements"].get("checked_with", "") if engine.files else ""
         wanted = (kit["check_identity"], kit["runs_identity"])
         judged = "check.json" in engine.files and checked_with.startswith(wanted)
         if judged and not job.settings.get("recheck"):
             try:
                 findings = judge(job.file("engine", "check.json"))
-                if all(check.status == "passed" for check in findings.checks) or not (
-                    transport.local and has_driver()
-                ):
+                passed = all(check.status == "passed" for check in findings.checks)
+                if passed or not (transport.local and has_driver()):
                     return findings
             except EngineryError:
                 if not job.reachable:

@@ -24,7 +24,7 @@ TIMING_CACHE = "timing.cache"
 
 class BuildEngine(StageTask):
     kind = "engine"
-    on_device = True
+    on_device = builds_engine = True
 
     def requires(self) -> list[StageTask]:
         return self.upstream(CheckBundles, WriteKit)
@@ -41,11 +41,9 @@ class BuildEngine(StageTask):
 
         transport = Transport.model_validate(job.settings["transport"])
         findings = run_kit(job.folder("kit"), transport, job.out, job.timing_cache, None)
-        findings.measurements["checked_with"] = job.upstream["kit"].findings["facts"]["check_identity"]
+        findings.measurements["checked_with"] = job.upstream["kit"].facts["check_identity"]
         if job.timing_cache.exists() and job.timing_cache.stat().st_size:
-            shutil.copyfile(
-                job.timing_cache, job.out / TIMING_CACHE
-            )  # as it was for this engine, for releases
+            shutil.copyfile(job.timing_cache, job.out / TIMING_CACHE)  # as it is now, for releases
         return findings
 
     @classmethod
@@ -62,5 +60,5 @@ class BuildEngine(StageTask):
     @staticmethod
     def content_key(step: Step, upstream: dict[str, Result]) -> str:
         """The kit's samples are no part of it, nor is the way in which we got to the device."""
-        identity = upstream["kit"].findings["facts"]["engine_identity"]
+        identity = upstream["kit"].facts["engine_identity"]
         return digest_of(["engine", step.portable["declared"], step.tools, identity])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from converters.frontends.sources import frontend_of
+from converters.frontends.sources import frontend_of, runs_user_code
 from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
@@ -13,6 +12,8 @@ if TYPE_CHECKING:
     from pipelines.config.compiled import Slice
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
+    from pipelines.plan.inputs import Inputs
+    from pipelines.plan.steps import Input
     from pipelines.plan.tools import Installed
 
 
@@ -20,6 +21,7 @@ class ExportOnnx(StageTask):
     kind = "export"
     per_model = True
     libraries = (*GRAPH_LIBRARIES, "protobuf")
+    late_imports = ("converters.onnx.export",)
 
     def requires(self) -> list[StageTask]:
         return []
@@ -39,6 +41,20 @@ class ExportOnnx(StageTask):
 
         return export_model(ExportSettings.model_validate(job.settings), job.out)
 
+    @staticmethod
+    def inputs(piece: Slice, files: Inputs) -> dict[str, Input]:
+        return {"source": files.source(piece["settings"]["source"], list(piece["paths"].values()))}
+
+    @staticmethod
+    def portable(piece: Slice) -> dict[str, Any]:
+        from pipelines.plan.inputs import roles
+
+        return piece["portable"] | {"files": roles(piece["paths"])}
+
+    @staticmethod
+    def runs_user_code(settings: dict[str, Any]) -> bool:
+        return runs_user_code(settings["source"])
+
     @classmethod
     def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:
         source = settings["source"]
@@ -47,8 +63,3 @@ class ExportOnnx(StageTask):
             return installed.versions((*cls.libraries, *framework))
         theirs = installed.for_python(source["python"]).versions((*framework, "numpy", "onnx", "protobuf"))
         return installed.versions(cls.libraries) | {f"source.python/{name}": theirs[name] for name in theirs}
-
-    @classmethod
-    def preload(cls) -> None:
-        super().preload()
-        importlib.import_module("converters.onnx.export")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
 from converters.precision.formats.table import FORMATS
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 class PrepareTarget(StageTask):
     kind = "prepare"
     libraries = (*GRAPH_LIBRARIES, "onnxscript")
+    late_imports = ("converters.precision.apply", "targets.lowering.proof")
 
     def requires(self) -> list[StageTask]:
         if self.settings["platform"]["builder"] == "nvdla":  # its table has layers that cleanup fuses away
@@ -50,9 +50,3 @@ class PrepareTarget(StageTask):
         plan = job.folder("plan") if settings.precision != "fp32" else None  # FP32's has only checks
         exported = job.folder("export") / "exported.onnx" if "export" in job.upstream else None
         return prepare_target(job.folder("clean") / "clean.onnx", plan, settings, job.out, exported)
-
-    @classmethod
-    def preload(cls) -> None:
-        super().preload()
-        for module in ("converters.precision.apply", "targets.lowering.proof"):
-            importlib.import_module(module)

@@ -5,6 +5,7 @@ A stage's file imports its libraries inside its methods, since a run with nothin
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -13,15 +14,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import luigi
 from luigi.task_register import Register
 
+from pipelines.errors import explained
 from pipelines.store.hashing import digest_of
+from pipelines.store.records import Failure
 
 if TYPE_CHECKING:
     from converters.findings import Findings
     from pipelines.config.compiled import Slice
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
+    from pipelines.plan.inputs import Inputs
     from pipelines.plan.step_status import StepStatus
-    from pipelines.plan.steps import Step
+    from pipelines.plan.steps import Input, Step
     from pipelines.plan.tools import Installed
     from pipelines.store.records import Result
 
@@ -63,8 +67,14 @@ class StageTask(luigi.Task, metaclass=_Uncached):
     per_model: ClassVar[bool] = False
     """Whether all of a model's builds share it."""
     on_device: ClassVar[bool] = False
+    builds_engine: ClassVar[bool] = False
+    """Whether it has a timing cache, and waits for an imported kit where its device is out of reach."""
+    needs_driver: ClassVar[bool] = False
+    """Whether installing NVIDIA's driver runs it again, for a target on this machine."""
     libraries: ClassVar[tuple[str, ...]] = ()
     """The packages whose versions are part of its key."""
+    late_imports: ClassVar[tuple[str, ...]] = ()
+    """The modules that its work imports only when it needs them, which are worth preloading too."""
 
     def __init__(self, step: Step, status: StepStatus, memory: int | None = None) -> None:
         """`memory` is the scheduler's amount of `MEMORY`, if it keeps one."""
@@ -80,6 +90,21 @@ class StageTask(luigi.Task, metaclass=_Uncached):
     def work(job: Job) -> Findings:
         """Writes the stage's files into `job.out`. It runs in a process of its own."""
         raise NotImplementedError
+
+    @staticmethod
+    def inputs(piece: Slice, files: Inputs) -> dict[str, Input]:
+        """The user's files that the result depends on, by the setting that names them."""
+        return {setting: files.named(setting, path) for setting, path in piece["paths"].items()}
+
+    @staticmethod
+    def portable(piece: Slice) -> dict[str, Any]:
+        """The settings that go into the key."""
+        return piece["portable"]
+
+    @staticmethod
+    def runs_user_code(settings: dict[str, Any]) -> bool:
+        """If so, the step is also keyed on what that code reads."""
+        return False
 
     @classmethod
     def tools(cls, settings: dict[str, Any], installed: Installed) -> dict[str, str]:
@@ -97,6 +122,8 @@ class StageTask(luigi.Task, metaclass=_Uncached):
         from pipelines.plan.code import import_modules_of
 
         import_modules_of(cls)
+        for module in cls.late_imports:
+            importlib.import_module(module)
         if "pillow" in cls.libraries:
             import PIL.Image
 
@@ -128,9 +155,11 @@ class StageTask(luigi.Task, metaclass=_Uncached):
         execute(self.step, self._status.store)
 
     def on_failure(self, exception: BaseException) -> str:
-        from pipelines.errors import explained
-
         return str(explained(exception))
+
+    def on_lost_worker(self, message: str) -> None:
+        """A worker that died, or that Luigi stopped, has recorded no failure in the store."""
+        self._status.failures[self.key] = Failure(message, "Run again.")
 
     @property
     def priority(self) -> int:
@@ -145,3 +174,7 @@ class StageTask(luigi.Task, metaclass=_Uncached):
                 device = self.step.portable["declared"]["target"]  # nobody knows yet which machine takes it
             resources[f"enginery_device_{digest_of(device)[:12]}"] = 1  # Luigi has one of any new resource
         return resources
+
+
+for _event in (luigi.Event.PROCESS_FAILURE, luigi.Event.TIMEOUT):
+    StageTask.event_handler(_event)(StageTask.on_lost_worker)

@@ -48,7 +48,3 @@ def write_bytes(path: StrPath, content: bytes) -> None:
 
 def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-
-
-def write_json(path: StrPath, value: Any) -> None:
-    write_bytes(path, json_bytes(value))

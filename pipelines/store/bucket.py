@@ -45,9 +45,8 @@ class Bucket:
             fix = f"Run `{sys.executable} -m pip install s3fs`." if self._is_s3 else str(error)
             raise EngineryError(f"The store {shown} needs a package that is not installed.", fix) from error
         except ValueError as error:
-            raise EngineryError(
-                f"The store {shown} is of an unknown kind.", "Give a folder or s3://."
-            ) from error
+            cause = f"The store {shown} is of an unknown kind."
+            raise EngineryError(cause, "Give a folder or s3://.") from error
 
     @property
     def _fs(self) -> Any:
@@ -136,12 +135,9 @@ class Bucket:
 
     def entries(self, folder: str) -> Iterator[Entry]:
         with contextlib.suppress(FileNotFoundError):
-            found = self._ask(self._fs.find, f"{folder}/", detail=True)
-            return iter([self._entry(path, info) for path, info in found.items() if info["type"] == "file"])
-        return iter(())
-
-    def _entry(self, path: str, info: dict[str, Any]) -> Entry:
-        return Entry(path[len(self._root) + 1 :], info["size"], self._modified(info))
+            for path, info in self._ask(self._fs.find, f"{folder}/", detail=True).items():
+                if info["type"] == "file":
+                    yield Entry(path[len(self._root) + 1 :], info["size"], self._modified(info))
 
     @contextlib.contextmanager
     def lock(self, name: str, shared: bool = False) -> Iterator[None]:

@@ -46,9 +46,8 @@ def collect(store: Store, older_than: float | None, max_size: int | None, dry_ru
         cutoff = time.time() - older_than if older_than is not None else 0.0
         live = {_key(name) for name in _records(entries, "runs") if store.backend.locked(f"run-{_key(name)}")}
         uses = {name: store.read(name) or [] for name in _records(entries, "uses")}
-        in_use = {
-            key for run in live for key in uses.get((store.read(f"runs/{run}") or {}).get("uses", ""), ())
-        }
+        runs = filter(None, (store.read(f"runs/{run}") for run in live))
+        in_use = {key for run in runs for key in uses.get(run["uses"], ())}
         items = _items(store, entries, uses, in_use)
         doomed = _least_wanted(items, entries, cutoff, max_size)
         staying = [item for key, item in items.items() if key not in doomed]
@@ -92,11 +91,8 @@ def _key(name: str) -> str:
 
 
 def _records(entries: dict[str, Entry], folder: str) -> list[str]:
-    return [
-        name.removesuffix(".json")
-        for name in entries
-        if name.startswith(f"{folder}/") and name.endswith(".json")
-    ]
+    inside = (name for name in entries if name.startswith(f"{folder}/"))
+    return [name.removesuffix(".json") for name in inside if name.endswith(".json")]
 
 
 def _size(names: set[str], entries: dict[str, Entry]) -> int:
@@ -122,9 +118,7 @@ def _items(
             item.blobs.update(blob_name(file.sha256) for file in result.files.values())
             item.depfile = result.findings.get("depfile")
             item.used = max(item.used, entries[f"{name}.json"].modified, used[_key(name)])
-            item.pinned |= (
-                _key(name) in pinned or result.findings.get("facts", {}).get("engine_identity") in kits
-            )
+            item.pinned |= _key(name) in pinned or result.facts.get("engine_identity") in kits
     return items
 
 

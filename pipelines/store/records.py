@@ -35,6 +35,10 @@ class Result(NamedTuple):
     outputs: str
     """One hash for all the files."""
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.findings.get("facts", {})
+
     @classmethod
     def parse(cls, record: dict[str, Any]) -> "Result":
         files = {name: File(*file) for name, file in record["files"].items()}
@@ -47,10 +51,7 @@ class Done(NamedTuple):
     content_key: str
     result: Result
     upstream: dict[str, str]
-    """The `outputs` of the results that it was made from.
-
-    If they have been remade differently, it is stale.
-    """
+    """The `outputs` of the results that it was made from. It is stale if they are remade differently."""
     seconds: float
     reused: bool
     """Whether the result was found by its content key, so that the step's function did not run."""

@@ -82,9 +82,8 @@ class Store:
 
     def names(self, folder: str) -> list[str]:
         """The names of the records in a folder."""
-        return sorted(
-            e.name.removesuffix(".json") for e in self.backend.entries(folder) if e.name.endswith(".json")
-        )
+        names = (entry.name for entry in self.backend.entries(folder))
+        return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
 
     def done(self, recipe_key: str) -> Done | None:
         record = self.read(f"recipes/{recipe_key}")
@@ -108,9 +107,8 @@ class Store:
         files = {}
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             status, digest = path.stat(), digest_of_file(path)
-            files[path.relative_to(folder).as_posix()] = File(
-                digest, status.st_size, bool(status.st_mode & 0o100)
-            )
+            executable = bool(status.st_mode & 0o100)
+            files[path.relative_to(folder).as_posix()] = File(digest, status.st_size, executable)
             if not self.backend.holds(blob_name(digest), digest):
                 self.backend.take(str(path), blob_name(digest), digest)
         result = Result(files, findings, digest_of(files))
@@ -130,9 +128,8 @@ class Store:
         folder.mkdir(parents=True, exist_ok=True)
         for name, file in result.files.items():
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise EngineryError(
-                    f"The store names a file outside its result: {name}", "Use another store."
-                )
+                cause = f"The store names a file outside its result: {name}"
+                raise EngineryError(cause, "Use another store.")
             self.copy_out(file, str(folder / name))
         return folder
 

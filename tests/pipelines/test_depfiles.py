@@ -297,10 +297,10 @@ def caffe(project):
 
 
 def test_keys_are_the_same_after_the_first_run_as_in_it_and_a_lock_covers_what_was_read(caffe, tmp_path):
-    guess = make_plan(caffe.request(), Store(str(caffe.store)).memo).steps()
+    guess = make_plan(caffe.request(), Store(str(caffe.store))).steps()
     report = pipelines.run_release("1", caffe.request())
     assert report.ok and factor(caffe) == 2
-    keys = [step.key for step in make_plan(caffe.request(), Store(str(caffe.store)).memo).steps()]
+    keys = [step.key for step in make_plan(caffe.request(), Store(str(caffe.store))).steps()]
     assert keys == [step.key for step in report.builds[0].build.steps.values()]
     assert not {step.key for step in guess} & set(keys)
 

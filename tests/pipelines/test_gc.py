@@ -74,7 +74,7 @@ def test_a_running_build_loses_nothing(project, monkeypatch, tmp_path):
     def after_gc(stage):
         def run(job):
             with (tmp_path / "ran").open("a") as file:
-                print(job.kind, collect(Store(job.store_location), 0, 0).results, file=file)
+                print(job.kind, collect(Store(job.store.location), 0, 0).results, file=file)
             return stage(job)
 
         return run

@@ -117,7 +117,7 @@ def test_tasks_claim_their_device_and_memory(project):
     project.add().target("one", tensorrt="8.5", ssh="me@orin").target("two", tensorrt="8.5", ssh="you@orin")
     project.target("other", tensorrt="8.5", ssh="me@xavier")
     store = Store(str(project.store))
-    builds = make_plan(project.request(), store.memo).builds
+    builds = make_plan(project.request(), store).builds
     desktop, one, two, other = (
         set(b.steps["engine"].task(StepStatus(store), 4096).resources) - {MEMORY} for b in builds
     )

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import pipelines
+from pipelines.plan.history import differences
+from pipelines.plan.steps import READS
 from pipelines.release.archive import verify_archive
 from pipelines.stages import STAGES
 from tests.pipelines.project import Project, pretend_installed, write_model, write_picture
@@ -280,3 +282,13 @@ def test_cut_foreign_and_unlisted_archives_are_refused(released, enginery):
         assert status == 1 and "is damaged" in printed
     archive.write_bytes(gzip.compress(gzip.decompress(whole)))
     assert "does not match SHA256SUMS" in enginery("verify", archive)[1]
+
+
+def test_changed_code_counts_as_other_inputs_behind_any_number_of_upgraded_libraries():
+    def ingredients(version, code):
+        reads = {f"library {name}": version for name in "abcdef"} | {"file model.py": code}
+        return {"files": {READS: reads}, "settings": {}, "tools": {"onnx": version}, "code": version}
+
+    released = ingredients("1", "old")
+    assert not any(change.of_inputs for change in differences(released, ingredients("2", "old")))
+    assert any(change.of_inputs for change in differences(released, ingredients("2", "new")))

@@ -204,7 +204,7 @@ def test_hosts_and_a_factorys_secrets_are_withheld(project):
     project.add(source={"path": "net.py", "factory": "make", "args": arguments})
     project.target(tensorrt="8.5", ssh="kim@orin.corp", docker="registry.corp/trt:8.5", python="/home/kim/py")
 
-    (build,) = make_plan(project.request(), Store(str(project.store)).memo).builds
+    (build,) = make_plan(project.request(), Store(str(project.store))).builds
     public = {kind: _public_step(step).portable for kind, step in build.steps.items()}
     assert not any(word in json.dumps(public) for word in ("hunter2", "kim", "corp"))
     assert public["export"]["source"]["args"] == arguments | {

@@ -11,6 +11,7 @@ import pytest
 
 import pipelines
 from converters.precision.statistics.tables import Statistics
+from pipelines.stages import STAGES
 from tests.pipelines.project import tasks_run
 
 
@@ -118,3 +119,35 @@ def test_a_module_that_hides_ours_is_named(project, hider):
     for command in commands:
         status, printed = project.run(*command, env={"PYTHONPATH": "."})
         assert status and f"{project.folder}/{hider.partition('/')[0]} hides Enginery's own" in printed
+
+
+LATE_IMPORT = """
+import luigi
+
+class Mine(luigi.WrapperTask):
+    def requires(self):
+        import pipelines
+
+        return [pipelines.ExportOnnx(config="enginery.yaml", store="store", model=name) for name in "ab"]
+"""
+
+
+def test_a_task_that_imports_us_late_still_gets_a_report_after_a_failure(project):
+    (project.add("a").add("b").folder / "late.py").write_text(LATE_IMPORT)
+    (project.folder / "b.onnx").write_bytes(b"no model")
+    command = ("luigi", "--module", "late", "Mine", "--local-scheduler", "--workers", 2)
+    _, printed = project.run(*command, env={"PYTHONPATH": "."})
+    statuses = {build["model"]: build["status"] for build in project.report()["builds"]}
+    assert statuses == {"a": "partial", "b": "failed"} and not project.report()["error"], printed
+
+
+def test_a_stage_whose_worker_dies_under_a_users_task_is_a_failure_in_the_report(project, monkeypatch):
+    class Mine(luigi.WrapperTask):
+        def requires(self):
+            return pipelines.ExportOnnx(**options(project))
+
+    project.add()
+    monkeypatch.setattr(STAGES["export"], "run", lambda task: os._exit(9))
+    luigi.build([Mine()], local_scheduler=True, no_lock=True, workers=2)
+    (build,) = project.report()["builds"]
+    assert build["status"] == "failed" and "exit code 9" in build["error"]
