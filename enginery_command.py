@@ -1,4 +1,4 @@
-"""Starts the `enginery` command. It has a name of its own, since a user's module can hide our packages."""
+"""This module starts the `enginery` command. It stands alone, since a user's module can hide our packages."""
 
 import importlib.util
 import os

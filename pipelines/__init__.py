@@ -1,4 +1,4 @@
-"""Enginery's Luigi tasks and Python API. Importing this loads no ML library."""
+"""This package has Enginery's Luigi tasks and Python API. Importing it loads no ML library."""
 
 from enginery_command import hidden_package
 

@@ -1,4 +1,4 @@
-"""The Python API. docs/api.md describes it."""
+"""This module is the Python API, which docs/api.md describes."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The `enginery` command."""
+"""This module is the `enginery` command."""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""Puts a cause and a fix to errors that were raised without them."""
+"""This module puts a cause and a fix to errors that were raised without them."""
 
 import errno
 

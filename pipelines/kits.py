@@ -1,4 +1,4 @@
-"""Keeps track of the kits that were handed out, and of the engines that came back in them.
+"""This module keeps track of the kits that were handed out, and of the engines that came back in them.
 
 An imported engine is kept under what it was built from, so that it outlives the builder's code.
 """

@@ -1,4 +1,4 @@
-"""Gives our tasks sensible defaults under the `luigi` command and `luigi.build`.
+"""This module gives our tasks sensible defaults under the `luigi` command and `luigi.build`.
 
 Left to itself, Luigi waits 90 s for a `luigid`, logs at DEBUG, exits 0 after a failure, and does not run a
 task that is complete or whose stages failed, so no report would be written. It has no public hook for these,

@@ -1,4 +1,4 @@
-"""What a user asked for: the options that every task and command shares."""
+"""A request is what a user asked for: the options that every task and command shares."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""One run from start to end: plan, let Luigi run what is missing, then lay out out/ whatever happened."""
+"""A session is one run: it plans, lets Luigi run what is missing, and lays out out/ whatever happened."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ from pipelines.store.store import Damaged, Store
 
 
 class Epilogue:
-    """Work on the finished builds, such as a release. `gc` spares them meanwhile. This one does none."""
+    """An epilogue, such as a release, works on finished builds while `gc` spares them. This one is empty."""
 
     nightly = False
 

@@ -1,4 +1,4 @@
-"""The Luigi tasks that users name. Each selects builds, requires their stages, and lays them out in out/."""
+"""These are the Luigi tasks that users name. Each selects builds, requires their stages and lays out out/."""
 
 import contextlib
 from dataclasses import replace
@@ -28,7 +28,7 @@ sessions: dict[str, Session] = {}
 
 
 class _Text(luigi.OptionalParameter):
-    """Also takes a path, or a list of names, from Python."""
+    """This parameter also takes a path, or a list of names, from Python."""
 
     def normalize(self, x: Any) -> str | None:
         return ",".join(map(str, x)) if isinstance(x, list | tuple) else str(x) if x else None

@@ -1,3 +1,3 @@
-"""The release number, apart so that reading it imports nothing."""
+"""This module has the release number alone, so that reading it imports nothing."""
 
 VERSION = "0.1.0"

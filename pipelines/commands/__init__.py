@@ -1,1 +1,1 @@
-"""One module for each subcommand of enginery."""
+"""This package has one module for each subcommand, whose docstring is its description in `--help`."""

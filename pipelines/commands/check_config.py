@@ -1,4 +1,4 @@
-"""`enginery check` on a config: a verdict for each build, once Enginery has repaired what it can."""
+"""This module gives `enginery check`'s verdict on each build of a config, after all possible repairs."""
 
 import sys
 

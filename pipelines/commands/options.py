@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""This module has the options that several commands share."""
 
 import argparse
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Reads and checks the YAML config."""
+"""This package reads and checks the YAML config."""

@@ -1,4 +1,4 @@
-"""Cuts a config into the slice that each step reads, as plain JSON.
+"""This module cuts a config into the slice that each step reads, as plain JSON.
 
 The result is remembered, so a run with an unchanged config needs neither the YAML reader nor the schema.
 """

@@ -1,10 +1,10 @@
-"""The records of a compiled config. They are plain JSON, so that a rerun reads them without the schema."""
+"""These records are a compiled config. They are plain JSON, so a rerun reads them without the schema."""
 
 from typing import Any, NotRequired, TypedDict
 
 
 class Slice(TypedDict):
-    """The part of a config that one stage reads."""
+    """A slice is the part of a config that one stage reads."""
 
     settings: dict[str, Any]
     """The stage's settings class, as JSON."""

@@ -1,4 +1,4 @@
-"""Reads YAML into plain values, and remembers the line of every key.
+"""This module reads YAML into plain values, and remembers the line of every key.
 
 Scalars stay text, so that the schema decides what `10.10` or `no` means.
 """
@@ -94,7 +94,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 
 
 class _Reader:
-    """Works from the parser's events, so that a limit is met before the memory is spent."""
+    """This reader works from the parser's events, so that a limit is met before the memory is spent."""
 
     def __init__(self, document: Document, events: Iterator[Any]) -> None:
         self._document = document

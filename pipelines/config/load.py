@@ -1,4 +1,4 @@
-"""Checks a config against the schema, and words what is wrong with file, line and key."""
+"""This module checks a config against the schema, and says what is wrong with file, line and key."""
 
 import re
 from collections.abc import Iterator

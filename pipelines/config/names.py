@@ -1,4 +1,4 @@
-"""The rule for names that become files and folders: models, targets, projects and versions.
+"""This module has the rules for names that become files and folders, and for those of secret values.
 
 Also the names whose values are secret.
 """

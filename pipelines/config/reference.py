@@ -1,4 +1,4 @@
-"""The schema as a JSON Schema for editors, and as the tables of docs/reference/config-keys.md."""
+"""This module writes the schema as a JSON Schema for editors, and as docs/reference/config-keys.md."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _SHORT_FORMS = {Span: "integer", Source: "string"}
 
 
 class _AsTyped(GenerateJsonSchema):
-    """Allows what the reader allows: one value for a list, any case for a word, a number for a version."""
+    """This schema allows what the reader does: one value for a list, any case, a number for a version."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""The config's shape. Each stage's own settings are defined beside that stage, and joined here."""
+"""This module is the config's schema. It joins the settings that are defined beside each stage."""
 
 import re
 from typing import Annotated, Any, Self

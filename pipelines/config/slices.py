@@ -1,4 +1,4 @@
-"""One build's part of a config, from which each stage cuts the slice that it reads."""
+"""This module has one build's part of a config, from which each stage cuts the slice that it reads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The example that a run with no config builds: a small classifier of drawn shapes."""
+"""This package is the example that a run with no config builds: a small classifier of drawn shapes."""

@@ -1,4 +1,4 @@
-"""Draws the example's pictures, trains its network and exports it: `python -m pipelines.example.train`.
+"""`python -m pipelines.example.train` draws the example's pictures, trains its network and exports it.
 
 The pictures are generated, so their labels are exact. Needs the `torch` extra.
 """

@@ -1,1 +1,1 @@
-"""Runs a plan's steps through Luigi."""
+"""This package runs a plan's steps through Luigi."""

@@ -1,4 +1,4 @@
-"""Runs one job in a process of its own, so that a crash or a hang is a failed step with a log."""
+"""This module runs a job in a process of its own, so that a crash or a hang is a failed step with a log."""
 
 import contextlib
 import faulthandler
@@ -30,7 +30,7 @@ _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" el
 
 
 class _Ended(NamedTuple):
-    """The child's last message. Those before it are strings that say how far it is."""
+    """This is the child's last message. Those before it are strings that say how far it is."""
 
     findings: StoredFindings
     failure: Failure | None = None

@@ -1,4 +1,4 @@
-"""Shows on standard error what the running stages are doing."""
+"""This module shows on standard error what the running stages are doing."""
 
 import contextlib
 import json
@@ -62,7 +62,7 @@ def _draw(lines: Any, progress: Any) -> None:
 
 
 class StageLine:
-    """One stage on the live display. With none, as in a log, it gets a line now and then and at its end."""
+    """This is one stage on the live display. A log gets a line for it now and then, and at its end."""
 
     def __init__(self, step: Step, ends_quietly: bool = False) -> None:
         self._ends_quietly = ends_quietly

@@ -1,4 +1,4 @@
-"""Runs one step against the store: find its result by content, or make it and publish it."""
+"""This module runs one step against the store: it finds the result by content, or makes and publishes it."""
 
 import contextlib
 import gc

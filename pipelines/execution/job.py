@@ -1,4 +1,4 @@
-"""All that a step's process is given."""
+"""A job is all that a step's process is given."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Ties a run's processes to its life. One that outlived the run would hold the store's locks."""
+"""This module ties a run's processes to its life. One that outlived the run would hold the store's locks."""
 
 import contextlib
 import ctypes

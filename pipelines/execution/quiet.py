@@ -1,4 +1,4 @@
-"""Keeps Luigi's log out of the way of our own messages, unless the user has set it up."""
+"""This module keeps Luigi's log out of the way of our own messages, unless the user has set it up."""
 
 import contextlib
 import logging

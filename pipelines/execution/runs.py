@@ -1,4 +1,4 @@
-"""Announces a run in the store, so that `gc` spares its results and other machines can join in."""
+"""This module announces a run in the store, so that `gc` spares its results and other machines can join."""
 
 import contextlib
 import os

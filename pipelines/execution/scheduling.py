@@ -1,4 +1,4 @@
-"""Hands a plan's pending steps to Luigi, slice by slice, until each is done, has failed or has no taker."""
+"""This module hands pending steps to Luigi, slice by slice, until each is done, failed or has no taker."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A machine that takes steps of other machines' runs, through `luigid` and their shared store."""
+"""A worker is a machine that takes steps of other machines' runs, through `luigid` and a shared store."""
 
 import sys
 import time

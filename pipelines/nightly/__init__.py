@@ -1,1 +1,1 @@
-"""Compares a run with the ones before it."""
+"""This package compares a run with the ones before it."""

@@ -1,4 +1,4 @@
-"""How a build differs from the same build on earlier nights."""
+"""This module says how a build differs from the same build on earlier nights."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

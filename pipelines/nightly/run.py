@@ -1,4 +1,4 @@
-"""A nightly run: a build, and its comparison with the history in the store."""
+"""A nightly run is a build, and its comparison with the history in the store."""
 
 from collections import defaultdict
 from dataclasses import dataclass

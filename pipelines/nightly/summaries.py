@@ -1,4 +1,4 @@
-"""JUnit XML and Markdown, for the CI system that ran the night."""
+"""This module writes JUnit XML and Markdown, for the CI system that ran the night."""
 
 import re
 from collections import Counter

@@ -1,1 +1,1 @@
-"""Turns configs into steps with cache keys, before anything has run."""
+"""This package turns configs into steps with cache keys, before anything has run."""

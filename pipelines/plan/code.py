@@ -1,4 +1,4 @@
-"""Hashes of Enginery's own code, so that an upgrade redoes only the stages that it changed."""
+"""This module hashes Enginery's own code, so that an upgrade redoes only the stages that it changed."""
 
 import ast
 import functools

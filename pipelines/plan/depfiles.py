@@ -1,4 +1,4 @@
-"""Keys an export that runs the user's code on what that code read, as ccache's direct mode does.
+"""This module keys an export of the user's code on what that code read, as ccache's direct mode does.
 
 Under the key of all that the config names, the store keeps the depfiles of earlier exports: names alone.
 The planner looks at what each name holds here and now, and takes the depfile for which that gives a stored
@@ -23,7 +23,7 @@ _KEPT = 32
 
 
 class Reader:
-    """Tells what a depfile's names hold on this machine, for one model."""
+    """This reader tells what a depfile's names hold on this machine, for one model."""
 
     def __init__(self, step: Step, memo: Memo) -> None:
         source = step.settings["source"]

@@ -1,4 +1,4 @@
-"""Remembers what each stage was last made of, and says what has changed since."""
+"""This module remembers what each stage was last made of, and says what has changed since."""
 
 from collections import defaultdict
 from collections.abc import Iterator

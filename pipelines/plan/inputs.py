@@ -1,4 +1,4 @@
-"""Finds and hashes the user's files that a step reads."""
+"""This module finds and hashes the user's files that a step reads."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from pipelines.store.memo import Memo, stamp
 
 
 class Inputs:
-    """Each file and folder is looked at once a run, however many steps read it."""
+    """This hashes each file and folder once a run, however many steps read it."""
 
     def __init__(self, memo: Memo) -> None:
         self._memo = memo

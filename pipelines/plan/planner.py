@@ -1,4 +1,4 @@
-"""Resolves a request into builds and steps, each with a key that is sound before anything runs."""
+"""This module resolves a request into builds and steps, each with a sound key before anything runs."""
 
 import os
 import sys

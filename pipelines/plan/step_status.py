@@ -1,4 +1,4 @@
-"""Tells from the store which steps are done, and which have failed."""
+"""This module tells from the store which steps are done, and which have failed."""
 
 from pipelines.plan.steps import Step
 from pipelines.store.records import Done, Failure
@@ -6,7 +6,7 @@ from pipelines.store.store import Store
 
 
 class StepStatus:
-    """Answers are kept until `refresh`, so that one look serves every build that shares a step."""
+    """This view of the store keeps its answers until `refresh`, so one look serves all of a step's builds."""
 
     def __init__(self, store: Store) -> None:
         self.store = store

@@ -1,4 +1,4 @@
-"""The parts of a plan: steps with their recipe keys, and builds that are made of steps."""
+"""A plan is made of builds, and a build of steps with their recipe keys."""
 
 import socket
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ Reads = dict[str, str | None]
 
 
 class Input(NamedTuple):
-    """The files that one setting names."""
+    """An input is the files that one setting names."""
 
     digest: str
     files: dict[str, str]
@@ -31,7 +31,7 @@ class Input(NamedTuple):
 
 
 class Ingredients(TypedDict):
-    """What a step's result depends on, apart from the steps before it."""
+    """This is what a step's result depends on, apart from the steps before it."""
 
     files: dict[str, dict[str, str]]
     """For each setting that names files, their hashes by name."""
@@ -42,7 +42,7 @@ class Ingredients(TypedDict):
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One stage with all that its result depends on, for one model or one build."""
+    """A step is one stage with all that its result depends on, for one model or one build."""
 
     kind: str
     label: str
@@ -137,7 +137,7 @@ class Step:
 
 
 class Origin(NamedTuple):
-    """The config that a build comes from."""
+    """This is the config that a build comes from."""
 
     path: str
     scope: str

@@ -1,4 +1,4 @@
-"""The versions of installed packages, found without importing them."""
+"""This module finds the versions of installed packages without importing them."""
 
 import contextlib
 import json

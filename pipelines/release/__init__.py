@@ -1,1 +1,1 @@
-"""Locked, reproducible archives."""
+"""This package writes and checks locked, reproducible archives."""

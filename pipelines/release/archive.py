@@ -1,4 +1,4 @@
-"""Writes a release's archive with no trace of who, where or when, and checks one without trusting it."""
+"""This module writes an archive with no trace of who, where or when, and checks one without trusting it."""
 
 import gzip
 import io

@@ -1,4 +1,4 @@
-"""Makes a release from the store. out/ is not read, since users may have edited it."""
+"""This module makes a release from the store. out/ is not read, since users may have edited it."""
 
 import re
 import shutil

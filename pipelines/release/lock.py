@@ -1,4 +1,4 @@
-"""enginery.lock: all that went into a release and all that came out, and how a later run differs from it."""
+"""A lock lists all that went into a release and all that came out, and tells how a later run differs."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,7 +46,7 @@ class LockedFile(Record):
 
 
 class SampleSet(Record):
-    """Stands for a `data:` setting's files, and gives away none of their names or hashes."""
+    """This stands for a `data:` setting's files, and gives away none of their names or hashes."""
 
     files: int
     contents: str

@@ -1,4 +1,4 @@
-"""What a release withholds: the samples, their names, and the paths, hosts and passwords of its maker."""
+"""This module keeps the samples, their names, and its maker's paths, hosts and passwords out of a release."""
 
 import copy
 import os

@@ -1,4 +1,4 @@
-"""Builds a release again in an empty store, and says how each file compares."""
+"""This module builds a release again in an empty store, and says how each file compares."""
 
 import tempfile
 import time

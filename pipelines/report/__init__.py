@@ -1,1 +1,1 @@
-"""Lays out out/ and says what happened."""
+"""This package lays out out/ and says what happened."""

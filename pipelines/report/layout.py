@@ -1,4 +1,4 @@
-"""Makes out/ show what the store holds for this run, and takes out the builds that it has outdated."""
+"""This module makes out/ show what the store holds for this run, and takes out outdated builds."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Which stored files a build consists of, and the two JSON files that describe it."""
+"""This module says which stored files make up a build, and makes the two JSON files that describe it."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""The record of which files in out/ are Enginery's, and the only code that changes them."""
+"""This module records which files in out/ are Enginery's, and is the only code that changes them."""
 
 import contextlib
 import fcntl
@@ -44,7 +44,7 @@ def opened(out: Path, store: Store | None = None) -> Iterator["OutFolder"]:
 
 
 class OutFolder:
-    """Names are paths below out/, with slashes."""
+    """This is out/ with the record of our files in it. Their names are paths below it, with slashes."""
 
     def __init__(self, path: Path, store: Store | None) -> None:
         self.path = os.path.abspath(path)

@@ -1,4 +1,4 @@
-"""What became of each build, read from the store once the steps have run."""
+"""An outcome is what became of a build, read from the store once the steps have run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Stage(NamedTuple):
 
 @dataclass(eq=False)
 class Outcome:
-    """One build's result. The attributes above `build` are public."""
+    """This is one build's result. The attributes above `build` are public."""
 
     model: str
     target: str

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file and runs no script."""
+"""This module renders report.html, one page that needs no other file and runs no script."""
 
 from collections import Counter
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One report for all of our tasks that a Luigi run has in one out/.
+"""This module makes one report for all of our tasks that a Luigi run has in one out/.
 
 Luigi may run each task in a process of its own, so their parts meet in a temporary folder.
 """

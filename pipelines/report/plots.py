@@ -1,4 +1,4 @@
-"""The geometry of the report's plots. The template draws them as SVG."""
+"""This module works out the geometry of the report's plots. The template draws them as SVG."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Writes a run's reports into out/, so that they always describe the latest run."""
+"""This module writes a run's reports into out/, so that they always describe the latest run."""
 
 import contextlib
 

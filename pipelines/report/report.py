@@ -1,4 +1,4 @@
-"""A whole run's result, and report.json."""
+"""A report is a whole run's result, from which report.json is written."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ UNFINISHED = "The run has not finished: it is still going, or it was killed."
 
 
 class Change(NamedTuple):
-    """One way in which a build differs from earlier nights."""
+    """This is one way in which a build differs from earlier nights."""
 
     build: str
     kind: str
@@ -23,7 +23,7 @@ class Change(NamedTuple):
 
 
 class Released(TypedDict):
-    """What a release run wrote."""
+    """This is what a release run wrote."""
 
     archive: str
     never_ran: list[str]

@@ -1,4 +1,4 @@
-"""The table and messages that end a run."""
+"""This module prints the table and messages that end a run."""
 
 import os
 import sys

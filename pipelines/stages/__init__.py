@@ -1,4 +1,4 @@
-"""The stages of a build, as Luigi tasks. Each file has one, and each comes after all that it requires."""
+"""This package has a Luigi task for each stage of a build. Each is listed after all that it requires."""
 
 import pkgutil
 

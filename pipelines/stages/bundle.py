@@ -1,4 +1,4 @@
-"""Writes the DeepStream and Triton bundles that a target asks for."""
+"""This stage writes the DeepStream and Triton bundles that a target asks for."""
 
 from __future__ import annotations
 

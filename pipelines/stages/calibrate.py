@@ -1,4 +1,4 @@
-"""Gathers a model's activation statistics once, for all its targets."""
+"""This stage gathers a model's activation statistics once, for all its targets."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Holds the engine to its graph, on the device."""
+"""This stage holds the engine to its graph, on the device."""
 
 from __future__ import annotations
 

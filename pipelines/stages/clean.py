@@ -1,4 +1,4 @@
-"""Simplifies the exported graph, frees its batch, and tidies its inputs and outputs."""
+"""This stage simplifies the exported graph, frees its batch, and tidies its inputs and outputs."""
 
 from __future__ import annotations
 

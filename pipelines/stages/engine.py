@@ -1,4 +1,4 @@
-"""Builds the engine by running its kit on the target. A kit that is run by hand fills the same record."""
+"""This stage builds the engine by running its kit on the target. An imported kit fills the same record."""
 
 from __future__ import annotations
 

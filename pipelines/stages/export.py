@@ -1,4 +1,4 @@
-"""Exports a model to ONNX, with proof that it computes what its source does."""
+"""This stage exports a model to ONNX, with proof that it computes what its source does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes the kit: the graph, recorded runs of it, and the script that builds and checks its engine."""
+"""This stage writes the kit: the graph, recorded runs of it, and the script that builds and checks it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses the ranges and the layers kept in a higher precision, and holds them to the accuracy budget."""
+"""This stage chooses the ranges and the layers in higher precision, and holds them to the accuracy budget."""
 
 from __future__ import annotations
 

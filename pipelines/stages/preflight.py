@@ -1,4 +1,4 @@
-"""Refuses a bundle that its server could not load, before the engine is built."""
+"""This stage refuses a bundle that its server could not load, before the engine is built."""
 
 from __future__ import annotations
 

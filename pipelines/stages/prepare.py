@@ -1,4 +1,4 @@
-"""Makes the graph and INT8 cache for one target and precision, checked against that target's TensorRT."""
+"""This stage makes the graph and INT8 cache for one target and precision, checked against its TensorRT."""
 
 from __future__ import annotations
 

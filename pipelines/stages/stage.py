@@ -1,4 +1,4 @@
-"""The base of every stage's Luigi task.
+"""This module has the base of every stage's Luigi task.
 
 A stage's file imports its libraries inside its methods, since a run with nothing to do must not load them.
 """
@@ -38,7 +38,7 @@ IMAGE_LIBRARIES = ("pillow", "pillow-heif", "imagecodecs", "tifffile")
 
 @dataclass(frozen=True)
 class StoredResult(luigi.Target):
-    """A step's files in the store, under its recipe key."""
+    """This target is a step's files in the store, under its recipe key."""
 
     step: Step
     status: StepStatus
@@ -54,7 +54,7 @@ class _Uncached(Register):
 
 
 class StageTask(luigi.Task, metaclass=_Uncached):
-    """One step of a plan. Its recipe key names the task, so every machine gives it the same name."""
+    """This task runs one step of a plan. Its recipe key names it, so it has one name on every machine."""
 
     task_namespace = NAMESPACE
     key = luigi.Parameter()

@@ -1,1 +1,1 @@
-"""Where the stages' results live, in a folder or on S3."""
+"""This package keeps the stages' results, in a folder or on S3."""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""This module writes files that appear whole or not at all."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""What the store needs of the place that holds it."""
+"""A backend is the place that holds a store."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ class Entry(NamedTuple):
 
 
 class Backend(Protocol):
-    """Names are relative, with forward slashes. Every write is atomic."""
+    """A backend keeps bytes by name. Names are relative, with forward slashes. Every write is atomic."""
 
     def read(self, name: str) -> bytes | None: ...
 

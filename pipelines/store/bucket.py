@@ -1,4 +1,4 @@
-"""A store on S3, or in another object store that fsspec reaches."""
+"""This backend keeps a store on S3, or in another object store that fsspec reaches."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""A store in a folder, which several machines may share if its file system has working locks."""
+"""This backend keeps a store in a folder, which machines may share if its file system has working locks."""
 
 import contextlib
 import fcntl

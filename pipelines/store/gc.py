@@ -1,4 +1,4 @@
-"""Removes results that are old, or least recently used, and the files that no other result shares."""
+"""This module removes old or least recently used results, and the files that no other result shares."""
 
 import collections
 import re
@@ -29,7 +29,7 @@ class Swept(NamedTuple):
 
 @dataclass
 class _Item:
-    """A result with the recipe records that lead to it. They stay or go together."""
+    """An item is a result with the recipe records that lead to it. They stay or go together."""
 
     records: list[str] = field(default_factory=list)
     blobs: set[str] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""SHA-256 of values and files."""
+"""This module takes the SHA-256 of values and files."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""What this machine has already worked out, so that a run with nothing to do reads few files.
+"""The memo is what this machine has worked out already, so that a run with nothing to do reads few files.
 
 Everything here is a hint. If the database is lost, damaged or unwritable, the work is simply done again.
 """

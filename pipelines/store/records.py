@@ -1,4 +1,4 @@
-"""The store's records, and the sealed form in which they are kept."""
+"""This module has the store's records, and the sealed form in which they are kept."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ class File(NamedTuple):
 
 
 class StoredFindings(TypedDict, total=False):
-    """A stage's `Findings` as JSON, which the scheduler can read without pydantic."""
+    """This is a stage's `Findings` as JSON, which the scheduler can read without pydantic."""
 
     checks: list[dict[str, Any]]
     repairs: list[dict[str, Any]]
@@ -28,7 +28,7 @@ class StoredFindings(TypedDict, total=False):
 
 
 class Result(NamedTuple):
-    """What a step made. It is kept under its content key, and again under each recipe key that led to it."""
+    """A result is what a step made. It is kept under its content key and each recipe key that led to it."""
 
     files: dict[str, File]
     findings: StoredFindings
@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 
 class Done(NamedTuple):
-    """A finished step, under its recipe key."""
+    """This records a finished step, under its recipe key."""
 
     content_key: str
     result: Result

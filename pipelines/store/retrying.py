@@ -1,4 +1,4 @@
-"""Tells an object store's passing faults from its lasting ones, and tries again after the first kind."""
+"""This module tells an object store's passing faults from its lasting ones, and retries the first kind."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""The store: files by their hash, and records that point at them. docs/reference/store.md has the layout."""
+"""The store has files by their hash, and records that point at them. See docs/reference/store.md."""
 
 import contextlib
 import hashlib
