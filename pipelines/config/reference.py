@@ -43,7 +43,8 @@ class _AsTyped(GenerateJsonSchema):
 
 
 def schema_text() -> str:
-    schema = Config.model_json_schema(schema_generator=_AsTyped) | {"patternProperties": {"^x-": {}}}
+    schema = Config.model_json_schema(schema_generator=_AsTyped)
+    schema["patternProperties"] = {"^x-": {}}
     return json.dumps({"$schema": _AsTyped.schema_dialect} | schema, indent=1, ensure_ascii=False) + "\n"
 
 

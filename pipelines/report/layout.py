@@ -76,8 +76,11 @@ def lay_out(outcomes: list[Outcome], plan: Plan, request: Request, store: Store)
     """Returns what the user should be told of it."""
     with opened(request.out, store) as folder:
         written = _by_folder(folder)
-        wanted: dict[str, Content] = dict(_model_files(outcomes, request, folder))
-        outdated = [name for model in {outcome.model for outcome in outcomes} for name in written[model]]
+        of_models = _model_files(outcomes, request, folder)
+        wanted: dict[str, Content] = dict(of_models)
+        spared = _spared_statistics(plan, of_models, folder)
+        models = {outcome.model for outcome in outcomes}
+        outdated = [name for model in models for name in written[model] if name not in spared]
         changed = [o for o in outcomes if o.build.name not in written or not is_laid_out(o, store.memo)]
         gone = _outdated_builds(plan, folder)
         for build in (*gone, *(outcome.build.name for outcome in changed)):
@@ -125,6 +128,14 @@ def _model_files(outcomes: list[Outcome], request: Request, folder: OutFolder) -
             found |= outcome.done["calibrate"].result.files
         files |= {f"{outcome.model}/{name}": file for name, file in found.items()}
     return files
+
+
+def _spared_statistics(plan: Plan, files: dict[str, File], folder: OutFolder) -> set[str]:
+    """A run that does not calibrate a model leaves its statistics, as long as its graphs are the same."""
+    models = {build.model for build in plan.builds if f"{build.model}/clean.onnx" in files}
+    models -= {build.model for build in plan.builds if "calibrate" in build.steps}
+    models -= {os.path.dirname(name) for name, file in files.items() if folder.files.get(name) != file.sha256}
+    return {f"{model}/{name}" for model in models for name in _STATISTICS}
 
 
 def version_of(outcome: Outcome) -> str:

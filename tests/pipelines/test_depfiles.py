@@ -417,13 +417,14 @@ def test_a_keras_layer_file_is_followed(project, why):
     assert str(project.folder) not in json.dumps(Store(str(project.store)).read(depfile))
 
 
-def test_under_a_users_task_an_export_gets_its_key_and_runs_once(caffe):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_under_a_users_task_an_export_gets_its_key_and_runs_once(caffe, workers):
     task = pipelines.BuildEngine(config=caffe.config, out=caffe.out, store=caffe.store)
 
     class Mine(luigi.WrapperTask):
         def requires(self):
             return task
 
-    assert luigi.build([Mine()], local_scheduler=True, no_lock=True) and factor(caffe) == 2
+    assert luigi.build([Mine()], local_scheduler=True, no_lock=True, workers=workers) and factor(caffe) == 2
     assert not any(stage["cached"] for stage in caffe.report()["builds"][0]["stages"])
     assert task.complete() and not ran(caffe.built())

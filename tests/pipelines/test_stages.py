@@ -12,7 +12,7 @@ import pytest
 import pipelines
 from converters.precision.statistics.tables import Statistics
 from pipelines.stages import STAGES
-from tests.pipelines.project import tasks_run
+from tests.pipelines.project import tasks_run, write_model
 
 
 def options(project):
@@ -54,6 +54,16 @@ def test_a_users_task_finds_the_graph_and_the_statistics_in_its_input(project):
     assert pipelines.Calibrate(**options(project)).complete()
     (project.out / "tiny/exported.onnx").unlink()
     assert not pipelines.ExportOnnx(**options(project)).complete()
+
+
+def test_statistics_outlast_an_fp32_run_but_not_their_graph(project):
+    project.add(precision="int8").built(until="Calibrate")
+    project.settings["models"]["tiny"]["precision"] = ["fp32", "int8"]
+    project.save().built(precision="fp32", until="CleanOnnx")
+    assert (project.out / "tiny/statistics.npz").exists()
+    write_model(project.folder / "tiny.onnx", seed=1)
+    project.built(precision="fp32", until="CleanOnnx")
+    assert not list(project.out.glob("tiny/statistics.*"))
 
 
 # Each export waits for the other one to start, which it can only on a second worker.
