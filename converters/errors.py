@@ -46,3 +46,10 @@ def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     if len(names) > most:
         return f"{hint}The nearest of {len(names)} valid names: {', '.join(nearest)}."
     return f"{hint}Valid names: {', '.join(names) or 'none'}."
+
+
+def first_few(items: Iterable[str], most: int, separator: str = ", ") -> str:
+    """Lists the first of the items in a message, and counts the rest."""
+    listed = list(items)
+    more = f"{separator.lstrip(',')}and {len(listed) - most} more" if len(listed) > most else ""
+    return separator.join(listed[:most]) + more

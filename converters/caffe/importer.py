@@ -12,7 +12,7 @@ from converters.caffe.layers.ssd import Detections
 from converters.caffe.network import Network, Top
 from converters.caffe.registry import Call
 from converters.caffe.weights import Weights
-from converters.errors import EngineryError, Unsupported
+from converters.errors import EngineryError, Unsupported, first_few
 from converters.findings import Findings
 from converters.graph.editing import Builder, unique_name
 
@@ -67,9 +67,8 @@ def import_network(
             f"Not in the weights, so made by their fillers: {', '.join(weights.filled)}."
         )
     if strangers := weights.strangers:
-        more = f" and {len(strangers) - 8} more" if len(strangers) > 8 else ""
         findings.warnings.append(
-            f"'{weights.file}' also holds layers that the prototxt lacks: {', '.join(strangers[:8])}{more}. "
+            f"'{weights.file}' also holds layers that the prototxt lacks: {first_few(strangers, 8)}. "
             "Unless they served only in training, the weights belong to a deeper network."
         )
     for blob in (blobs[output] for output in network.outputs.values()):

@@ -12,7 +12,7 @@ from converters.caffe.caffemodel import Blobs, layers_between
 from converters.caffe.definition import LayerText
 from converters.caffe.parameters import scalar
 from converters.caffe.prototxt import Message
-from converters.errors import EngineryError
+from converters.errors import EngineryError, first_few
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 
@@ -91,12 +91,12 @@ class Weights:
             return
         if self.file is None:
             raise EngineryError("source.weights is missing.", "Name the network's .caffemodel in it.")
-        lines = [f"\n  line {layer.line}: {layer} {fault}" for layer, fault in self.faults.items()]
-        more = f"\n  and {len(lines) - 8} more" if len(lines) > 8 else ""
+        lines = [f"line {layer.line}: {layer} {fault}" for layer, fault in self.faults.items()]
+        listed = first_few(lines, 8, "\n  ")
         unused = [name for name in self.blobs if name not in self.owners]
         fix = "Use the prototxt and the weights of one network, at the input size it was trained for."
         raise ForeignWeights(
-            f"The weights in '{self.file}' belong to another network:{''.join(lines[:8])}{more}",
+            f"The weights in '{self.file}' belong to another network:\n  {listed}",
             fix + (f" The file also has weights for {', '.join(unused[:8])}." if unused else ""),
         )
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.depfile.collect import Depfile
-from converters.errors import EngineryError
+from converters.errors import EngineryError, first_few
 from converters.evaluate.runtime import Arrays
 from converters.findings import Findings
 from converters.frontends.ends import adapt_inputs, refresh_shapes
@@ -157,7 +157,7 @@ def _export(
 
 def _refuse_random_weights(source: Model, random: Sequence[str]) -> None:
     if random:
-        listed = ", ".join(random[:4]) + (f" and {len(random) - 4} more" if len(random) > 4 else "")
+        listed = first_few(random, 4)
         load = (
             "Register them as persistent buffers, so that they are saved with the weights"
             if source.weights

@@ -8,7 +8,7 @@ from typing import Any, Dict, Iterator, Mapping, Sequence
 
 import torch
 
-from converters.errors import EngineryError, suggest
+from converters.errors import EngineryError, first_few, suggest
 
 State = Dict[str, Any]
 
@@ -144,4 +144,4 @@ def _require_match(state: State, wanted: State, file: str) -> None:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return first_few(names, 4)

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, first_few
 from pipelines.config.names import NAME, NAME_RULE
 from pipelines.plan.inputs import is_data
 from pipelines.plan.steps import Input, Plan
@@ -180,9 +180,8 @@ def _refuse_other_bytes(lock: Lock, archive: Path, pin: dict | None) -> None:
     for fingerprint, files in earlier:
         if fingerprint != _fingerprint(lock):
             changed = [name for name in files | now if files.get(name) != now.get(name)] or [locks.NAME]
-            listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
             raise EngineryError(
-                f"Version {lock.version} was released already, with other bytes in {listed}.",
+                f"Version {lock.version} was released already, with other bytes in {first_few(changed, 5)}.",
                 "Choose a new version.",
             )
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, first_few
 from pipelines.store.atomic import remove_partial, write_bytes
 from pipelines.store.hashing import digest_of_file
 from pipelines.store.records import File
@@ -70,10 +70,9 @@ class OutFolder:
         return os.path.isdir(path) or (name not in self.files and os.path.lexists(path))
 
     def refusal(self, names: list[str]) -> EngineryError:
-        listed = ", ".join(f"{self.path}/{name}" for name in names[:5])
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        listed = first_few((f"{self.path}/{name}" for name in names), 5)
         return EngineryError(
-            f"The run would write over something that Enginery did not write: {listed}{more}.",
+            f"The run would write over something that Enginery did not write: {listed}.",
             "Move it, or give another --out.",
         )
 

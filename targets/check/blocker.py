@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from converters.errors import EngineryError
+from converters.errors import EngineryError, first_few
 from converters.findings import Findings
 
 MOST_NAMED = 3
@@ -27,8 +27,7 @@ class Blocker:
     @property
     def headline(self) -> str:
         names = [f"'{name}'" for name in (self.node, *self.others) if name]
-        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-        return f"{', '.join(names[:MOST_NAMED])}{more}: {self.cause}" if names else self.cause
+        return f"{first_few(names, MOST_NAMED)}: {self.cause}" if names else self.cause
 
     def __str__(self) -> str:
         return f"{self.headline}\n  Fix: {self.fix}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from converters.errors import EngineryError, Unsupported
+from converters.errors import EngineryError, Unsupported, first_few
 from converters.graph.editing import constant_of, input_of, integers, required, unique_name
 from converters.graph.names import name_of
 from converters.graph.operators import CONVOLUTIONS, MATRIX_PRODUCTS, RESHAPES, op
@@ -49,10 +49,9 @@ def translate(graph: ir.Graph, shapes: Mapping[str, Shape], names: Mapping[str, 
         if value not in translation.blobs or translation.blobs[value].name in read:
             problems[value.name] = "(an output): its compiler gives only results that no layer reads"
     if problems:
-        lines = [f"\n  '{name}' {problem}" for name, problem in problems.items()]
-        more = f"\n  and {len(lines) - 8} more" if len(lines) > 8 else ""
+        listed = first_few((f"'{name}' {problem}" for name, problem in problems.items()), 8, "\n  ")
         raise EngineryError(
-            f"NVDLA cannot run this network:{''.join(lines[:8])}{more}",
+            f"NVDLA cannot run this network:\n  {listed}",
             "End the network before these layers with `outputs` and run the rest on the CPU, or retrain it "
             "without them. Don't just delete them: that changes the network.",
         )

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from converters.data.generated import as_fed
 from converters.data.recorded import generated_samples
-from converters.errors import EngineryError, suggest
+from converters.errors import EngineryError, first_few, suggest
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.simulation import Simulation
 from converters.graph.interface import Interface
@@ -119,5 +119,4 @@ def _across_folded_preprocess(
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(f"'{name}'" for name in names[:_SHOWN]) + more
+    return first_few((f"'{name}'" for name in names), _SHOWN)
