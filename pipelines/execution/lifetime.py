@@ -1,7 +1,6 @@
 """This module ties a run's processes to its life. One that outlived the run would hold the store's locks."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -20,6 +19,8 @@ def die_with_parent() -> None:
     forked = sys.platform == "linux" and isinstance(multiprocessing.current_process(), TaskProcess)
     if not (parent and forked):
         return
+    import ctypes
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent.pid:

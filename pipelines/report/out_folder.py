@@ -67,7 +67,7 @@ class OutFolder:
         if name.endswith("/"):
             taken = bool(os.listdir(path)) if os.path.isdir(path) else os.path.lexists(path[:-1])
             return taken and name not in self.files
-        return os.path.isdir(path) or (name not in self.files and os.path.lexists(path))
+        return os.path.isdir(path) if name in self.files else os.path.lexists(path)
 
     def refusal(self, names: list[str]) -> EngineryError:
         listed = first_few((f"{self.path}/{name}" for name in names), 5)

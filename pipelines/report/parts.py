@@ -44,7 +44,10 @@ def merged(report: Report) -> Report:
         return report
     path = _path(report.out, report.task)
     write_bytes(path, pickle.dumps(report))
-    reports: list[Report] = [pickle.loads(part.read_bytes()) for part in sorted(path.parent.glob("*.pickle"))]
+    reports: list[Report] = [
+        report if part == path else pickle.loads(part.read_bytes())
+        for part in sorted(path.parent.glob("*.pickle"))
+    ]
     builds: dict[str, Outcome] = {}
     for outcome in (outcome for part in reports for outcome in part.builds):
         builds[outcome.build.name] = max(builds.get(outcome.build.name, outcome), outcome, key=_progress)

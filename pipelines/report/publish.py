@@ -9,6 +9,7 @@ from pipelines.report.out_folder import opened
 from pipelines.report.page import UNFINISHED_PAGE, page
 from pipelines.report.report import UNFINISHED, Report
 from pipelines.store.atomic import json_bytes
+from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo
 
 _REPORTS = ("report.html", "report.json")
@@ -42,7 +43,12 @@ def publish_final(report: Report, memo: Memo | None) -> None:
 
 def _render(name: str, report: Report, memo: Memo | None) -> bytes:
     if name == "report.json":
-        return json_bytes(report.summary())
+        summary = report.summary()
+        if memo is None:
+            return json_bytes(summary)
+        # Python indents JSON far more slowly than it hashes it, and a rerun has the same summary.
+        name, version = f"summary:{report.out.absolute()}", digest_of(summary)
+        return memo.remember(name, version, lambda: json_bytes(summary).decode()).encode()
     if name == "report.html":
         text = UNFINISHED_PAGE if report.error == UNFINISHED and not report.builds else page(report, memo)
         return text.encode(errors="backslashreplace")

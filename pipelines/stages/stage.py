@@ -5,6 +5,7 @@ A stage's file imports its libraries inside its methods, since a run with nothin
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -80,6 +81,12 @@ class StageTask(luigi.Task, metaclass=_Uncached):
         """`memory` is the scheduler's amount of `MEMORY`, if it keeps one."""
         self.step, self.settings, self._status, self._memory = step, step.settings, status, memory
         super().__init__(key=step.key, label=step.label)
+
+    @classmethod
+    @functools.cache
+    def get_params(cls) -> list[tuple[str, luigi.Parameter]]:
+        """Luigi asks several times for each task, and would search the whole class each time."""
+        return list(super().get_params())
 
     @staticmethod
     def configure(build: BuildConfig) -> Slice | None:
