@@ -58,6 +58,7 @@ class StageTask(luigi.Task, metaclass=_Uncached):
     """This task runs one step of a plan. Its recipe key names it, so it has one name on every machine."""
 
     task_namespace = NAMESPACE
+    _visible_in_registry = False  # only a plan can make one, so Luigi's command line gets no options for it
     key = luigi.Parameter()
     label = luigi.Parameter(significant=False)
 
