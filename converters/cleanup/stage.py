@@ -8,21 +8,18 @@ from converters.cleanup.padding.proof import prove_body, prove_padded_batch, rem
 from converters.cleanup.padding.repair import pad_selections, remember_unpadded
 from converters.cleanup.passes.branches import resolve_branches
 from converters.cleanup.passes.dead_ends import drop_dead_outputs, drop_unread_inputs
+from converters.cleanup.passes.element_types import narrow_float64, widen_uint8
 from converters.cleanup.passes.finite import check_results, check_weights
-from converters.cleanup.passes.float64 import narrow_float64
-from converters.cleanup.passes.functions import inline_functions
 from converters.cleanup.passes.head import append_head
 from converters.cleanup.passes.loops import unroll_loops
 from converters.cleanup.passes.old_opset import raise_opset
-from converters.cleanup.passes.output_shapes import count_as_column, declare_shapes
+from converters.cleanup.passes.output_shapes import count_as_column, declare_shapes, settle_reshapes
 from converters.cleanup.passes.pending_nms import attach_nms, detach_nms
 from converters.cleanup.passes.plugins import declare_plugins
 from converters.cleanup.passes.preprocess import defer_uint8, fold_preprocess, settle_preprocess
-from converters.cleanup.passes.reshapes import settle_reshapes
 from converters.cleanup.passes.sequences import dissolve_sequences
 from converters.cleanup.passes.simplify import simplify
-from converters.cleanup.passes.tidy import tidy
-from converters.cleanup.passes.uint8 import widen_uint8
+from converters.cleanup.passes.tidy import inline_functions, tidy
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.state import Pass, State, rewrite, until_stable
 from converters.findings import Findings

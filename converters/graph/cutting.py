@@ -43,21 +43,23 @@ def add_outputs(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
     graph.outputs.extend([value for value in dict.fromkeys(values) if not value.is_graph_output()])
 
 
-def remove_node(node: ir.Node) -> None:
-    """Also lets go of what the node's subgraphs read, which would otherwise look alive."""
+def replace_node(node: ir.Node, results: Iterable[ir.Value | None]) -> None:
+    """Removes a node, whose readers get these fresh tensors. None is for a result that nothing reads."""
     assert node.graph is not None
-    for body in subgraphs_of(node):
-        for inner in list(body.all_nodes()):
-            inner.resize_inputs(0)
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.name and new is not None:
+            replace_value(old, new)
+    # What its subgraphs read would otherwise look alive.
+    for inner in [inner for body in subgraphs_of(node) for inner in body.all_nodes()]:
+        inner.resize_inputs(0)
     node.graph.remove(node, safe=True)
 
 
-def replace_node(node: ir.Node, results: Iterable[ir.Value]) -> None:
-    """Removes a node, whose readers get these fresh tensors."""
-    for old, new in zip(node.outputs, results, strict=False):
-        if old.name:
-            replace_value(old, new)
-    remove_node(node)
+def make_identity(node: ir.Node) -> None:
+    """Makes a node pass its first input on."""
+    node.op_type, node.domain = "Identity", ""
+    node.attributes.clear()
+    node.resize_inputs(1)
 
 
 def remove_unused(model: ir.Model) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import Unsupported
+from converters.graph.names import values_in
 
 Operand = ir.Value | np.ndarray | np.generic | float | Sequence[float] | None
 
@@ -63,12 +64,8 @@ def fixed_integers(node: ir.Node, name: str, index: int) -> list[int]:
 
 def names_in(graph: ir.Graph) -> set[str]:
     """The name of every node and tensor, in subgraphs too."""
-    names: set[str | None] = set()
-    for scope in (graph, *graph.subgraphs()):
-        names.update(scope.initializers, (value.name for value in scope.inputs))
-        for node in scope:
-            names.update((node.name,), (value.name for value in node.outputs))
-    return {name for name in names if name}
+    scopes = (graph, *graph.subgraphs())
+    return {name for scope in scopes for each in (*scope, *values_in(scope)) if (name := each.name)}
 
 
 def unique_name(wanted: str, taken: set[str]) -> str:
@@ -142,9 +139,7 @@ class Builder:
     def node(
         self, op_type: str, *inputs: Operand, outputs: int = 1, domain: str = "", **attributes: Any
     ) -> ir.Node:
-        operands = [
-            item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs
-        ]
+        operands = [each if isinstance(each, ir.Value | None) else self.constant(each) for each in inputs]
         name = self.name(op_type)
         results = [ir.Value(name=unique_name(f"{name}_out{index}", self.taken)) for index in range(outputs)]
         node = ir.node(op_type, operands, attributes, domain=domain, outputs=results, name=name)
@@ -161,6 +156,11 @@ class Builder:
         """The result of a new node with one output."""
         return self.node(op_type, *inputs, **attributes).outputs[0]
 
+    def rebuilt(self, node: ir.Node, *inputs: Operand, without: str = "", **new: Any) -> Sequence[ir.Value]:
+        """The results of the same operator, on other inputs if any are given, and with other attributes."""
+        given = settings_of(node, without) | new
+        return self.node(node.op_type, *(inputs or node.inputs), outputs=len(node.outputs), **given).outputs
+
     def constant(self, values: Any) -> ir.Value:
         """A Constant node, which unlike an initializer may stand in a function."""
         array = np.asarray(values)
@@ -176,6 +176,10 @@ class Builder:
         result.dtype, result.shape = dtype, None if value.shape is None else value.shape.copy()
         return result
 
+    def as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """A cast, unless the tensor is known to have the type."""
+        return value if value.dtype == dtype else self.cast(value, dtype)
+
     def along(self, op_type: str, value: Operand, axes: Sequence[int], **attributes: Any) -> ir.Value:
         """Squeeze, Unsqueeze or a reduction: `axes` is an attribute in old opsets and an input in new."""
         if self.takes_axes_as_input(op_type):
@@ -188,6 +192,10 @@ class Builder:
     def from_start(self, indices: ir.Value, sizes: Operand) -> ir.Value:
         """These int64 indices, with those that count from the end counted from the start."""
         return self.op("Where", self.op("Less", indices, 0), self.op("Add", indices, sizes), indices)
+
+    def remainder(self, value: ir.Value, divisor: ir.Value) -> ir.Value:
+        """Of integers, with the sign of `value`. TensorRT has Mod only from 8.5."""
+        return self.op("Sub", value, self.op("Mul", self.op("Div", value, divisor), divisor))
 
     def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
         return self.op("Slice", value, [start], [end], [axis])

@@ -17,12 +17,8 @@ def load_graph(path: Path) -> ir.Model:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(
-        value.const_value.nbytes
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if value.const_value is not None
-    )
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def save_graph(model: ir.Model, path: Path, *, weights_apart: bool = False) -> None:

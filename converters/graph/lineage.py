@@ -1,12 +1,13 @@
 """This module carries the map from source layers to tensors through a rewrite."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from itertools import chain
 
 import onnx_ir as ir
 
 from converters.graph.names import tensors_of
 from converters.graph.operators import RESHAPES
+from converters.graph.structure import breadth_first
 
 _SAME_VALUES = RESHAPES - {"Transpose"} | {"Dropout"}
 
@@ -39,9 +40,8 @@ class Lineage:
         its layer points at the last one before it, or failing that at the input.
         """
         present = tensors_of(model)
-        homes = {
-            name: value.name for name, value in self._values.items() if present.get(value.name or "") is value
-        }
+        alive = set(present.values())
+        homes = {name: value.name for name, value in self._values.items() if value in alive}
         homes |= {name: name for name in self._values if name in present} | dict(moved or {})
 
         def home(name: str) -> str:
@@ -49,22 +49,9 @@ class Lineage:
                 return name
             while name not in homes and name in self._copies and self._made_from[name]:
                 name = self._made_from[name][0]
-            found = _nearest(name, lambda at: self._feeds.get(at, ()), homes)
-            found = found or _nearest(name, lambda at: self._made_from.get(at, ()), homes)
-            return homes.get(found or name) or next(iter(present))
+            later = breadth_first([name], lambda at: self._feeds.get(at, ()))
+            earlier = breadth_first([name], lambda at: self._made_from.get(at, ()))
+            nearest = next((at for at in chain(later, earlier) if at in homes), name)
+            return homes.get(nearest) or next(iter(present))
 
         return {layer: home(tensor) for layer, tensor in layers.items()}
-
-
-def _nearest(
-    start: str, neighbours: Callable[[str], Iterable[str]], among: Mapping[str, object]
-) -> str | None:
-    queue, seen = deque([start]), {start}
-    while queue:
-        name = queue.popleft()
-        if name in among:
-            return name
-        fresh = [other for other in neighbours(name) if other not in seen]
-        seen.update(fresh)
-        queue.extend(fresh)
-    return None

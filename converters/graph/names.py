@@ -1,5 +1,7 @@
 """This module says what tensors and nodes are called, and finds tensors by name."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 
@@ -17,10 +19,15 @@ def label(node: ir.Node) -> str:
     return node.name or key(node) or node.op_type
 
 
+def results_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    return [value for node in nodes for value in node.outputs]
+
+
+def values_in(graph: ir.Graph) -> list[ir.Value]:
+    """A graph's inputs, initializers and results, without those of its subgraphs."""
+    return [*graph.inputs, *graph.initializers.values(), *results_of(graph)]
+
+
 def tensors_of(model: ir.Model) -> dict[str, ir.Value]:
-    """The main graph's inputs, initializers and results, by name."""
-    graph = model.graph
-    results = (value for node in graph for value in node.outputs)
-    return {
-        value.name: value for value in (*graph.inputs, *graph.initializers.values(), *results) if value.name
-    }
+    """The main graph's tensors, by name."""
+    return {value.name: value for value in values_in(model.graph) if value.name}

@@ -6,8 +6,8 @@ import onnx_ir as ir
 from converters.graph.editing import fixed_integers
 
 
-def _named(names: str) -> frozenset[str]:
-    return frozenset(names.split())
+def _named(names: str, prefix: str = "") -> frozenset[str]:
+    return frozenset(prefix + name for name in names.split())
 
 
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
@@ -36,9 +36,7 @@ BATCH_FIRST = CONVOLUTIONS | _named(
     "BatchNormalization InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth"
 )
 """Operators for which axis 0 is a batch by definition."""
-REDUCTIONS = frozenset(
-    "Reduce" + kind for kind in _named("Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare")
-)
+REDUCTIONS = _named("Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare", prefix="Reduce")
 SOFTMAXES = _named("Softmax LogSoftmax Hardmax")
 NORMALIZING = SOFTMAXES | _named("LpNormalization LayerNormalization RMSNormalization")
 """Operators that normalise along `axis`, or from there to the end."""

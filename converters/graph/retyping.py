@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from converters.graph.names import values_in
+
 FLOAT = ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
 
@@ -12,8 +14,7 @@ def to_float32(model: ir.Model, old: ir.DataType) -> tuple[list[ir.Node], int]:
     nodes, tensors = [], 0
     for graph in model.graphs():
         nodes += [node for node in graph if _retype_attributes(node, old)]
-        results = (value for node in graph for value in node.outputs)
-        for value in (*graph.inputs, *graph.initializers.values(), *results):
+        for value in values_in(graph):
             if value.const_value is not None and value.const_value.dtype == old:
                 value.const_value = ir.tensor(as_float32(value.const_value.numpy()), name=value.name)
             if value.dtype == old:

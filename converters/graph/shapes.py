@@ -1,4 +1,4 @@
-"""This module infers the shapes of a graph's tensors, and reads them."""
+"""This module infers the types and shapes of a graph's tensors, and reads them."""
 
 import logging
 
@@ -38,3 +38,7 @@ def fixed_sizes(value: ir.Value) -> list[int | None]:
 
 def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
+
+
+def is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()

@@ -1,19 +1,28 @@
 """This module follows a graph's wiring: what reads a tensor, what it comes from, and what sets its size."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from converters.graph.editing import input_of
+from converters.graph.names import results_of
 from converters.graph.operators import DATA_DEPENDENT, SHAPE_ONLY, op
 
-_SIZES_FROM = {
+T = TypeVar("T")
+
+SIZE_INPUTS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Pad", "Split", "TopK", "OneHot"), slice(1, 2)),
     **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
     "Slice": slice(1, None),
     "Resize": slice(2, None),
 }
 """The inputs whose values set the size of an operator's result."""
+
+
+def subgraph_of(node: ir.Node, name: str = "body") -> ir.Graph:
+    return node.attributes[name].as_graph()
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
@@ -51,23 +60,22 @@ def ancestors(start: Iterable[ir.Value], through: Callable[[ir.Node], bool] | No
         node = value.producer()
         return reads(node) if node and (through is None or through(node)) else ()
 
-    return closure(start, sources)
+    return set(breadth_first(start, sources))
 
 
 def descendants(start: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
     """These tensors and what the nodes that `through` accepts compute from their values."""
-    return closure(start, lambda at: [out for node in readers(at) if through(node) for out in node.outputs])
+    return set(breadth_first(start, lambda at: results_of(filter(through, readers(at)))))
 
 
-def closure(start: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> set[ir.Value]:
-    """These tensors, and all that any number of steps lead to."""
-    found = set(start)
-    pending = list(found)
-    while pending:
-        fresh = set(step(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
+def breadth_first(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """These, and all that any number of steps lead to, the nearest first."""
+    queue, seen = deque(start), set()
+    while queue:
+        if (at := queue.popleft()) not in seen:
+            seen.add(at)
+            yield at
+            queue.extend(step(at))
 
 
 def downstream(graph: ir.Graph, sources: Iterable[ir.Value], *, values_only: bool = False) -> set[ir.Value]:
@@ -95,14 +103,13 @@ def stops_on(node: ir.Node, tainted: set[ir.Value]) -> bool:
     """Whether any of these tensors can decide when the loop ends."""
     if input_of(node, 0) in tainted or input_of(node, 1) in tainted:
         return True
-    body = node.attributes["body"].as_graph()
+    body = subgraph_of(node)
     sources = tainted.intersection(reads(node))
     sources.update(inner for inner, outer in zip(body.inputs, node.inputs, strict=True) if outer in tainted)
     while True:
         reached = downstream(body, sources, values_only=True)
-        carried = {
-            inner for inner, result in zip(body.inputs[1:], body.outputs, strict=False) if result in reached
-        }
+        states = zip(body.inputs[1:], body.outputs, strict=False)
+        carried = {inner for inner, result in states if result in reached}
         if carried <= sources:
             return body.outputs[0] in reached
         sources |= carried
@@ -125,7 +132,6 @@ def sized_by(node: ir.Node, tainted: set[ir.Value]) -> Sequence[ir.Value]:
         inner = (each for body in subgraphs_of(node) for each in body.all_nodes())
         return node.outputs if any(each.op_type in DATA_DEPENDENT for each in inner) else ()
     if node.op_type == "Loop" and stops_on(node, tainted):
-        states = max(len(node.inputs) - 2, 0)
-        return node.outputs[states:]
-    sizes = node.inputs[_SIZES_FROM[node.op_type]] if node.op_type in _SIZES_FROM else ()
+        return node.outputs[len(node.inputs[2:]) :]
+    sizes = node.inputs[SIZE_INPUTS[node.op_type]] if node.op_type in SIZE_INPUTS else ()
     return node.outputs if node.op_type in DATA_DEPENDENT or not tainted.isdisjoint(sizes) else ()

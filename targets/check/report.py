@@ -1,11 +1,10 @@
 """This module runs every rule on a graph, and gathers what they find."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
-import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from converters.onnx.reading import read_model
@@ -51,7 +50,11 @@ def check_graph(
 ) -> list[Blocker]:
     """What would stop the target's TensorRT from building this file as it is. Errors come first."""
     model = read_model(graph)
-    blockers = list(_opset(model, platform))
+    blockers = []
+    # The parser refuses no opset by its number, but it may misread operators newer than itself.
+    if platform.opset and (opset := model.opset_imports.get("", 0)) > platform.opset:
+        cause = f"The graph has opset {opset}; {platform.title} knows opsets up to {platform.opset}."
+        blockers.append(Blocker("", cause, "`enginery build` converts it down.", "warning", "opset"))
     if model.functions and platform.at_least("9.0"):
         InlinePass(lambda function: function.name not in plugin_ops)(model)
     traced = TracedGraph(model, Sizes.of_bare_graph(model, batch), platform, options, precision, plugin_ops)
@@ -63,14 +66,6 @@ def check_traced(traced: TracedGraph) -> list[Blocker]:
     if traced.platform.opset is not None:
         blockers += [blocker for rule in _RULES for blocker in resolve_name(rule)(traced)]
     return _gathered(blockers)
-
-
-def _opset(model: ir.Model, platform: Platform) -> Iterator[Blocker]:
-    """The parser refuses no opset by its number, but it may misread operators newer than itself."""
-    opset = model.opset_imports.get("", 0)
-    if platform.opset and opset > platform.opset:
-        cause = f"The graph has opset {opset}; {platform.title} knows opsets up to {platform.opset}."
-        yield Blocker("", cause, "`enginery build` converts it down.", "warning", "opset")
 
 
 def _gathered(blockers: Iterable[Blocker]) -> list[Blocker]:

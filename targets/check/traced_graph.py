@@ -43,6 +43,10 @@ class TracedGraph:
         return trace(self.model, declared_shapes(self.model))
 
     @property
+    def title(self) -> str:
+        return self.platform.title
+
+    @property
     def operators(self) -> Operators:
         return operators_of(self.platform)
 

@@ -18,7 +18,7 @@ T = ir.DataType
 
 
 def lower_bindings(model: ir.Model, platform: Platform) -> list[Repair]:
-    stand_ins: dict[ir.DataType | None, ir.DataType] = {}
+    stand_ins = {}
     if not platform.at_least("9.0"):
         stand_ins[T.INT64] = T.INT32
     if not platform.at_least("8.5"):
@@ -32,7 +32,7 @@ def lower_types_for_nvinfer(model: ir.Model, release: tuple[int, ...]) -> list[R
     if picture.dtype in (T.UINT8, T.FLOAT16) and len(picture.shape or ()) == 4:
         _input(model.graph, picture, T.FLOAT)
         repairs.append(_repair(picture, f"input '{picture.name}' is float32, which is what nvinfer feeds"))
-    stand_ins: dict[ir.DataType | None, ir.DataType] = {T.BFLOAT16: T.FLOAT}
+    stand_ins = {T.BFLOAT16: T.FLOAT}
     if release < (8, 0):  # TensorRT casts uint8 only to and from floats
         stand_ins |= {T.INT64: T.INT32, T.BOOL: T.INT32, T.UINT8: T.FLOAT}
     repairs += _retype(model, stand_ins, "this DeepStream")
@@ -62,22 +62,14 @@ def _repair(value: ir.Value, detail: str) -> Repair:
     return Repair(name="lower_bindings", detail=detail, nodes=(value.name or "",))
 
 
-def _retype(
-    model: ir.Model, stand_ins: Mapping[ir.DataType | None, ir.DataType], lacker: str
-) -> list[Repair]:
-    repairs = []
-    for side, values, retype in (
-        ("input", model.graph.inputs, _input),
-        ("output", model.graph.outputs, _output),
-    ):
+def _retype(model: ir.Model, stand_ins: Mapping[T, T], reader: str) -> list[Repair]:
+    graph, repairs = model.graph, []
+    for side, values, retype in (("input", graph.inputs, _input), ("output", graph.outputs, _output)):
         for value in list(values):
-            if (old := value.dtype) and old in stand_ins and not value.is_initializer():
-                new = stand_ins[old]
-                detail = (
-                    f"{side} '{value.name}' is {new.numpy().name}, since {lacker} has no {old.numpy().name}"
-                )
-                repairs.append(_repair(value, detail))
-                retype(model.graph, value, new)
+            if (old := value.dtype) and (new := stand_ins.get(old)) and not value.is_initializer():
+                reason = f"since {reader} has no {old.numpy().name}"
+                repairs.append(_repair(value, f"{side} '{value.name}' is {new.numpy().name}, {reason}"))
+                retype(graph, value, new)
     return repairs
 
 

@@ -19,10 +19,8 @@ Size = int | ir.Value
 
 def sizes_of(build: Builder, value: ir.Value) -> list[Size]:
     """Empty if the rank is unknown. The nodes of a size that nobody reads are dropped later."""
-    return [
-        build.op("Gather", build.op("Shape", value), axis) if size is None else size
-        for axis, size in enumerate(fixed_sizes(value))
-    ]
+    sizes = enumerate(fixed_sizes(value))
+    return [build.op("Gather", build.op("Shape", value), at) if size is None else size for at, size in sizes]
 
 
 def shape_of(build: Builder, sizes: Sequence[Size]) -> ir.Value:
@@ -64,8 +62,7 @@ def counting(build: Builder, size: Size, later_axes: int = 0) -> ir.Value:
 
 def from_start(build: Builder, index: ir.Value, size: Size) -> ir.Value:
     """A negative index counts from the end."""
-    wide = index if index.dtype == ir.DataType.INT64 else build.cast(index, ir.DataType.INT64)
-    return build.op("Where", build.op("Less", wide, 0), build.op("Add", wide, size), wide)
+    return build.from_start(build.as_type(index, ir.DataType.INT64), size)
 
 
 def flat_index(build: Builder, coordinates: Sequence[ir.Value], sizes: Sequence[Size]) -> ir.Value:
@@ -79,7 +76,5 @@ def flat_index(build: Builder, coordinates: Sequence[ir.Value], sizes: Sequence[
 def columns(build: Builder, indices: ir.Value, sizes: Sequence[Size]) -> list[ir.Value]:
     """The coordinates that GatherND and ScatterND list along the last axis of their indices."""
     last = len(fixed_sizes(indices)) - 1
-    return [
-        from_start(build, build.op("Gather", indices, column, axis=last), size)
-        for column, size in enumerate(sizes)
-    ]
+    picked = (build.op("Gather", indices, column, axis=last) for column in range(len(sizes)))
+    return [from_start(build, column, size) for column, size in zip(picked, sizes, strict=True)]

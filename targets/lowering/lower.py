@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from converters.findings import Repair
+from converters.graph.names import results_of
 from converters.heads.nms.node import DOMAIN, LOWEST_OPSET, define_nms
 from targets.lowering.bindings import lower_bindings
 from targets.lowering.opset import lower_opset
@@ -78,7 +79,7 @@ def _convert_twins(model: ir.Model, target: Target) -> None:
                 shapes[value.name or ""] = (None,) * len(given.shape)
         _convert(twin, replace(target, sizes=Sizes(shapes, shapes)))
         drop_unused(twin)
-        for value in (*twin.graph.inputs, *(result for node in twin.graph for result in node.outputs)):
+        for value in (*twin.graph.inputs, *results_of(twin.graph)):
             value.type = value.shape = None
         attributes = list(function.attributes.values())
         model.functions[key] = ir.Function(*key, graph=twin.graph, attributes=attributes)

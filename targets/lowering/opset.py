@@ -1,13 +1,12 @@
 """This module takes a graph down to an older opset. ONNX's own converter has few of the steps down."""
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of, replace_value, required, set_input
 from converters.graph.names import label
+from converters.graph.operators import REDUCTIONS, SOFTMAXES
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import swapped
 from targets.lowering.operators.definitions import defaults_of
@@ -41,16 +40,6 @@ def _drop_new_defaults(node: ir.Node, before: int, opset: int) -> None:
             del node.attributes[name]
 
 
-def _follow_with(node: ir.Node, make: Callable[[ir.Value], ir.Value]) -> None:
-    """Passes the node's result through more nodes before its readers get it."""
-    assert node.graph is not None
-    old, stand_in = node.outputs[0], ir.Value()
-    replace_value(old, make(stand_in))
-    old.shape = None
-    node.graph.insert_before(stand_in.consumers()[0], node)
-    stand_in.replace_all_uses_with(old)
-
-
 def _input_to_attribute(build: Builder, node: ir.Node) -> None:
     items = traced_constant(input_of(node, 1))
     if items is None and input_of(node, 1) is not None:
@@ -58,9 +47,8 @@ def _input_to_attribute(build: Builder, node: ir.Node) -> None:
     node.resize_inputs(1)
     skips = node.attributes.pop("noop_with_empty_axes", None)
     if items is not None and items.size:
-        node.attributes.add(
-            ir.AttrInt64s("split" if node.op_type == "Split" else "axes", items.ravel().tolist())
-        )
+        name = "split" if node.op_type == "Split" else "axes"
+        node.attributes.add(ir.AttrInt64s(name, items.ravel().tolist()))
     elif skips and skips.value:
         # Reducing along an axis of size 1 keeps what such a node still does to each element.
         set_input(node, 0, build.along("Unsqueeze", node.inputs[0], [0]))
@@ -82,7 +70,11 @@ def _one_axis(build: Builder, node: ir.Node) -> None:
     if rank and axis % rank != rank - 1:
         swap = swapped(rank, axis % rank)
         set_input(node, 0, build.op("Transpose", node.inputs[0], perm=swap))
-        _follow_with(node, lambda result: build.op("Transpose", result, perm=swap))
+        old, back = node.outputs[0], build.node("Transpose", None, perm=swap)
+        replace_value(old, back.outputs[0])
+        old.shape = None
+        back.replace_input_with(0, old)
+        build.graph.insert_before(back, node)
 
 
 def _allow_zero(build: Builder, node: ir.Node) -> None:
@@ -126,18 +118,15 @@ def _tensor_constant(build: Builder, node: ir.Node) -> None:
         node.attributes.add(ir.AttrTensor("value", tensor))
 
 
-_REDUCTIONS = tuple(
-    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-)
 # The opset that made a change, its operators, and its undoing. Latest first, since a node may take several.
 _STEPS = (
     (20, ("GridSample",), _grid_modes),
-    (18, _REDUCTIONS, _input_to_attribute),
+    (18, REDUCTIONS - {"ReduceSum"}, _input_to_attribute),
     (18, ("Split",), _split_count),
     (18, ("Pad",), _pad_axes),
     (14, ("Reshape",), _allow_zero),
     (13, ("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _input_to_attribute),
-    (13, ("Hardmax", "LogSoftmax", "Softmax"), _one_axis),
+    (13, SOFTMAXES, _one_axis),
     (13, ("Resize",), _resize_blanks),
     (12, ("Dropout",), _idle_dropout),
     (12, ("Constant",), _tensor_constant),

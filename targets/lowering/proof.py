@@ -6,24 +6,25 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, Part, cut_at, noisy
 from converters.data.generated import probes
 from converters.evaluate.compare import TOLERANCE, compare
 from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check
-from converters.graph.cutting import extract
+from converters.graph.cutting import extract, make_identity
 from converters.graph.editing import constant_of, required
 from converters.graph.files import load_graph
-from converters.graph.interface import Interface
+from converters.graph.interface import Interface, Padding
 from converters.graph.names import name_of, tensors_of
 from converters.graph.operators import QDQ
 from converters.graph.retyping import to_float32
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, find_nms
+from converters.heads.nms.rules import Nms
 from converters.heads.table import head_of
 from converters.predictor.runner import Arrays
-from targets.lowering.selection_proof import prove_selection
 
-_NAME = "lowered graph"
+_SELECTION = "lowered selection"
 _OBJECTS = 40
 _SCORED = 600
 
@@ -44,17 +45,17 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
     elif found and head.selects:
         cut, selected = [name_of(found.boxes), name_of(found.scores)], head.results
     else:
-        yield _compared(_NAME, clean, lowered, feeds, half)
+        yield _compared(clean, lowered, feeds, half)
         return
     others = [output.name for output in before.outputs if output.name not in selected]
     if body := [name for name in dict.fromkeys([*cut, *others]) if name not in inputs]:
-        yield _compared(_NAME, extract(source, inputs, body), extract(lowered, inputs, body), feeds, half)
+        yield _compared(extract(source, inputs, body), extract(lowered, inputs, body), feeds, half)
     if padding:
-        yield prove_selection(source, lowered, padding, cut, feeds, _tolerance(half))
+        yield _compared_selection(source, lowered, padding, cut, feeds, half)
     elif found:
         boxes = [crowded_boxes(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
         old, new = (extract(model, cut, selected) for model in (source, lowered))
-        yield _compared("lowered NMS", old, new, boxes, half, found)
+        yield _compared(old, new, boxes, half, found.nms)
 
 
 def _tolerance(half: bool) -> float:
@@ -68,21 +69,15 @@ def _unrounded(model: ir.Model) -> ir.Model:
     for node in copy.graph.all_nodes():
         source = required(node).producer() if node.op_type == "DequantizeLinear" else None
         if source and source.op_type == "QuantizeLinear" and constant_of(source.inputs[0]) is None:
-            node.op_type, node.domain = "Identity", ""
-            node.attributes.clear()
-            node.resize_inputs(1)
+            make_identity(node)
             node.replace_input_with(0, source.inputs[0])
     return copy
 
 
 def _compared(
-    name: str,
-    clean: Path | ir.Model,
-    lowered: ir.Model,
-    feeds: Sequence[Arrays],
-    half: bool,
-    found: NmsNode | None = None,
+    clean: Path | ir.Model, lowered: ir.Model, feeds: Sequence[Arrays], half: bool, nms: Nms | None = None
 ) -> Check:
+    name = "lowered NMS" if nms else "lowered graph"
     quantized = any(node.op_type in QDQ for node in lowered.graph.all_nodes())
     try:
         expected = _results(clean, feeds, half, quantized)
@@ -92,7 +87,7 @@ def _compared(
         actual = _results(lowered, feeds, half, quantized)
     except CannotRun as error:
         return Check(name=name, status="failed", detail=error.cause)
-    return compare(name, zip(expected, actual, strict=True), _tolerance(half), found.nms if found else None)
+    return compare(name, zip(expected, actual, strict=True), _tolerance(half), nms)
 
 
 def _results(graph: Path | ir.Model, feeds: Sequence[Arrays], half: bool, quantized: bool) -> list[Arrays]:
@@ -113,9 +108,7 @@ def crowded_boxes(found: NmsNode, batch: int) -> Arrays:
     rng = np.random.default_rng(batch)
     leading, *box_shape = (size or 0 for size in fixed_sizes(found.boxes)[:-1])
     batch = leading or batch
-    objects = np.concatenate(
-        [rng.uniform(-0.15, 1.15, (_OBJECTS, 2)), rng.uniform(0.04, 0.2, (_OBJECTS, 2))], 1
-    )
+    objects = np.hstack([rng.uniform(-0.15, 1.15, (_OBJECTS, 2)), rng.uniform(0.04, 0.2, (_OBJECTS, 2))])
     picked = objects[rng.integers(_OBJECTS, size=(batch, *box_shape))]
     centres, halves = picked[..., :2], picked[..., 2:] * rng.uniform(0.7, 1.3, picked[..., 2:].shape)
     centres = centres + halves * rng.uniform(-0.3, 0.3, halves.shape)
@@ -129,3 +122,47 @@ def crowded_boxes(found: NmsNode, batch: int) -> Arrays:
         image.flat[places] = np.linspace(lowest - 0.1 * (1 - lowest), 1, count).clip(image.min())
     boxes = np.concatenate([centres - halves, centres + halves], axis=-1).astype(np.float32)
     return {found.boxes.name or "": boxes, found.scores.name or "": scores}
+
+
+def _compared_selection(
+    source: ir.Model, lowered: ir.Model, padding: Padding, cut: list[str], feeds: Sequence[Arrays], half: bool
+) -> Check:
+    """Compares a padded graph's end, on inputs that select rows."""
+    try:
+        seen = list(map(cut_at(source, {}, cut), feeds))
+        runs = _selecting(cut_at(source, seen[0], padding.outputs), noisy(feeds, seen), padding)
+    except CannotRun as error:
+        return Check.not_run(_SELECTION, error.cause)
+    try:
+        tail = cut_at(lowered, seen[0], padding.outputs)
+        pairs = [(wanted, tail(sample)) for sample, wanted in runs]
+    except CannotRun as error:
+        return Check(name=_SELECTION, status="failed", detail=error.cause)
+    check = compare(_SELECTION, pairs, _tolerance(half))
+    if check.status != "failed" and not _differ([wanted for _, wanted in runs], padding):
+        return Check.not_run(_SELECTION, NOTHING_SELECTED)
+    return check
+
+
+def _selecting(tail: Part, samples: Iterator[Arrays], padding: Padding) -> list[tuple[Arrays, Arrays]]:
+    """Inputs and their results, up to a few beyond the first that selects rows."""
+    runs, telling = [], 0
+    for sample in samples:
+        results = tail(sample)
+        if all(np.isfinite(array).all() for array in results.values()):
+            runs.append((sample, results))
+            telling += _differ([wanted for _, wanted in runs], padding)
+        if telling == ENOUGH_SAMPLES:
+            break
+    return runs
+
+
+def _differ(results: Sequence[Arrays], padding: Padding) -> bool:
+    """Whether every list of rows differs between two images, which padding alone never does."""
+
+    def varies(name: str, shape: Sequence[int]) -> bool:
+        return len({image.tobytes() for each in results for image in each[name].reshape(-1, *shape)}) > 1
+
+    whole = {name: array.shape[1:] for first in results[:1] for name, array in first.items()}
+    lists = [rows.outputs for rows in padding.rows] or [whole]
+    return all(any(varies(*output) for output in shapes.items()) for shapes in lists)

@@ -13,7 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -21,9 +22,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from converters.findings import Repair
-from converters.graph.cutting import remove_unused
-from converters.graph.editing import Builder, Operand, replace_value, settings_of
-from converters.graph.names import label
+from converters.graph.cutting import remove_unused, replace_node
+from converters.graph.editing import Builder
+from converters.graph.names import label, name_of, results_of
 from converters.graph.structure import is_used
 from targets.catalogue.operators import Restriction, operators_of
 from targets.platform import Platform
@@ -103,6 +104,10 @@ def lowers(
     return declare
 
 
+def in_domain(domain: str) -> Condition:
+    return lambda target, node: node.domain == domain
+
+
 def call(function: Callable[..., Results], build: Builder, node: ir.Node) -> Results:
     """Calls a lowering with the inputs and attributes that its parameters ask for."""
     spec = inspect.getfullargspec(function)
@@ -134,26 +139,13 @@ def apply_rewrites(model: ir.Model, target: Target, rewrites: Sequence[Rewrite])
 
 
 def _replaced(build: Builder, node: ir.Node, rewrite: Rewrite) -> bool:
-    graph = node.graph
-    assert graph is not None
     results = rewrite.replace(build.at(node, label(node)), node)
-    pairs = list(zip(node.outputs, [*(results or ()), *[None] * len(node.outputs)], strict=False))
-    if results is None or any(new is None and is_used(old) for old, new in pairs):
+    missing = (old for old, new in zip_longest(node.outputs, results or ()) if old and not new)
+    if results is None or any(map(is_used, missing)):
         return False
     node.name = label(node)
-    for old, new in pairs:
-        if new is not None and old.name:
-            replace_value(old, new)
-    graph.remove(node, safe=True)
+    replace_node(node, results)
     return True
-
-
-def rebuilt(
-    build: Builder, node: ir.Node, *inputs: Operand, without: str = "", **changed: Any
-) -> Sequence[ir.Value]:
-    """The same operator, on other inputs if any are given, and with other attributes."""
-    settings = settings_of(node, without) | changed
-    return build.node(node.op_type, *(inputs or node.inputs), outputs=len(node.outputs), **settings).outputs
 
 
 def drop_unused(model: ir.Model) -> None:
@@ -168,8 +160,7 @@ def keep_in_fp32(value: ir.Value) -> ir.Value:
 
 
 def kept_in_fp32(model: ir.Model) -> list[str]:
-    results = (value for node in model.graph for value in node.outputs)
-    return [value.name or "" for value in results if value.meta.get(_IN_FP32)]
+    return [name_of(value) for value in results_of(model.graph) if value.meta.get(_IN_FP32)]
 
 
 def like(value: ir.Value, numbers: float | np.ndarray) -> np.ndarray:

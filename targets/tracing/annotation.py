@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of
+from converters.graph.names import results_of
 from converters.graph.operators import SHAPE_ONLY
 from converters.graph.shapes import fixed_sizes, rank_of
 from targets.tracing.sizes import Sizes, is_dynamic
@@ -26,7 +27,7 @@ def annotate(model: ir.Model, sizes: Sizes) -> None:
     traces = [one, other, *_between(model, sizes)]
     for value in list(one.tensors):
         value.meta[_TRACED] = [each[value] for each in traces]
-    for value in (value for node in one.nodes for value in node.outputs):
+    for value in results_of(one.nodes):
         if value.type is None and (dtype := one[value].dtype):
             value.dtype = dtype
         if not value.is_graph_output() or value.shape is None:

@@ -14,7 +14,9 @@ import onnx
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of
+from converters.graph.names import name_of
 from converters.graph.operators import SHAPE_ONLY
+from converters.graph.structure import subgraph_of
 
 Shape = tuple[int | None, ...]
 
@@ -73,10 +75,6 @@ class Trace:
         return self[count]
 
 
-def subgraph_of(node: ir.Node, name: str) -> ir.Graph:
-    return node.attributes[name].as_graph()
-
-
 def trace(model: ir.Model, shapes: Mapping[str, Shape]) -> Trace:
     found = Trace(model.opset_imports)
     for value in model.graph.inputs:
@@ -89,8 +87,8 @@ def trace(model: ir.Model, shapes: Mapping[str, Shape]) -> Trace:
 def _follow(graph: ir.Graph, found: Trace) -> list[Known]:
     for node in graph:
         found.nodes.append(node)
-        step = {"Constant": _held, "If": _branches, "Loop": _loop, "Scan": _scan}.get(node.op_type, _plain)
-        results = step(node, found)
+        step = {"If": _branches, "Loop": _loop, "Scan": _scan}.get(node.op_type, _plain)
+        results = [_constant(node.outputs[0]) or Known()] if node.op_type == "Constant" else step(node, found)
         from_data = node.op_type not in SHAPE_ONLY and (
             node.op_type.startswith("Random") or any(found[value].from_data for value in node.inputs)
         )
@@ -98,9 +96,8 @@ def _follow(graph: ir.Graph, found: Trace) -> list[Known]:
         for index, value in enumerate(node.outputs):
             known = _completed(results[index] if index < len(results) else Known(), value)
             stretched = known.stretched_by or (loop if SCAN_LENGTH in (known.shape or ()) else None)
-            found.tensors[value] = replace(
-                known, from_data=from_data or known.from_data, stretched_by=stretched
-            )
+            known = replace(known, from_data=from_data or known.from_data)
+            found.tensors[value] = replace(known, stretched_by=stretched)
     return [found[value] for value in graph.outputs]
 
 
@@ -116,8 +113,6 @@ def declared(value: ir.Value) -> Known:
 
 def _completed(known: Known, value: ir.Value) -> Known:
     """Where inference says nothing, what the file says stands in."""
-    if known.dtype is not None and known.shape is not None:
-        return known
     shape = declared(value).shape if known.shape is None else known.shape
     return replace(known, dtype=known.dtype or _dtype(value), shape=shape)
 
@@ -133,16 +128,11 @@ def _constant(value: ir.Value) -> Known | None:
     return Known(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy() if small else None)
 
 
-def _held(node: ir.Node, found: Trace) -> list[Known]:
-    return [_constant(node.outputs[0]) or Known()]
-
-
 def _plain(node: ir.Node, found: Trace) -> list[Known]:
-    inputs = [found[value] for value in node.inputs if value is not None]
-    if node.domain not in found.opsets or any(known.dtype is None for known in inputs):
+    named = {name_of(value): found[value] for value in node.inputs if value is not None}
+    if node.domain not in found.opsets or any(known.dtype is None for known in named.values()):
         return []
     proto = ir.serde.serialize_node(node)
-    named = {value.name or "": found[value] for value in node.inputs if value is not None}
     try:
         types = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op_type, found.opsets[node.domain], node.domain),
@@ -158,7 +148,7 @@ def _plain(node: ir.Node, found: Trace) -> list[Known]:
     except (onnx.defs.SchemaError, onnx.checker.ValidationError, ValueError, RuntimeError):
         return []  # not an operator of ONNX, or not spelled as ONNX would; the parser is more lenient
     results = [_from_type(types.get(value.name or "")) for value in node.outputs]
-    if node.op_type == "Reshape" and len({inputs[0].volume, results[0].volume, None}) == 3:
+    if node.op_type == "Reshape" and len({found.input(node, 0).volume, results[0].volume, None}) == 3:
         found.faults[node] = "that would change its volume"
         return [Known(results[0].dtype)]
     return _evaluated(node, proto, named, results, found)
@@ -177,9 +167,10 @@ def _evaluated(
 ) -> list[Known]:
     """Adds the values of small results that need no data."""
     feeds = {name: known.value for name, known in inputs.items()}
-    if node.op_type in SHAPE_ONLY:
+    for name, known in inputs.items() if node.op_type in SHAPE_ONLY else ():
         # These read only a shape, so a view that takes no memory will do.
-        feeds = {name: _hollow(known) for name, known in inputs.items()}
+        fits = known.volume is not None and known.volume < 2**62
+        feeds[name] = np.broadcast_to(False, [size or 0 for size in known.shape or ()]) if fits else None
     small = all(known.volume is not None and known.volume <= _LARGEST_FOLLOWED for known in results)
     if not small or node.op_type.startswith("Random") or any(value is None for value in feeds.values()):
         return results
@@ -194,12 +185,6 @@ def _evaluated(
         replace(known, value=np.asarray(value, known.dtype.numpy() if known.dtype else None))
         for known, value in zip(results, values, strict=False)
     ]
-
-
-def _hollow(known: Known) -> np.ndarray | None:
-    if known.shape is None or known.volume is None or known.volume >= 2**62:
-        return None
-    return np.broadcast_to(False, [size or 0 for size in known.shape])
 
 
 def _bind(values: Sequence[ir.Value], given: Sequence[Known], found: Trace) -> None:
@@ -231,19 +216,18 @@ def _stacked(step: Known, length: int | None, loop: ir.Node | None = None, axis:
 
 
 def _loop(node: ir.Node, found: Trace) -> list[Known]:
-    body = subgraph_of(node, "body")
+    body = subgraph_of(node)
     states = [found[value] for value in node.inputs[2:]]
     _bind(body.inputs, [Known(ir.DataType.INT64, ()), Known(ir.DataType.BOOL, ()), *states], found)
     results = _follow(body, found)[1:]
     count = found.trip_count(node)
     length = SCAN_LENGTH if count is None else None if count.value is None else int(count.value.flat[0])
-    return [replace(known, value=None) for known in results[: len(states)]] + [
-        _stacked(known, length, node if count is None else None) for known in results[len(states) :]
-    ]
+    stacked = (_stacked(known, length, node if count is None else None) for known in results[len(states) :])
+    return [*(replace(known, value=None) for known in results[: len(states)]), *stacked]
 
 
 def _scan(node: ir.Node, found: Trace) -> list[Known]:
-    body = subgraph_of(node, "body")
+    body = subgraph_of(node)
     inputs = [found[value] for value in node.inputs if value is not None]
     carried = len(inputs) - (node.attributes.get_int("num_scan_inputs") or 0)
     axes = node.attributes.get_ints("scan_input_axes") or [0] * len(inputs)
@@ -255,7 +239,5 @@ def _scan(node: ir.Node, found: Trace) -> list[Known]:
     _bind(body.inputs, inputs[:carried] + slices, found)
     results = _follow(body, found)
     axes = node.attributes.get_ints("scan_output_axes") or [0] * len(results)
-    stacked = [
-        _stacked(known, length, axis=axis) for known, axis in zip(results[carried:], axes, strict=False)
-    ]
-    return [replace(known, value=None) for known in results[:carried]] + stacked
+    stacked = (_stacked(each, length, axis=axis) for each, axis in zip(results[carried:], axes, strict=False))
+    return [*(replace(known, value=None) for known in results[:carried]), *stacked]

@@ -9,7 +9,7 @@ from converters.cleanup.batch.lifter import STACKED, Lifter
 from converters.graph.editing import constant_of, required
 
 
-def gather(lift: Lifter, node: ir.Node) -> int | None:
+def gather(lift: Lifter, node: ir.Node) -> int:
     data, indices = required(node), required(node, 1)
     shape, picks = lift.shape(data), lift.shape(indices)
     axis = node.attributes.get_int("axis", 0) % len(shape)
@@ -17,19 +17,17 @@ def gather(lift: Lifter, node: ir.Node) -> int | None:
         form = lift.axes[data]
         if form not in (STACKED, axis):
             return form if form < axis else form + len(picks) - 1
-        node.attributes.add(ir.AttrInt64("axis", axis + 1))
-        return lift.convert(node, STACKED, 0)
+        return lift.stack(node, axis, 0)
     if data not in lift.axes and picks:
         return axis + lift.convert(node, max(lift.axes[indices], 0), 1)
     if data not in lift.axes and axis == 0:
         return STACKED
     view = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
     positions = _from_start(lift, lift.stacked_as(indices, (1, math.prod(picks))), [shape[axis]])
-    lift.replace(node, _take(lift, data, view, positions))
-    return None
+    return lift.replace(node, _take(lift, data, view, positions))
 
 
-def gather_nd(lift: Lifter, node: ir.Node) -> int | None:
+def gather_nd(lift: Lifter, node: ir.Node) -> int:
     """Becomes a gather by flat position, which old releases have and which needs no batch index."""
     data, indices = required(node), required(node, 1)
     if node.attributes.get_int("batch_dims", 0):
@@ -39,16 +37,13 @@ def gather_nd(lift: Lifter, node: ir.Node) -> int | None:
     sizes, strides = list(shape[:depth]), [math.prod(shape[axis + 1 : depth]) for axis in range(depth)]
     view = (1, math.prod(sizes), math.prod(shape[depth:]))
     if (fixed := constant_of(indices)) is not None:
-        lift.replace(
-            node, build.op("Gather", lift.stacked_as(data, view[1:]), (fixed % sizes) @ strides, axis=1)
-        )
-        return None
+        rows = lift.stacked_as(data, view[1:])
+        return lift.replace(node, build.op("Gather", rows, (fixed % sizes) @ strides, axis=1))
     steps = build.op("Mul", _from_start(lift, lift.stacked_as(indices, (1, count, depth)), sizes), strides)
-    lift.replace(node, _take(lift, data, view, build.along("ReduceSum", steps, [3], keepdims=0)))
-    return None
+    return lift.replace(node, _take(lift, data, view, build.along("ReduceSum", steps, [3], keepdims=0)))
 
 
-def scatter_nd(lift: Lifter, node: ir.Node) -> int | None:
+def scatter_nd(lift: Lifter, node: ir.Node) -> int:
     data, indices, updates = (required(node, index) for index in range(3))
     shape, (*picks, depth) = lift.shape(data), lift.shape(indices)
     build, count = lift.build, math.prod(picks)
@@ -61,8 +56,7 @@ def scatter_nd(lift: Lifter, node: ir.Node) -> int | None:
 
 def one_hot(lift: Lifter, node: ir.Node) -> int:
     axis = node.attributes.get_int("axis", -1) % len(lift.shape(node.outputs[0]))
-    node.attributes.add(ir.AttrInt64("axis", axis + 1))
-    return lift.convert(node, STACKED, 0)
+    return lift.stack(node, axis, 0)
 
 
 def _take(lift: Lifter, data: ir.Value, view: tuple[int, int, int], positions: ir.Value) -> ir.Value:

@@ -1,6 +1,6 @@
 """These rules give a batch to the operators that move values around.
 
-A rule edits its node and returns the form of its outputs, or replaces the node and returns None.
+A rule edits or replaces its node, and returns the form of its outputs: None if all images share them.
 """
 
 import math
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter, data_inputs, target_of
 from converters.errors import Unsupported
+from converters.graph.cutting import make_identity
 from converters.graph.editing import constant_of, fixed_integers, input_of, replace_value, required
 
 
@@ -56,8 +57,7 @@ def along_one_axis(lift: Lifter, node: ir.Node) -> int:
     form = next(lift.axes[value] for value in values if value in lift.axes)
     if form not in (STACKED, axis) and len({lift.shape(value)[form] for value in values}) == 1:
         return lift.convert(node, form, *indices)
-    node.attributes.add(ir.AttrInt64("axis", axis + 1))
-    return lift.convert(node, STACKED, *indices)
+    return lift.stack(node, axis, *indices)
 
 
 def concat(lift: Lifter, node: ir.Node) -> int:
@@ -68,7 +68,7 @@ def concat(lift: Lifter, node: ir.Node) -> int:
     return along_one_axis(lift, node)
 
 
-def slice_(lift: Lifter, node: ir.Node) -> int | None:
+def slice_(lift: Lifter, node: ir.Node) -> int:
     data = required(node)
     shape, result, form = lift.shape(data), lift.shape(node.outputs[0]), lift.axes[data]
     starts, ends = fixed_integers(node, "starts", 1), fixed_integers(node, "ends", 2)
@@ -80,8 +80,7 @@ def slice_(lift: Lifter, node: ir.Node) -> int | None:
     if form != STACKED and form not in axes:
         return form
     if not cuts:
-        node.op_type = "Identity"
-        node.resize_inputs(1)
+        make_identity(node)
         return form
     if form == STACKED or form in (cut[2] for cut in cuts):
         form = lift.convert(node, STACKED, 0)
@@ -95,9 +94,8 @@ def pad(lift: Lifter, node: ir.Node) -> int:
     data = required(node)
     rank, form = len(lift.shape(data)), lift.axes[data]
     pads = np.zeros((2, rank), int)
-    pads[:, fixed_integers(node, "axes", 3) or slice(None)] = np.reshape(
-        fixed_integers(node, "pads", 1), (2, -1)
-    )
+    axes = fixed_integers(node, "axes", 3) or range(rank)
+    pads[:, axes] = np.reshape(fixed_integers(node, "pads", 1), (2, -1))
     if form != STACKED and not pads[:, form].any():
         return form
     node.resize_inputs(min(len(node.inputs), 3))

@@ -14,6 +14,7 @@ from converters.cleanup.state import Change, State
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
 from converters.graph.interface import BATCH
+from converters.graph.names import results_of
 from converters.graph.operators import BROADCASTING, DATA_DEPENDENT, is_standard
 from converters.graph.shapes import Dims, forget_shapes
 from converters.graph.structure import downstream
@@ -49,7 +50,7 @@ def free_leading_axis(state: State) -> Change:
     edited += [node for node in nodes if _free_constants(build.at(node), node, count, size, from_values)]
 
     forget_shapes(state.model)
-    custom = [value for node in nodes if not is_standard(node) for value in node.outputs]
+    custom = results_of(node for node in nodes if not is_standard(node))
     for value in (*inputs, *custom):
         if value.shape is not None and value.shape[:1] == (size,):
             value.shape = ir.Shape([BATCH, *value.shape[1:]])

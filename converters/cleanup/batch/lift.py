@@ -18,20 +18,19 @@ from converters.errors import Unsupported
 from converters.graph import operators as ops
 from converters.graph.editing import replace_output, required
 from converters.graph.interface import BATCH
-from converters.graph.names import tensors_of
+from converters.graph.names import results_of, tensors_of
 from converters.graph.shapes import Dims, forget_shapes
-from converters.graph.structure import reads, subgraphs_of
+from converters.graph.structure import reads, subgraph_of, subgraphs_of
 from converters.heads.nms.suppression import is_nms_loop
 
 Rule = Callable[[Lifter, ir.Node], int | tuple[int, ...] | None]
 
+_ALONG_AXES = ops.NORMALIZING | ops.REDUCTIONS | {"TopK", "ArgMax", "ArgMin", "CumSum"}
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ops.BROADCASTING, math_rules.broadcast),
     **dict.fromkeys(ops.UNARY, math_rules.unary),
     **dict.fromkeys(ops.BATCH_FIRST | {"GridSample"}, math_rules.batch_first),
-    **dict.fromkeys(
-        ops.NORMALIZING | ops.REDUCTIONS | {"TopK", "ArgMax", "ArgMin", "CumSum"}, math_rules.along_axes
-    ),
+    **dict.fromkeys(_ALONG_AXES, math_rules.along_axes),
     **dict.fromkeys(ops.QDQ, math_rules.quantize),
     **dict.fromkeys(ops.RECURRENT, math_rules.recurrent),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), layout_rules.reshape),
@@ -68,7 +67,11 @@ def lift_batch(state: State) -> Change:
             except Unsupported as reason:
                 raise Unsupported(f"{state.cite(node)} {reason}") from None
     shapes = {value.name or "": _batch_first(lift, value) for value in list(graph.outputs)}
-    _declare_batch(state.model, lift, inputs)
+    forget_shapes(state.model)
+    custom = results_of(node for node in graph if not ops.is_standard(node))
+    for value in (*inputs, *(value for value in custom if value.name and value in lift.axes)):
+        sizes = enumerate(lift.shape(value))
+        value.shape = ir.Shape([BATCH if axis == lift.axes[value] else size for axis, size in sizes])
     state.findings.warnings += [f"{state.cite(node)} {note}." for node, note in lift.notes]
     state.batchable = True
     edited = list(dict.fromkeys(lift.edited))
@@ -96,7 +99,7 @@ def _lift_node(lift: Lifter, node: ir.Node) -> None:
 
 def _nms_loop(lift: Lifter, node: ir.Node) -> int:
     """Its body is written for any batch, with the batch in front of all that it reads."""
-    body = node.attributes["body"].as_graph()
+    body = subgraph_of(node)
     for inner in body:
         outer = [index for index, value in enumerate(inner.inputs) if value and value.graph is not body]
         lift.convert(inner, 0, *outer)
@@ -106,15 +109,13 @@ def _nms_loop(lift: Lifter, node: ir.Node) -> int:
 def _assume_batch_first(lift: Lifter, node: ir.Node) -> int:
     """For plugins and rare operators. The proof that follows shows whether it holds."""
     if subgraphs_of(node):
-        raise Unsupported(
-            DECIDES if decides(node, set(lift.axes)) else "has a subgraph that was written for one image"
-        )
+        by_values = decides(node, set(lift.axes))
+        raise Unsupported(DECIDES if by_values else "has a subgraph that was written for one image")
     batched = lift.batched(node)
     ends = [*(node.inputs[index] for index in batched), *(value for value in node.outputs if value.name)]
     if not ops.is_standard(node) and any(value not in lift.shapes for value in ends):
-        raise Unsupported(
-            f"has outputs of unknown shape: give plugin_ops.{node.op_type} a `twin` or its `shapes`"
-        )
+        fix = f"give plugin_ops.{node.op_type} a `twin` or its `shapes`"
+        raise Unsupported(f"has outputs of unknown shape: {fix}")
     if any(lift.shape(value)[:1] != (1,) for value in ends):
         raise Unsupported("has an input or output without a batch axis in front")
     return lift.convert(node, 0, *batched)
@@ -133,12 +134,3 @@ def _batch_first(lift: Lifter, output: ir.Value) -> Dims:
     if output not in lift.axes or axis != STACKED or rest != shape:
         replace_output(output, lift.stacked_as(output, rest))
     return (1, *rest)
-
-
-def _declare_batch(model: ir.Model, lift: Lifter, inputs: dict[ir.Value, int]) -> None:
-    forget_shapes(model)
-    custom = [value for node in model.graph if not ops.is_standard(node) for value in node.outputs]
-    for value in (*inputs, *(value for value in custom if value.name and value in lift.axes)):
-        value.shape = ir.Shape(
-            [BATCH if axis == lift.axes[value] else size for axis, size in enumerate(lift.shape(value))]
-        )

@@ -10,6 +10,7 @@ Merged is preferred, because most operators then need no change. Stacked always 
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -41,7 +42,6 @@ class Lifter:
         self.edited: list[ir.Node] = []
         self.notes: list[tuple[ir.Node, str]] = []
         self._source = next(iter(inputs.items()))
-        self._count: ir.Value | None = None
         self._forms: dict[tuple[ir.Value, int], ir.Value] = {}
 
     def shape(self, value: ir.Value | None) -> Dims:
@@ -65,6 +65,11 @@ class Lifter:
         for index in indices:
             self.feed(node, index, self.to(required(node, index), axis))
         return axis
+
+    def stack(self, node: ir.Node, axis: int, *indices: int) -> int:
+        """Stacks these inputs of a node that works along `axis`, which thereby moves up by one."""
+        node.attributes.add(ir.AttrInt64("axis", axis + 1))
+        return self.convert(node, STACKED, *indices)
 
     def to(self, value: ir.Value, axis: int) -> ir.Value:
         """The tensor in another form. A constant is repeated for every image."""
@@ -95,9 +100,7 @@ class Lifter:
         if axis == STACKED or math.prod(shape[:axis]) == 1:
             return value
         if shape[axis] == 1:
-            return self.build.op(
-                "Transpose", value, perm=[axis, *(a for a in range(len(shape)) if a != axis)]
-            )
+            return self.build.op("Transpose", value, perm=to_front(axis, len(shape)))
         parts = self.reshape(value, [math.prod(shape[:axis]), -1, math.prod(shape[axis:])])
         return self.build.op("Transpose", parts, perm=[1, 0, 2])
 
@@ -106,15 +109,17 @@ class Lifter:
             value = required(maker)
         return self.build.op("Reshape", value, list(target))
 
+    @cached_property
+    def _count(self) -> ir.Value:
+        source, axis = self._source
+        return self.build.op("Gather", self.build.op("Shape", source), [axis])
+
     def counted(self, rest: Sequence[int], times: int = 1) -> ir.Value:
         """The shape [times × N, *rest]."""
-        if self._count is None:
-            source, axis = self._source
-            self._count = self.build.op("Gather", self.build.op("Shape", source), [axis])
         count = self._count if times == 1 else self.build.op("Mul", self._count, [times])
         return self.build.op("Concat", count, list(rest), axis=0) if rest else count
 
-    def replace(self, node: ir.Node, image_major: ir.Value) -> None:
+    def replace(self, node: ir.Node, image_major: ir.Value) -> int:
         """Puts a tensor with the right values, image after image, in place of the node's result."""
         old = node.outputs[0]
         shape = self.shape(old)
@@ -123,6 +128,7 @@ class Lifter:
         replace_value(old, new)
         self.shapes[new], self.axes[new] = shape, axis
         self.edited.append(node)
+        return axis
 
     def _converted(self, value: ir.Value, axis: int) -> ir.Value:
         shape, ordered = self.shape(value), self.image_major(value)
@@ -130,6 +136,11 @@ class Lifter:
             parts = self.reshape(ordered, [-1, lead, math.prod(shape[axis:])])
             ordered = self.build.op("Transpose", parts, perm=[1, 0, 2])
         return self.reshape(ordered, target_of(shape, axis))
+
+
+def to_front(axis: int, rank: int) -> list[int]:
+    """The permutation that makes an axis the first."""
+    return [axis, *range(axis), *range(axis + 1, rank)]
 
 
 def target_of(shape: Dims, axis: int) -> list[int]:

@@ -8,8 +8,10 @@ import onnx_ir as ir
 
 from converters.cleanup.batch.lifter import STACKED, Lifter, data_inputs
 from converters.errors import Unsupported
+from converters.graph.cutting import make_identity
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.operators import REDUCTIONS, axes_of
+from converters.graph.shapes import Dims
 
 _RECURRENT_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}
 
@@ -19,15 +21,9 @@ def broadcast(lift: Lifter, node: ir.Node) -> int:
     result = lift.shape(node.outputs[0])
     values = {index: value for index, value in enumerate(node.inputs) if value is not None}
 
-    def fits(place: int, value: ir.Value) -> bool:
-        axis = place - len(result) + len(lift.shape(value))
-        if value in lift.axes:
-            return axis >= 0 and lift.shape(value)[axis] == result[place]
-        return axis < 0 or lift.shape(value)[axis] == 1
-
     merged = [value for value in values.values() if lift.axes.get(value, STACKED) != STACKED]
     for place in (lift.axes[value] + len(result) - len(lift.shape(value)) for value in merged):
-        if all(fits(place, value) for value in values.values()):
+        if all(_fits(lift, value, result, place) for value in values.values()):
             for index in lift.batched(node):
                 lift.convert(node, place - len(result) + len(lift.shape(values[index])), index)
             return place
@@ -68,7 +64,10 @@ def along_axes(lift: Lifter, node: ir.Node) -> int:
     shape, form = lift.shape(required(node)), lift.axes[required(node)]
     axes, reduces = axes_of(node, len(shape), lift.build.opset), node.op_type in REDUCTIONS
     if not axes:
-        return _as_identity(lift, node)
+        if node.op_type not in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"):
+            raise Unsupported("reduces over no axis")
+        make_identity(node)
+        return form
     # On a true batch axis such an operator does nothing for one image, so its author meant it for several.
     if form in axes and shape[form] == 1:
         if not reduces or len(axes) < len(shape):
@@ -87,15 +86,16 @@ def along_axes(lift: Lifter, node: ir.Node) -> int:
     return STACKED
 
 
-def matmul(lift: Lifter, node: ir.Node) -> int | None:
+def matmul(lift: Lifter, node: ir.Node) -> int:
     left, right = required(node), required(node, 1)
     a, b, result = lift.shape(left), lift.shape(right), lift.shape(node.outputs[0])
     if right not in lift.axes and len(b) <= 2:
         return lift.axes[left] if lift.axes[left] != len(a) - 1 else lift.convert(node, STACKED, 0)
     if len(a) > 1 and len(b) > 1:
-        sides = [(value, len(result) - len(lift.shape(value))) for value in (left, right)]
+        sides = ((left, a), (right, b))
+        places = {lift.axes[side] + len(result) - len(shape) for side, shape in sides if side in lift.axes}
         for place in range(len(result) - 2):
-            if all(_shares_axis(lift, value, place - pad, result[place]) for value, pad in sides):
+            if places == {place} and _fits(lift, left, result, place) and _fits(lift, right, result, place):
                 return place
     a, b = (1,) * (len(a) == 1) + a, b + (1,) * (len(b) == 1)
     rank = max(len(a), len(b))
@@ -103,11 +103,10 @@ def matmul(lift: Lifter, node: ir.Node) -> int | None:
         (lift.stacked_as if value in lift.axes else lift.reshape)(value, (1,) * (rank - len(shape)) + shape)
         for value, shape in ((left, a), (right, b))
     ]
-    lift.replace(node, lift.build.op("MatMul", *operands))
-    return None
+    return lift.replace(node, lift.build.op("MatMul", *operands))
 
 
-def gemm(lift: Lifter, node: ir.Node) -> int | None:
+def gemm(lift: Lifter, node: ir.Node) -> int:
     bias = input_of(node, 2)
     rows_differ = bias is not None and math.prod(lift.shape(bias)[:-1]) > 1
     if lift.batched(node) == [0] and not node.attributes.get_int("transA", 0) and not rows_differ:
@@ -116,9 +115,8 @@ def gemm(lift: Lifter, node: ir.Node) -> int | None:
 
     def side(index: int, flag: str) -> ir.Value:
         value = required(node, index)
-        value = (
-            lift.to(value, STACKED) if value in lift.axes else lift.reshape(value, [1, *lift.shape(value)])
-        )
+        shape = lift.shape(value)
+        value = lift.to(value, STACKED) if value in lift.axes else lift.reshape(value, [1, *shape])
         return build.op("Transpose", value, perm=[0, 2, 1]) if node.attributes.get_int(flag, 0) else value
 
     def scaled(value: ir.Value, factor: str) -> ir.Value:
@@ -128,17 +126,15 @@ def gemm(lift: Lifter, node: ir.Node) -> int | None:
     result = scaled(build.op("MatMul", side(0, "transA"), side(1, "transB")), "alpha")
     if bias is not None:
         result = build.op("Add", result, scaled(lift.ranked(bias, 2) if bias in lift.axes else bias, "beta"))
-    lift.replace(node, result)
-    return None
+    return lift.replace(node, result)
 
 
 def einsum(lift: Lifter, node: ir.Node) -> int:
     equation = node.attributes["equation"].as_string().replace(" ", "")
     terms, arrow, result = equation.partition("->")
     if not arrow:
-        result = "..." * ("..." in terms) + "".join(
-            sorted(c for c in terms if c.isalpha() and terms.count(c) == 1)
-        )
+        once = sorted(c for c in terms if c.isalpha() and terms.count(c) == 1)
+        result = "..." * ("..." in terms) + "".join(once)
     letter, batched = next(c for c in string.ascii_letters if c not in equation), lift.batched(node)
     terms = ",".join(letter * (index in batched) + term for index, term in enumerate(terms.split(",")))
     node.attributes.add(ir.AttrString("equation", f"{terms}->{letter}{result}"))
@@ -157,16 +153,9 @@ def recurrent(lift: Lifter, node: ir.Node) -> tuple[int, ...]:
     return (0, 0, 0) if batch_first_layout else (2, 1, 1)
 
 
-def _shares_axis(lift: Lifter, value: ir.Value, axis: int, size: int) -> bool:
+def _fits(lift: Lifter, value: ir.Value, result: Dims, place: int) -> bool:
+    """Whether an operand broadcasts as it did, once the batch is merged on this axis of the result."""
+    axis = place - len(result) + len(lift.shape(value))
     if value in lift.axes:
-        return axis >= 0 and lift.axes[value] == axis and lift.shape(value)[axis] == size
+        return axis >= 0 and lift.shape(value)[axis] == result[place]
     return axis < 0 or lift.shape(value)[axis] == 1
-
-
-def _as_identity(lift: Lifter, node: ir.Node) -> int:
-    if node.op_type not in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"):
-        raise Unsupported("reduces over no axis")
-    node.op_type = "Identity"
-    node.attributes.clear()
-    node.resize_inputs(1)
-    return lift.axes[required(node)]

@@ -32,9 +32,8 @@ def prove_batch(state: State, *sizes: int) -> Check:
     first, second = (run.outputs for run in state.runs[-2:])
     for name, array in first.items():
         if array.shape[:1] != (1,) or array.shape != second[name].shape:
-            return Check(
-                name=PROOF, status="failed", detail=f"output '{name}' has no batch axis, or no fixed size"
-            )
+            detail = f"output '{name}' has no batch axis, or no fixed size"
+            return Check(name=PROOF, status="failed", detail=detail)
     check, _ = state.reproduce(PROOF, [together(state.runs, state.interface, size) for size in sizes])
     if check.status != "passed":
         return check

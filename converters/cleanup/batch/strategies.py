@@ -16,11 +16,12 @@ from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun
 from converters.graph.interface import BATCH
 from converters.graph.names import tensors_of
-from converters.graph.shapes import forget_shapes, infer_shapes
+from converters.graph.shapes import fixed_sizes, forget_shapes, infer_shapes
 from converters.graph.structure import ragged
 from converters.heads.nms.suppression import is_nms_loop
 from converters.settings.shapes import Span
 
+_ONE_IMAGE = "The export declares a dynamic batch, but {}. Cleanup went by its batch-1 result."
 _OWN_ROWS = (
     "The export declares a dynamic batch, but selects rows by their values. Cleanup went by its batch-1 "
     "result, so each image has its own rows, and a column that numbers the images holds 0."
@@ -49,9 +50,7 @@ def _settled(state: State, passes: Sequence[Pass]) -> State:
             return _left_fixed(pinned.run(passes), str(reason), advice)
         except Unsupported as reason:
             state = pinned
-            state.warn(
-                f"The export declares a dynamic batch, but {reason}. Cleanup went by its batch-1 result."
-            )
+            state.warn(_ONE_IMAGE.format(reason))
     state.run(passes)
     try:
         return _from_fixed(state)
@@ -62,7 +61,10 @@ def _settled(state: State, passes: Sequence[Pass]) -> State:
 def _confirmed(state: State) -> State:
     """A graph that declares a dynamic batch, once it has shown that it keeps images apart."""
     if not state.runs:
-        _refuse_static_outputs(state)
+        # This is all that can be told of a graph that cannot run.
+        for value in infer_shapes(state.model).graph.outputs:
+            if value.shape is not None and fixed_sizes(value)[:1] != [None]:
+                raise Unsupported(f"output '{value.name}' has no batch on axis 0")
     elif prove_batch(state, 2).status == "failed":
         try:
             state.apply("batch", batch_to_front)
@@ -75,14 +77,6 @@ def _confirmed(state: State) -> State:
         raise Unsupported(f"{state.cite(node)} mixes the images of a batch")
     state.batchable = True
     return state
-
-
-def _refuse_static_outputs(state: State) -> None:
-    """All that can be told of a graph that cannot run."""
-    infer_shapes(state.model)
-    for value in state.graph.outputs:
-        if value.shape is not None and (value.shape.rank() == 0 or isinstance(value.shape[0], int)):
-            raise Unsupported(f"output '{value.name}' has no batch on axis 0")
 
 
 def _without_subgraphs(state: State, pinned: State, passes: Sequence[Pass]) -> State:
@@ -140,9 +134,8 @@ def _freed(state: State) -> State:
     try:
         state.apply("batch", free_leading_axis)
     except EngineryError as error:
-        raise Unsupported(
-            f"{mixing.failing_node(state, error.cause)} has the batch on another axis than 0"
-        ) from error
+        node = mixing.failing_node(state, error.cause)
+        raise Unsupported(f"{node} has the batch on another axis than 0") from error
     state.record()
     if not state.runs:
         raise Unsupported(f"{mixing.failing_node(state, state.unchecked)} is written for a batch of {size}")

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from converters.cleanup.padding.padder import Padder
 from converters.cleanup.padding.sizes import Size, Unrelated, combine, product
-from converters.graph.editing import Operand, constant_of, replace_value, required, settings_of
-from converters.graph.operators import SHAPE_ONLY
+from converters.graph.editing import constant_of, replace_value, required
+from converters.graph.operators import REDUCTIONS, SHAPE_ONLY
 
 _MOST_NUMBERS = 64
 _EACH: dict[str, Callable[..., np.ndarray]] = {
@@ -34,12 +34,7 @@ _EACH: dict[str, Callable[..., np.ndarray]] = {
     "Or": np.logical_or,
     "Where": np.where,
 }
-_REDUCTIONS = {
-    "ReduceSum": np.add,
-    "ReduceProd": np.multiply,
-    "ReduceMin": np.minimum,
-    "ReduceMax": np.maximum,
-}
+_REDUCERS = {"Sum": np.add, "Prod": np.multiply, "Min": np.minimum, "Max": np.maximum}
 _MOVES = {"Gather", "Slice", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Concat"}
 
 
@@ -56,13 +51,9 @@ def follow_count(pad: Padder, node: ir.Node) -> None:
     """The sum of a mask is at most the mask's size."""
     result = pad.example(node.outputs[0])
     if result.size == 1:
-        total = pad.build.op("Reshape", _again(pad, node, required(node)), [1])
+        total = pad.build.op("Reshape", pad.build.rebuilt(node)[0], [1])
         size = pad.select(node, total, pad.example(required(node)).size)
         _settle(pad, node, np.full(result.shape, size, object), result.dtype)
-
-
-def _again(pad: Padder, node: ir.Node, data: Operand) -> ir.Value:
-    return pad.build.op(node.op_type, data, *node.inputs[1:], **settings_of(node))
 
 
 def follow_sizes(pad: Padder, node: ir.Node) -> bool:
@@ -94,14 +85,15 @@ def _computed(pad: Padder, node: ir.Node, arrays: list[np.ndarray]) -> np.ndarra
                 return np.asarray(_EACH[node.op_type](*tables)).astype(dtype)
 
         return np.asarray(np.frompyfunc(partial(combine, typed), len(arrays), 1)(*arrays), object)
-    if node.op_type in _REDUCTIONS and (result := pad.example(node.outputs[0])).size == 1:
-        total = reduce(partial(combine, _REDUCTIONS[node.op_type]), arrays[0].flat)
+    reducer = _REDUCERS.get(node.op_type.removeprefix("Reduce"))
+    if node.op_type in REDUCTIONS and reducer and (result := pad.example(node.outputs[0])).size == 1:
+        total = reduce(partial(combine, reducer), arrays[0].flat)
         return np.full(result.shape, total, object)
     if node.op_type == "Concat":
         return np.concatenate(arrays, node.attributes["axis"].as_int(), dtype=object)
     if node.op_type in _MOVES and not any(value in pad.numbers for value in node.inputs[1:]):
         places = np.arange(arrays[0].size).reshape(arrays[0].shape)
-        moved = pad.example(_again(pad, node, places))
+        moved = pad.example(pad.build.rebuilt(node, places, *node.inputs[1:])[0])
         return np.asarray(arrays[0].ravel()[moved], object)
     return None
 

@@ -47,10 +47,9 @@ def scatter_nd(pad: Padder, node: ir.Node) -> None:
         raise Unsupported("writes other rows than it has indices for")
     _keep_in_range(pad, node, shape[:depth])
     rows, places = bound(shape[0]), build.from_start(required(node, 1), list(map(bound, shape[:depth])))
+    spare = np.eye(depth, dtype=np.int64)[0] * rows
     for axis in (axis for axis, dim in enumerate(picks) if isinstance(dim, Size)):
-        places = build.op(
-            "Where", pad.real([*picks, depth], axis), places, np.eye(depth, dtype=np.int64)[0] * rows
-        )
+        places = build.op("Where", pad.real([*picks, depth], axis), places, spare)
     longer = build.op("Concat", data, build.slice(data, 0, 0, 1), axis=0)
     written = build.op("ScatterND", longer, places, updates, **settings_of(node))
     pad.replace(node, build.slice(written, 0, 0, rows), shape)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.padder import INT64, Padder, Shape
-from converters.cleanup.padding.sizes import Dim, Size, bound, broadcast, combine, common, product
+from converters.cleanup.padding.sizes import Dim, Size, added, bound, broadcast, combine, common, product
 from converters.errors import Unsupported
 from converters.graph.editing import constant_of, fixed_integers, input_of, required
 
@@ -43,13 +43,10 @@ def reshape(pad: Padder, node: ir.Node) -> Shape:
     shape = pad.shape(required(node))
     target = [shape[axis] if dim == 0 else dim for axis, dim in enumerate(pad.sizes(node, 1))]
     if -1 in target:
-        rest = product(dim for dim in target if dim != -1)
-        # With no rows any size would do, so the largest count decides.
-        whole = product(shape)
-        free = (
-            bound(whole) // bound(rest) if isinstance(rest, Size) else combine(np.floor_divide, whole, rest)
-        )
-        target[target.index(-1)] = free
+        whole, rest = product(shape), product(dim for dim in target if dim != -1)
+        if isinstance(rest, Size):  # with no rows any size would do, so the largest count decides
+            whole, rest = bound(whole), bound(rest)
+        target[target.index(-1)] = combine(np.floor_divide, whole, rest)
     pad.feed(node, 1, target)
     return _same_order(shape, target)
 
@@ -175,7 +172,7 @@ def pad_(pad: Padder, node: ir.Node) -> Shape:
         before, after = widths[index], widths[half + index]
         if isinstance(before, Size):
             raise Unsupported("pads in front by a size that depends on the image")
-        result[axis] = combine(lambda *each: np.asarray(sum(each)), before, shape[axis], after)
+        result[axis] = added([before, shape[axis], after])
         widths[half + index] = bound(result[axis]) - before - bound(shape[axis])
     grown = [axis for axis in axes if result[axis] != shape[axis]]
     node.replace_input_with(0, pad.blanked(data, constant.item() if constant.size else 0, grown))

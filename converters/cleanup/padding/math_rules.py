@@ -13,15 +13,14 @@ from converters.heads.nms.rules import TOPK_LIMIT
 
 _ACROSS = "works across the rows, so the padding would change its result"
 # A NaN in the padding would stop calibration, and so would an infinity once it is multiplied by zero.
-_NOT_FOR_EVERY_VALUE = {"Div": 1, "Mod": 1} | dict.fromkeys(
-    ("Log", "Sqrt", "Reciprocal", "Pow", "Exp", "Acos", "Asin", "Acosh"), 0
-)
+_NOT_FOR_EVERY_VALUE = {"Div", "Mod", "Log", "Sqrt", "Reciprocal", "Pow", "Exp", "Acos", "Asin", "Acosh"}
 _HUGE = 1e30
 
 
 def elementwise(pad: Padder, node: ir.Node) -> Shape:
     shape = broadcast(pad.shape(value) for value in node.inputs if value is not None)
-    if (index := _NOT_FOR_EVERY_VALUE.get(node.op_type)) is not None:
+    if node.op_type in _NOT_FOR_EVERY_VALUE:
+        index = 1 if node.op_type in ("Div", "Mod") else 0
         node.replace_input_with(index, pad.blanked(required(node, index), 1))
     return shape
 
@@ -71,9 +70,8 @@ def _neutral(node: ir.Node, dtype: np.dtype) -> float:
     if not extreme or dtype.kind not in "fi":
         raise Unsupported(_ACROSS)
     # Releases before 9.0 compute int64 as int32.
-    largest = (
-        min(float(np.finfo(dtype).max), _HUGE) if dtype.kind == "f" else min(np.iinfo(dtype).max, 2**31 - 1)
-    )
+    is_float = dtype.kind == "f"
+    largest = min(float(np.finfo(dtype).max), _HUGE) if is_float else min(np.iinfo(dtype).max, 2**31 - 1)
     return -largest if node.op_type.endswith("Max") else largest
 
 
@@ -81,9 +79,15 @@ def top_k(pad: Padder, node: ir.Node) -> None:
     build, data = pad.build, required(node)
     shape = pad.shape(data)
     axis = node.attributes.get_int("axis", -1) % len(shape)
-    kept = pad.least(node, shape[axis], _asked(pad, node, shape[axis]))
+    if pad.known(required(node, 1)) is not None:
+        asked = pad.sizes(node, 1)[0]
+    else:  # a K that is computed in some other way than by counting is bounded by the axis itself
+        asked = pad.select(node, build.cast(required(node, 1), INT64), bound(shape[axis]))
+    kept = pad.least(node, shape[axis], asked)
     if isinstance(kept, Size) and bound(kept) > TOPK_LIMIT:
-        kept = _leading_part(pad, node, kept)
+        # A sort of more rows than TensorRT can sort is sound if only the first are read.
+        part = kept.capped(pad.limits.get(node.name, bound(kept)))
+        kept = pad.rankings[node] = pad.select(node, pad.value(part), bound(part))
     pad.feed(node, 1, [kept])
     result = [*shape[:axis], kept, *shape[axis + 1 :]]
     if isinstance(shape[axis], Size):
@@ -98,20 +102,6 @@ def top_k(pad: Padder, node: ir.Node) -> None:
     else:
         for value in node.outputs:
             pad.record(value, result)
-
-
-def _leading_part(pad: Padder, node: ir.Node, kept: Size) -> Size:
-    """A sort of more rows than TensorRT can sort is sound if only the first are read."""
-    part = kept.capped(pad.limits.get(node.name, bound(kept)))
-    pad.rankings[node] = pad.select(node, pad.value(part), bound(part))
-    return pad.rankings[node]
-
-
-def _asked(pad: Padder, node: ir.Node, whole: Dim) -> Dim:
-    """A K that is computed in some other way than by counting is bounded by the axis itself."""
-    if pad.known(required(node, 1)) is not None:
-        return pad.sizes(node, 1)[0]
-    return pad.select(node, pad.build.cast(required(node, 1), INT64), bound(whole))
 
 
 def first_shape(pad: Padder, node: ir.Node) -> list[Dim]:

@@ -78,14 +78,12 @@ def _rows(build: Builder, picks: ir.Value, counts: ir.Value, limits: Limits) -> 
     ends = build.along("ReduceSum", build.op("Mul", counts, np.tri(classes, dtype=np.int64)), [1], keepdims=0)
     starts = build.op("Sub", ends, build.op("Reshape", counts, [classes]))
     passed = build.op("Greater", places[:, None] + 1, build.slice(ends, 0, 0, classes - 1))
-    label = build.cast(
-        build.along("ReduceSum", build.cast(passed, ir.DataType.INT32), [1], keepdims=0), INT64
-    )
+    earlier = build.along("ReduceSum", build.cast(passed, ir.DataType.INT32), [1], keepdims=0)
+    label = build.cast(earlier, INT64)
     rank = build.op("Sub", places, build.op("Gather", starts, label))
     rank = build.op("Where", build.op("Less", rank, kept), rank, 0)
-    box = build.op(
-        "Gather", build.op("Reshape", picks, [-1]), build.op("Add", build.op("Mul", label, kept), rank)
-    )
+    flat = build.op("Reshape", picks, [-1])
+    box = build.op("Gather", flat, build.op("Add", build.op("Mul", label, kept), rank))
     label, box = (build.op("Reshape", column, [-1, 1]) for column in (label, box))
     rows = build.op("Add", build.op("Mul", label, [0, 1, 0]), build.op("Mul", box, [0, 0, 1]))
     return rows, build.slice(ends, 0, classes - 1, classes)

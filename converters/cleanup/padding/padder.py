@@ -11,12 +11,12 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from converters.cleanup.padding.sizes import Dim, Size, Unrelated, bound, combine
+from converters.cleanup.padding.sizes import Dim, Size, Unrelated, added, bound, combine
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
 from converters.graph.cutting import extract
 from converters.graph.editing import Builder, Operand, constant_of, input_of, replace_value, required
-from converters.graph.structure import ancestors, closure, reads
+from converters.graph.structure import ancestors, breadth_first, reads
 
 INT64 = ir.DataType.INT64
 Shape = Sequence[Dim]
@@ -83,7 +83,7 @@ class Padder:
             self.shapes[value] = shape
 
     def select(self, node: ir.Node, count: ir.Value, most: int) -> Size:
-        self.selections[node] = Size.counted(self.build.cast(count, INT64), most)
+        self.selections[node] = Size(self.build.cast(count, INT64), np.arange(most + 1))
         return self.selections[node]
 
     def least(self, node: ir.Node, one: Dim, other: Dim) -> Dim:
@@ -95,7 +95,7 @@ class Padder:
 
     def total(self, node: ir.Node, lengths: Shape) -> Dim:
         try:
-            return combine(lambda *each: np.asarray(sum(each)), *lengths)
+            return added(lengths)
         except Unrelated:
             total = reduce(partial(self.build.op, "Add"), map(self.value, lengths))
             return self.select(node, total, sum(map(bound, lengths)))
@@ -114,11 +114,8 @@ class Padder:
             most[size.count] = max(most[size.count], size.settled_from())
         for count, size in reversed(self.copies.items()):
             most[size.count] = max(most[size.count], size.capped(most[count]).settled_from())
-        return {
-            node.name: most[size.count]
-            for node, size in self.rankings.items()
-            if 0 < most[size.count] < bound(size)
-        }
+        ranked = self.rankings.items()
+        return {node.name: most[size.count] for node, size in ranked if 0 < most[size.count] < bound(size)}
 
     def value(self, dim: Dim, *, row_wise: bool = False) -> ir.Value:
         """The size as a tensor [1], while the graph runs.
@@ -159,7 +156,7 @@ class Padder:
         def made_from(at: ir.Value) -> Iterable[ir.Value]:
             return reads(node) if at not in known and at.graph is graph and (node := at.producer()) else ()
 
-        sources = list(known & closure([value], made_from))
+        sources = [each for each in breadth_first([value], made_from) if each in known]
         try:
             session = Session(extract(self.model, sources, [value]), optimize=False, threads=1)
             (result,) = session.run({each.name or "": self._examples[each] for each in sources}).values()

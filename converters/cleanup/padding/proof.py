@@ -93,7 +93,7 @@ def _check_batch(state: State, samples: Sequence[Run], sizes: Collection[int]) -
         tail = cut_at(state.model, one, list(first.outputs))
         for size in sizes:
             members = [samples[-1 - place % len(samples)] for place in range(size)]
-            feeds = {key: _joined([run.feeds[key] for run in members], one[key], two[key]) for key in one}
+            feeds = _joined([run.feeds for run in members], one, two)
             stacked = {name: np.stack([run.outputs[name] for run in members]) for name in first.outputs}
             expected = {name: stacked[name].reshape(size, *alone[name].shape[1:]) for name in stacked}
             pairs.append((expected, tail(feeds)))
@@ -126,14 +126,15 @@ def _check_body(state: State, exported: State, cut: Sequence[str]) -> Check:
     batches = [batch_of(runs, count) for count in ((1, 2, largest) if state.batchable else (1, 1, 1))]
     feeds = [batched_feeds(members, state.interface) for members in batches]
     one, two, actual = state.observe([new[name] for name in cut], feeds)
-    expected = {
-        name: _joined([run.outputs[name] for run in batches[-1]], one[name], two[name]) for name in cut
-    }
+    expected = _joined([run.outputs for run in batches[-1]], one, two)
     return compare(BODY_PROOF, [(expected, actual)], state.tolerance)
 
 
-def _joined(arrays: list[np.ndarray], one: np.ndarray, two: np.ndarray) -> np.ndarray:
+def _joined(images: Sequence[Arrays], one: Arrays, two: Arrays) -> Arrays:
     """Along the axis that is longer for two images than for one. All images share a tensor that has none."""
-    axes = np.flatnonzero(np.not_equal(one.shape, two.shape))
-    shaped = [array.reshape(one.shape) for array in arrays]
-    return np.concatenate(shaped, axes[0]) if axes.size else shaped[0]
+    batch = {}
+    for name, single in one.items():
+        axes = np.flatnonzero(np.not_equal(single.shape, two[name].shape))
+        shaped = [image[name].reshape(single.shape) for image in images]
+        batch[name] = np.concatenate(shaped, axes[0]) if axes.size else shaped[0]
+    return batch

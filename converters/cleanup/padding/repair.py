@@ -24,6 +24,7 @@ from converters.graph.cutting import prune
 from converters.graph.editing import constant_of, replace_output, unique_name
 from converters.graph.interface import Padding
 from converters.graph.lineage import Lineage
+from converters.graph.names import results_of
 from converters.graph.operators import op
 from converters.graph.shapes import forget_shapes, infer_shapes
 from converters.graph.structure import ancestors, downstream, ragged, reads, selects
@@ -41,7 +42,8 @@ class _Outputs:
         """The source's results in their new form. None if they have more rows than there is room for."""
         results = dict(arrays)
         for name, shape in self.shapes.items():
-            array = arrays[name] if arrays[name].size else arrays[name].reshape(_without_rows(shape))
+            no_rows = [0 if isinstance(dim, Size) else dim for dim in shape]
+            array = arrays[name] if arrays[name].size else arrays[name].reshape(no_rows)
             spare = [bound(dim) - size for dim, size in zip(shape, array.shape, strict=False)]
             if array.ndim != len(shape) or min(spare) < 0:
                 return None
@@ -82,12 +84,9 @@ def _walked(state: State, limits: Mapping[str | None, int]) -> tuple[State, Padd
     model = attempt.model
     forget_shapes(model)
     nodes = _affected(infer_shapes(model).graph)
-    inside = {value for node in nodes for value in node.outputs}
-    entering = [
-        value
-        for value in dict.fromkeys(value for node in nodes for value in reads(node))
-        if value not in inside and value.graph is model.graph and constant_of(value) is None
-    ]
+    inside, read = set(results_of(nodes)), dict.fromkeys(value for node in nodes for value in reads(node))
+    outside = (value for value in read if value not in inside and value.graph is model.graph)
+    entering = [value for value in outside if constant_of(value) is None]
     (seen,) = attempt.observe(entering, [state.runs[-1].feeds])
     forget_shapes(model)
     pad = Padder(model, {value: seen[value.name or ""] for value in entering}, limits)
@@ -111,14 +110,10 @@ def _finished(attempt: State, pad: Padder, state: State, source: ir.Model) -> St
     outputs = _blank_outputs(pad)
     for count, (name, axis) in outputs.counts.items():
         rows.append(counted_rows(count, outputs.shapes[name][axis], outputs.shapes))
-    padding = Padding(
-        seam=tuple(seen[0]),
-        outputs=(*behind, *outputs.counts),
-        rows=tuple(row for row in rows if row.outputs),
-    )
-    for run in state.runs:
-        if outputs.padded(run.outputs) is None:
-            raise Unsupported("keeps more rows than TensorRT can sort", next(reversed(pad.selections)))
+    lists = tuple(row for row in rows if row.outputs)
+    padding = Padding(seam=tuple(seen[0]), outputs=(*behind, *outputs.counts), rows=lists)
+    if any(outputs.padded(run.outputs) is None for run in state.runs):
+        raise Unsupported("keeps more rows than TensorRT can sort", next(reversed(pad.selections)))
     prune(attempt.model)
     forget_shapes(attempt.model)
     attempt.refresh(layers=Lineage(state.model).carry(state.interface.layers, attempt.model), padding=padding)
@@ -127,9 +122,8 @@ def _finished(attempt: State, pad: Padder, state: State, source: ir.Model) -> St
     change = Change(detail, list(pad.selections), outputs=lambda arrays: outputs.padded(arrays) or {})
     attempt.apply("padding", lambda _: change)
     attempt.findings.checks.pop()  # on the plain runs, from which nothing may have been selected
-    attempt.findings.require(
-        prove_padding(attempt, source, seen, behind, _last_counts(pad), outputs.padded), ""
-    )
+    proof = prove_padding(attempt, source, seen, behind, _last_counts(pad), outputs.padded)
+    attempt.findings.require(proof, "")
     attempt.findings.warnings += [f"Cleanup {detail}."] * bool(outputs.shapes)
     return attempt
 
@@ -161,10 +155,6 @@ def _last_counts(pad: Padder) -> list[str]:
     counts = [size.count for size in pad.selections.values() if size.count.graph is graph]
     last = [one for one in counts if len(downstream(graph, [one]).intersection(counts)) == 1]
     return [count.name or "" for count in last]
-
-
-def _without_rows(shape: Shape) -> list[int]:
-    return [0 if isinstance(dim, Size) else dim for dim in shape]
 
 
 def _described(outputs: _Outputs, behind: list[str]) -> str:

@@ -18,11 +18,8 @@ _FILLING = {"Pad", "Concat", "Slice", "TopK"}
 
 def counted_rows(count: str, size: Dim, shapes: Mapping[str, Shape]) -> Rows:
     """An output with rows along two axes is no list, and is left out."""
-    lists = {
-        name: _around(shape, shape.index(size))
-        for name, shape in shapes.items()
-        if [dim for dim in shape if isinstance(dim, Size)] == [size]
-    }
+    varying = {name: [dim for dim in shape if isinstance(dim, Size)] for name, shape in shapes.items()}
+    lists = {name: _around(shapes[name], size) for name in shapes if varying[name] == [size]}
     return Rows(count=count, outputs=lists)
 
 
@@ -36,9 +33,7 @@ def self_padded_rows(pad: Padder, source: ir.Graph) -> Iterator[Rows]:
     for length in reversed(filled):
         behind = {value.name for value in downstream(source, filled[length])}
         shapes = {name: pad.shape(value) for name, value in ends.items() if name in behind}
-        lists = {
-            name: _around(shape, shape.index(length)) for name, shape in shapes.items() if length in shape
-        }
+        lists = {name: _around(shape, length) for name, shape in shapes.items() if length in shape}
         if lists and length > 1:
             ends = {name: value for name, value in ends.items() if name not in lists}
             found.append(lists)
@@ -69,6 +64,6 @@ def _filled(pad: Padder, source: ir.Graph) -> dict[int, list[ir.Value]]:
     return filled
 
 
-def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    sizes = list(map(bound, shape))
+def _around(shape: Shape, rows: Dim) -> tuple[int, int, int]:
+    sizes, axis = list(map(bound, shape)), shape.index(rows)
     return math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])

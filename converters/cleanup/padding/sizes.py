@@ -7,6 +7,7 @@ two sizes are known to be equal, and `n + (300 - n)` is known to be 300.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 
 import numpy as np
 import onnx_ir as ir
@@ -20,10 +21,6 @@ class Size:
     """int64 [1]: how many rows a node selected."""
     table: np.ndarray
 
-    @classmethod
-    def counted(cls, count: ir.Value, most: int) -> "Size":
-        return cls(count, np.arange(most + 1))
-
     def capped(self, most: int) -> "Size":
         return Size(self.count, np.minimum(self.table, most))
 
@@ -32,9 +29,9 @@ class Size:
         return int(np.flatnonzero(self.table != self.table[-1]).max(initial=-1)) + 1
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Size) and self.count is other.count and np.array_equal(self.table, other.table)
-        )
+        if not isinstance(other, Size):
+            return False
+        return self.count is other.count and np.array_equal(self.table, other.table)
 
     def __hash__(self) -> int:
         return hash(self.count)
@@ -62,6 +59,10 @@ def combine(function: Callable[..., np.ndarray], *dims: Dim) -> Dim:
     return Size(counts[0], table) if (table != table.flat[0]).any() else table.flat[0].item()
 
 
+def added(dims: Iterable[Dim]) -> Dim:
+    return combine(lambda *terms: np.asarray(sum(terms)), *dims)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return combine(lambda *factors: reduce(np.multiply, factors, np.array(1)), *dims)
 
@@ -75,8 +76,5 @@ def common(dims: Iterable[Dim]) -> Dim:
 
 
 def broadcast(shapes: Iterable[Iterable[Dim]]) -> list[Dim]:
-    backwards = [list(shape)[::-1] for shape in shapes]
-    axes = (
-        [shape[axis] for shape in backwards if axis < len(shape)] for axis in range(max(map(len, backwards)))
-    )
+    axes = zip_longest(*(list(shape)[::-1] for shape in shapes), fillvalue=1)
     return [common([dim for dim in dims if dim != 1] or [1]) for dims in axes][::-1]

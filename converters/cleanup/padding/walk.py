@@ -12,7 +12,7 @@ from converters.errors import Unsupported
 from converters.graph.cutting import replace_node
 from converters.graph.editing import constant_of, required, splice
 from converters.graph.operators import BATCH_FIRST, BROADCASTING, NORMALIZING, QDQ, REDUCTIONS, UNARY, op
-from converters.graph.structure import is_used, reads, sized_by
+from converters.graph.structure import is_used, reads, sized_by, subgraph_of
 
 Rule = Callable[[Padder, ir.Node], Shape | None]
 
@@ -59,7 +59,7 @@ def _branch(pad: Padder, node: ir.Node) -> None:
 def _inlined(pad: Padder, node: ir.Node, branch: str) -> list[ir.Value]:
     build = pad.build.at(node)
     start = list(build.graph).index(node)
-    results = splice(build, node.attributes[branch].as_graph(), [])
+    results = splice(build, subgraph_of(node, branch), [])
     # It follows each result through the replacements that the rules make.
     holders = [build.node("Identity", value) for value in results]
     nodes = list(build.graph)
@@ -76,8 +76,7 @@ def _either(pad: Padder, node: ir.Node, then: ir.Value, otherwise: ir.Value | No
     else:
         full = then if pad.example(then).size else otherwise
         shape, empty = pad.shape(full), pad.shape(otherwise if full is then else then)
-        pairs = list(zip(shape, empty, strict=False))
-        axes = [axis for axis, (one, other) in enumerate(pairs) if one != other]
+        axes = [axis for axis, (one, other) in enumerate(zip(shape, empty, strict=False)) if one != other]
         if len(shape) != len(empty) or len(axes) != 1 or empty[axes[0]] != 0:
             raise Unsupported("has branches of different shapes")
         counts = [pad.value(pad.shape(value)[axes[0]], row_wise=True) for value in (then, otherwise)]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.cleanup.state import Change, State
 from converters.graph.cutting import replace_node
 from converters.graph.editing import Builder, constant_of, required, splice
-from converters.graph.structure import input_dependent, subgraphs_of
+from converters.graph.structure import input_dependent, subgraph_of, subgraphs_of
 
 
 def resolve_branches(state: State) -> Change | None:
@@ -19,7 +19,7 @@ def resolve_branches(state: State) -> Change | None:
         build = Builder(state.graph, "if")
         for node, taken in decided.items():
             here = build.at(node)
-            results = splice(here, node.attributes["then_branch" if taken else "else_branch"].as_graph(), [])
+            results = splice(here, subgraph_of(node, "then_branch" if taken else "else_branch"), [])
             for old, new in zip(node.outputs, results, strict=True):
                 old.shape = new.shape = None
             replace_node(node, [here.op("Identity", value) for value in results])
@@ -34,9 +34,8 @@ def _decided(state: State) -> dict[ir.Node, bool]:
         return {}
     from_values = input_dependent(state.graph)
     by_size = [node for node in branches if required(node) not in from_values or _only_squeezes(node)]
-    known = {
-        node: bool(fixed.item()) for node in by_size if (fixed := constant_of(required(node))) is not None
-    }
+    tests = {node: constant_of(required(node)) for node in by_size}
+    known = {node: bool(test.item()) for node, test in tests.items() if test is not None}
     # Sizes grow with the inputs', so a comparison that holds at both ends of their range holds between them.
     # A test for equality with any size but 1 could hold in the middle only.
     varies = state.batchable or state.has_other_axes
@@ -57,7 +56,4 @@ def _is_squeeze(node: ir.Node) -> bool:
         test = required(test).producer()
     if test is None or test.op_type != "Equal":
         return False
-    return any(
-        (size := constant_of(side)) is not None and size.size == 1 and size.item() == 1
-        for side in test.inputs
-    )
+    return any(size is not None and size.ravel().tolist() == [1] for size in map(constant_of, test.inputs))

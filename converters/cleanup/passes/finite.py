@@ -11,10 +11,10 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import CannotRun
 from converters.graph.editing import constant_of
 from converters.graph.interface import Interface
-from converters.graph.names import label
+from converters.graph.names import label, results_of
 from converters.graph.operators import QDQ, RECURRENT, SHAPE_ONLY, WEIGHTED
-from converters.graph.shapes import infer_shapes
-from converters.graph.structure import closure, reads
+from converters.graph.shapes import infer_shapes, is_float
+from converters.graph.structure import breadth_first, reads
 from converters.predictor.runner import Arrays
 
 _LAYERS = WEIGHTED | RECURRENT | {"PRelu"}
@@ -52,16 +52,15 @@ def check_results(state: State) -> None:
     """Raises if a result is NaN, or infinite throughout, on every generated input that the model may take."""
     if not state.runs:
         return
-    if not all(map(_is_float, state.graph.outputs)):
+    if not all(map(is_float, state.graph.outputs)):
         state = state.fork()
         infer_shapes(state.model)
     results = _float_results(state.graph)
     fills_with_nan = any(np.isnan(array.min()) for _, array in _float_constants(state.model))
 
     def broken_in(runs: Iterable[Arrays]) -> set[str]:
-        return set.intersection(
-            *({name for name, values in run.items() if _is_broken(values, fills_with_nan)} for run in runs)
-        )
+        each = ({name for name in run if _is_broken(run[name], fills_with_nan)} for run in runs)
+        return set.intersection(*each)
 
     try:
         if all(value.is_graph_output() for value in results):
@@ -106,17 +105,13 @@ def _float_results(graph: ir.Graph) -> list[ir.Value]:
     """The float outputs, and the floats from which the others, such as classes and masks, are made."""
 
     def sources(value: ir.Value) -> Iterable[ir.Value]:
-        node = None if _is_float(value) else value.producer()
+        node = None if is_float(value) else value.producer()
         if node is None or node.graph is not graph or node.op_type in SHAPE_ONLY | {"IsNaN", "IsInf"}:
             return ()
         return (source for source in reads(node) if constant_of(source) is None)
 
-    found = closure(graph.outputs, sources)
-    return [value for node in graph for value in node.outputs if value in found and _is_float(value)]
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
+    found = set(breadth_first(graph.outputs, sources))
+    return [value for value in results_of(graph) if value in found and is_float(value)]
 
 
 def _with_other_ranges(interface: Interface) -> Iterator[Interface]:

@@ -10,22 +10,12 @@ A scale that is matched by name, from a user's calibration cache or for a source
 import onnx_ir as ir
 
 from converters.graph.names import tensors_of
-from converters.graph.operators import CONVOLUTIONS
+from converters.graph.operators import CONVOLUTIONS, op
 from converters.graph.structure import input_dependent
 
 _ABSORBED = {"BatchNormalization", "Add", "Mul"}
-_MAY_DO_NOTHING = {
-    "Identity",
-    "Dropout",
-    "Cast",
-    "Reshape",
-    "Transpose",
-    "Pad",
-    "Expand",
-    "Concat",
-    "Sub",
-    "Div",
-}
+_MAY_DO_NOTHING = {"Identity", "Dropout", "Cast", "Reshape", "Expand", "Sub", "Div"}
+_MAY_DO_NOTHING |= {"Pad", "Transpose", "Concat"}
 _MERGED_INTO_READER = {"Pad", "Transpose", "Concat", "Slice"}
 
 
@@ -41,7 +31,7 @@ def settle_names(before: ir.Model, after: ir.Model) -> dict[str, str]:
     moved = {}
     for name, value in new.items():
         reader, former = value.producer(), old[name].producer() if name in old else None
-        if not (reader and former and reader.op_type == former.op_type):
+        if not (reader and former) or reader.op_type != former.op_type:
             continue
         if len(reader.inputs) != len(former.inputs):
             continue
@@ -54,10 +44,7 @@ def settle_names(before: ir.Model, after: ir.Model) -> dict[str, str]:
 
 def can_absorb(result: ir.Value, computed: set[ir.Value]) -> bool:
     """Whether onnxsim might fuse what follows into the weights of the node that gives this result."""
-    maker = result.producer()
-    if maker is None or maker.op_type not in CONVOLUTIONS:
-        return False
-    return _last_absorbed(result, {}, computed) is not result
+    return op(result.producer()) in CONVOLUTIONS and _last_absorbed(result, {}, computed) is not result
 
 
 def _last_absorbed(value: ir.Value, left: dict[str, ir.Value], computed: set[ir.Value]) -> ir.Value:

@@ -30,9 +30,8 @@ def append_head(state: State) -> None:
             "`detection` needs a picture input of a fixed size, to which it normalises the boxes.",
             "Give the input's height and width as numbers under `inputs`.",
         )
-    height, width = (
-        int(size) for size in pictures[0].shape[slice(2, 4) if pictures[0].layout == "nchw" else slice(1, 3)]
-    )
+    shape = pictures[0].shape
+    height, width = map(int, shape[2:4] if pictures[0].layout == "nchw" else shape[1:3])
     graph = state.graph
     head: Detector = resolve_name(DETECTORS[detection.head]).read(state.model, detection, (height, width))
     head = head.verify(_observe(state, head))
@@ -84,6 +83,5 @@ def _observe(state: State, head: Detector) -> Observations:
         (seen,) = state.observe(squashed, [feeds])
         tail = cut_at(state.model, seen, list(head.outputs))
         extremes = [tail(feeds | {name: np.full_like(seen[name], end) for name in seen}) for end in (0, 1)]
-    return Observations(
-        [run.outputs for run in state.runs], extremes, frozenset(node.op_type for node in last)
-    )
+    last_operators = frozenset(node.op_type for node in last)
+    return Observations([run.outputs for run in state.runs], extremes, last_operators)

@@ -4,17 +4,15 @@ TensorRT gives the scan output of a loop with no trip count a length of 1024, wh
 calibration sees no tensor inside a loop.
 """
 
-import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
 from converters.graph.cutting import replace_node
 from converters.graph.editing import Builder, constant_of, input_of, required, set_input, splice
 from converters.graph.shapes import forget_shapes
-from converters.graph.structure import input_dependent, stops_on
+from converters.graph.structure import input_dependent, stops_on, subgraph_of
 
 _MOST_UNROLLED_NODES = 4000
-_FIRST_STATE = 2
 
 
 def unroll_loops(state: State) -> Change | None:
@@ -23,20 +21,17 @@ def unroll_loops(state: State) -> Change | None:
     while counts := _counts(state, counted):  # a body may hold the next loop
         build = Builder(state.graph, "loop")
         for node, count in counts.items():
-            if count * len(_body(node)) <= _MOST_UNROLLED_NODES:
+            if count * len(subgraph_of(node)) <= _MOST_UNROLLED_NODES:
                 _unroll(build.at(node), node, count)
                 unrolled.append(node)
             else:
-                _state_count(build.at(node), node, count)
+                set_input(node, 0, build.at(node).constant(count))
+                set_input(node, 1, None)
                 counted.append(node)
         forget_shapes(state.model)
     if not unrolled and not counted:
         return None
     return Change(f"unrolled {len(unrolled)} loops, and gave {len(counted)} a trip count", unrolled + counted)
-
-
-def _body(node: ir.Node) -> ir.Graph:
-    return node.attributes["body"].as_graph()
 
 
 def _counts(state: State, settled: list[ir.Node]) -> dict[ir.Node, int]:
@@ -54,15 +49,15 @@ def _counts(state: State, settled: list[ir.Node]) -> dict[ir.Node, int]:
 
 
 def _has_count(node: ir.Node) -> bool:
-    """Whether the loop is as `_state_count` leaves it."""
+    """Whether the loop is too long to unroll, and its trip count alone ends it."""
     count = constant_of(input_of(node, 0))
-    too_long = count is not None and count.item() * len(_body(node)) > _MOST_UNROLLED_NODES
+    too_long = count is not None and count.item() * len(subgraph_of(node)) > _MOST_UNROLLED_NODES
     return too_long and input_of(node, 1) is None
 
 
 def _scan_turns(build: Builder, node: ir.Node) -> ir.Value:
     """Gives the loop one more scan output, with an entry for each round."""
-    body = _body(node)
+    body = subgraph_of(node)
     turn = Builder(body, "rounds", opset=build.opset, taken=build.taken).op("Identity", body.inputs[0])
     turn.type = ir.TensorType(ir.DataType.INT64)
     body.outputs.append(turn)
@@ -72,8 +67,8 @@ def _scan_turns(build: Builder, node: ir.Node) -> ir.Value:
 
 
 def _unroll(build: Builder, node: ir.Node, count: int) -> None:
-    body = _body(node)
-    carried = [required(node, index) for index in range(_FIRST_STATE, len(node.inputs))]
+    body = subgraph_of(node)
+    carried = [required(node, index) for index in range(2, len(node.inputs))]
     rounds = []
     for turn in range(count):
         step = build.at(node, f"{node.name}/{turn}")
@@ -83,8 +78,3 @@ def _unroll(build: Builder, node: ir.Node, count: int) -> None:
     results = [build.op("Identity", value) for value in carried]
     results += [build.op("Concat", *parts, axis=0) for parts in zip(*rounds, strict=True)]
     replace_node(node, results)
-
-
-def _state_count(build: Builder, node: ir.Node, count: int) -> None:
-    set_input(node, 0, build.constant(np.int64(count)))
-    set_input(node, 1, None)

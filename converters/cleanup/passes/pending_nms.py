@@ -1,4 +1,4 @@
-"""Takes NMS off a graph while it is cleaned, and puts it on at the end.
+"""These passes take NMS off a graph while it is cleaned, and put it on at the end.
 
 Generated inputs often give no detection at all, whereas every box and score can be compared.
 """
@@ -58,12 +58,12 @@ def attach_nms(state: State) -> None:
     """Appends NMS to a graph whose outputs have their shapes, and checks it against greedy NMS."""
     if not (pending := state.nms):
         return
-    trials = state.runs_to_check()
-    checked, easier = state.fork(), _with_detections(pending, trials) if trials else pending
+    runs = state.runs_to_check()
+    checked, easier = state.fork(), _with_detections(pending, runs) if runs else pending
     _append(checked.model, easier)
     _append(state.model, pending)
     state.findings.require(
-        _check(checked, easier, trials),
+        _check(checked, easier, runs),
         "The boxes or scores may hold NaN or infinity. Leave `detection` out and look at the raw outputs.",
     )
 
@@ -75,9 +75,9 @@ def _append(model: ir.Model, pending: PendingNms) -> None:
     model.graph.outputs[:] = [values[name] for name in pending.outputs if name in values]
 
 
-def _with_detections(pending: PendingNms, trials: list[Run]) -> PendingNms:
+def _with_detections(pending: PendingNms, runs: list[Run]) -> PendingNms:
     """The same NMS, with a threshold low enough that suppression has work to do."""
-    scores = trials[0].outputs[pending.scores]
+    scores = runs[0].outputs[pending.scores]
     if pending.nms.background_class is not None:
         scores = np.delete(scores, pending.nms.background_class, axis=2)
     best = np.sort(scores[np.isfinite(scores)])[-_CANDIDATES_TO_CHECK:]
@@ -86,12 +86,12 @@ def _with_detections(pending: PendingNms, trials: list[Run]) -> PendingNms:
     return replace(pending, nms=nms)
 
 
-def _check(state: State, pending: PendingNms, trials: list[Run]) -> Check:
-    if not trials:
+def _check(state: State, pending: PendingNms, runs: list[Run]) -> Check:
+    if not runs:
         return Check.not_run(CHECK, state.unchecked)
     found = find_nms(state.model)
     assert found is not None
-    seen = state.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in trials))
+    seen = state.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in runs))
     boxes, scores = found.boxes.name or "", found.scores.name or ""
     pairs = ((greedy_nms(arrays[boxes], arrays[scores], pending.nms), arrays) for arrays in seen)
     return compare(CHECK, pairs, nms=pending.nms)

@@ -17,6 +17,7 @@ from converters.graph.cutting import prune
 from converters.graph.editing import Builder, splice
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH
+from converters.graph.names import results_of
 from converters.graph.operators import is_standard
 
 # ONNX Runtime looks for no function in the default domain, and TensorRT finds a plugin by op type alone.
@@ -31,9 +32,8 @@ def declare_plugins(state: State) -> None:
         uses = [node for node in nodes if node.op_type == op_type]
         if not uses:
             custom = dict.fromkeys(node.op_type for node in nodes if not is_standard(node))
-            raise EngineryError(
-                f"plugin_ops: the model has no operator '{op_type}'.", suggest(op_type, custom)
-            )
+            fix = suggest(op_type, custom)
+            raise EngineryError(f"plugin_ops: the model has no operator '{op_type}'.", fix)
         if declared.shapes:
             _set_shapes(uses, declared.shapes, state.fixed_batch or BATCH)
         if declared.twin and not is_standard(uses[0]):
@@ -70,7 +70,7 @@ def _define(model: ir.Model, uses: list[ir.Node], path: Path) -> None:
                 f"'{node.name}' has {len(node.inputs)} and {len(node.outputs)}.",
                 "Give the twin the node's inputs and outputs, in the same order.",
             )
-        if _settings(node) != _settings(uses[0]):
+        if _attributes(node) != _attributes(uses[0]):
             raise EngineryError(
                 f"The {op_type} nodes '{uses[0].name}' and '{node.name}' have different attributes, so one "
                 "twin cannot stand for both.",
@@ -81,7 +81,7 @@ def _define(model: ir.Model, uses: list[ir.Node], path: Path) -> None:
     body = ir.Graph(inputs, [], nodes=[], opset_imports=dict(twin.opset_imports))
     build = Builder(body, op_type)
     body.outputs.extend(build.op("Identity", value) for value in splice(build, twin.graph, inputs))
-    for value in (result for node in body for result in node.outputs):
+    for value in results_of(body):
         value.type = value.shape = None
     attributes = [ir.Attr(name, attribute.type, None) for name, attribute in uses[0].attributes.items()]
     function = ir.Function(domain, op_type, graph=body, attributes=attributes)
@@ -90,10 +90,8 @@ def _define(model: ir.Model, uses: list[ir.Node], path: Path) -> None:
     model.ir_version = max(model.ir_version, _FUNCTIONS_SINCE_IR)
 
 
-def _settings(node: ir.Node) -> dict[str, bytes]:
-    return {
-        name: ir.serde.serialize_attribute(item).SerializeToString() for name, item in node.attributes.items()
-    }
+def _attributes(node: ir.Node) -> set[bytes]:
+    return {ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()}
 
 
 def _read_twin(path: Path, op_type: str, opset: int) -> ir.Model:

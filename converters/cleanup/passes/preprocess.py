@@ -69,14 +69,12 @@ def fold_preprocess(state: State) -> Change | None:
         for name, spec in folded.items():
             mean, std = _mean_and_std(spec)
             values = feeds[name] * std + mean
-            pixels[name] = (
-                np.rint(values).astype(np.uint8) if name in state.uint8_pixels else values.astype(spec.dtype)
-            )
+            is_uint8 = name in state.uint8_pixels
+            pixels[name] = np.rint(values).astype(np.uint8) if is_uint8 else values.astype(spec.dtype)
         return pixels
 
-    return Change(
-        f"moved (pixel - mean) / std into the graph, for {', '.join(folded)}", feeds=as_pixels, moved=moved
-    )
+    detail = f"moved (pixel - mean) / std into the graph, for {', '.join(folded)}"
+    return Change(detail, feeds=as_pixels, moved=moved)
 
 
 def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Preprocess | None:
@@ -114,7 +112,7 @@ def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Pre
             f"preprocess.color is bgr, but input '{spec.name}' of a TensorFlow SSD takes RGB.",
             "Remove the key.",
         )
-    if asked and not _folds_unit_input(spec, asked):
+    if asked and _for_unit_scale(asked) and not _folds_unit_input(spec, asked):
         _refuse_unit_scale(asked)
     return wanted.model_copy(update={"color": color})
 
@@ -131,8 +129,6 @@ def _folds_unit_input(spec: Input, preprocess: Preprocess) -> bool:
 
 
 def _refuse_unit_scale(asked: Preprocess) -> None:
-    if not _for_unit_scale(asked):
-        return
     mean, std = np.array(asked.mean), np.array(asked.std)
     small_mean = 0 < np.abs(mean).max() <= 1
     if std.max() < _A_FACTOR and not small_mean:

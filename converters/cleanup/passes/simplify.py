@@ -15,19 +15,15 @@ from converters.cleanup.state import Change, State
 from converters.errors import EngineryError
 from converters.graph.cutting import prune
 from converters.graph.files import EXTERNAL_DATA_FROM, weight_bytes
+from converters.graph.names import name_of, results_of
 from converters.graph.operators import SHAPE_ONLY, WEIGHTED, is_standard
 from converters.graph.shapes import infer_shapes
 from converters.graph.structure import input_dependent
 
 _SKIPPED = (
     # These bring in operators that older releases lack, or that have no INT8 scale of their own.
-    *(
-        "fuse_layer_norm",
-        "fuse_rms_norm",
-        "fuse_lp_normalization",
-        "fuse_gelu",
-        "fuse_consecutive_log_softmax",
-    ),
+    *("fuse_layer_norm", "fuse_rms_norm", "fuse_lp_normalization"),
+    *("fuse_gelu", "fuse_consecutive_log_softmax"),
     *("fuse_attention", "fuse_gqa", "fuse_qkv", "fuse_rope", "fuse_split_gather_concat"),
     *("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),
     *("rewrite_bool_where", "rewrite_arg_reduce_select_last_index", "rewrite_where"),
@@ -69,11 +65,10 @@ def _simplify(state: State, fuse: bool) -> Change | None:
         after = _run_onnxsim(state, fuse, shielded=_inflating(state))
     moved = settle_names(before, after)
     state.model = after
-    gone = {value.name for node in before.graph for value in node.outputs}
-    gone -= {value.name for node in after.graph for value in node.outputs}
+    gone = set(map(name_of, results_of(before.graph))) - set(map(name_of, results_of(after.graph)))
     if not gone and _wiring(before) == _wiring(after):
         return None
-    removed = [node for node in before.graph if node.outputs[0].name in gone]
+    removed = [node for node in before.graph if name_of(node.outputs[0]) in gone]
     return Change(f"onnxsim took {len(before.graph)} nodes to {len(after.graph)}", removed, moved=moved)
 
 

@@ -6,11 +6,11 @@ import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.names import label
-from converters.graph.structure import is_used
+from converters.graph.structure import is_used, subgraph_of
 from converters.heads.nms.suppression import is_nms_loop
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
-from targets.tracing.trace import SCAN_LENGTH, Shape, subgraph_of
+from targets.tracing.trace import SCAN_LENGTH, Shape
 
 LOOP_FIX = (
     "Give the loop a trip count, or compute on the whole batch at once. A smaller image does not help. "
@@ -23,22 +23,19 @@ def control_flow(traced: TracedGraph) -> Iterator[Blocker]:
         if node.op_type == "Loop":
             yield from _loop(traced, node)
             yield from _ignored_condition(traced, node)
-        elif (
-            node.op_type == "If" and node.op_type in traced.operators and constant_of(node.inputs[0]) is None
-        ):
+        elif node.op_type == "If" and "If" in traced.operators and constant_of(node.inputs[0]) is None:
             yield from _branches(traced, node)
 
 
 def _differ(one: Shape | None, other: Shape | None) -> bool:
     if one is None or other is None:
         return False
-    return len(one) != len(other) or any(
-        None not in pair and pair[0] != pair[1] for pair in zip(one, other, strict=True)
-    )
+    sizes = zip(one, other, strict=False)
+    return len(one) != len(other) or any(None not in pair and pair[0] != pair[1] for pair in sizes)
 
 
 def _loop(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
-    found, body = traced.largest, subgraph_of(node, "body")
+    found, body = traced.largest, subgraph_of(node)
     carried = len(node.inputs) - 2
     stacks = any(map(is_used, node.outputs[carried:]))
     count = found.trip_count(node)
@@ -59,7 +56,7 @@ def _loop(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
 
 def _ignored_condition(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
     """Before 8.0 the parser reads the condition that a Loop starts with, and never the body's."""
-    found, platform, body = traced.largest, traced.platform, subgraph_of(node, "body")
+    found, platform, body = traced.largest, traced.platform, subgraph_of(node)
     again = body.outputs[0]
     while (copy := again.producer()) and copy.op_type == "Identity":
         again = required(copy)

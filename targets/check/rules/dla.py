@@ -70,9 +70,8 @@ def _wrong_axes(traced: TracedGraph, node: ir.Node) -> str | None:
         return None
     if node.op_type == "Concat" and (node.attributes.get_int("axis") or 0) % len(after) != len(after) - 3:
         return "concatenates only along the channels"
-    if node.op_type in ("Reshape", "Slice", "Split", "Transpose") and (
-        len(before) != 4 or len(after) != 4 or before[0] != after[0]
-    ):
+    keeps_form = len(before) == len(after) == 4 and before[0] == after[0]
+    if node.op_type in ("Reshape", "Slice", "Split", "Transpose") and not keeps_form:
         return f"takes {node.op_type} only between tensors of four axes and one batch"
     if node.op_type in ("Resize", "Upsample"):
         factors = [(new or 1) / (old or 1) for old, new in zip(before, after, strict=True)]

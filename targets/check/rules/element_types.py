@@ -47,20 +47,15 @@ def element_types(traced: TracedGraph) -> Iterator[Blocker]:
 
 def types_without_their_precision(traced: TracedGraph) -> Iterator[Blocker]:
     """A builder that picks precisions itself takes these types only where it may compute in them."""
-    title = traced.platform.title
     if traced.platform.strongly_typed:
         return
-    for node in traced.nodes:
-        if (
-            traced.precision == "fp32"
-            and node.op_type == "Cast"
-            and node.attributes.get_int("to") == T.FLOAT16
-        ):
-            yield fault(node, "type", f"{title} takes no cast to float16 in an FP32 build.", LOWERED)
+    for node in traced.nodes if traced.precision == "fp32" else ():
+        if node.op_type == "Cast" and node.attributes.get_int("to") == T.FLOAT16:
+            yield fault(node, "type", f"{traced.title} takes no cast to float16 in an FP32 build.", LOWERED)
     for value in traced.model.graph.inputs:
         is_plain = not any(node.op_type in QDQ for node in value.consumers())
         if value.dtype == T.INT8 and is_plain and not value.is_initializer():
-            cause = f"{title} takes an int8 input only into DequantizeLinear."
+            cause = f"{traced.title} takes an int8 input only into DequantizeLinear."
             yield Blocker(value.name or "", cause, _CAST, rule="type")
 
 
@@ -69,7 +64,7 @@ def _lacks(traced: TracedGraph, value: ir.Value) -> str | None:
     if dtype is None or (dtype in _SINCE and traced.platform.at_least(_SINCE[dtype])):
         return None
     since = f"; it came with {_SINCE[dtype]}" if dtype in _SINCE else ""
-    return f"{traced.platform.title} has no {dtype.name.lower()}{since}."
+    return f"{traced.title} has no {dtype.name.lower()}{since}."
 
 
 def _computes_on_uint8(traced: TracedGraph, node: ir.Node) -> bool:

@@ -22,19 +22,16 @@ def int8_form(platform: Platform, options: GraphOptions) -> Literal["cache", "qd
 
 
 def hardware_blockers(platform: Platform, options: GraphOptions, precision: str) -> list[Blocker]:
-    if platform.too_old:
-        return [_too_old(platform)]
-    return [*_precision(platform, options, precision), *_dla(platform, options, precision)]
-
-
-def _too_old(platform: Platform) -> Blocker:
+    if not platform.too_old:
+        return [*_precision(platform, options, precision), *_dla(platform, options, precision)]
     what = f"{platform.release}, with {platform.title}," if platform.release else platform.title
     cause = f"{what} is too old: engines are built from ONNX, which needs TensorRT 7.0 or later."
-    if not platform.upgrade:
-        return Blocker("", cause, "Install a newer TensorRT, and name it in the target.", rule="release")
-    name = platform.upgrade.replace("jetpack-", "JetPack ")
-    last = f", the last release for {platform.board}" if platform.board else ""
-    return Blocker("", cause, f"Flash {name}{last}, and set `release: {platform.upgrade}`.", rule="release")
+    fix = "Install a newer TensorRT, and name it in the target."
+    if platform.upgrade:
+        name = platform.upgrade.replace("jetpack-", "JetPack ")
+        last = f", the last release for {platform.board}" if platform.board else ""
+        fix = f"Flash {name}{last}, and set `release: {platform.upgrade}`."
+    return [Blocker("", cause, fix, rule="release")]
 
 
 def _precision(platform: Platform, options: GraphOptions, precision: str) -> Iterator[Blocker]:
@@ -65,11 +62,8 @@ def _dla(platform: Platform, options: GraphOptions, precision: str) -> Iterator[
         return
     machine = platform.board or platform.release
     if not platform.dla_cores:
-        cause = (
-            f"{machine} has no DLA that TensorRT drives."
-            if machine
-            else "The target names no board with a DLA."
-        )
+        lacking = f"{machine} has no DLA that TensorRT drives."
+        cause = lacking if machine else "The target names no board with a DLA."
         yield Blocker("", cause, "Remove `dla`, or name a Xavier or Orin `board` that has one.", rule="dla")
         return
     if options.dla >= platform.dla_cores:

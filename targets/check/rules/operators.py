@@ -17,9 +17,7 @@ def missing_operators(traced: TracedGraph) -> Iterator[Blocker]:
     platform = traced.platform
     for node in traced.nodes:
         if node.op_type in traced.plugin_ops and not platform.at_least("7.1"):
-            cause = (
-                f"{node.op_type} is a plugin's operator, and {platform.title}'s parser looks up no plugins."
-            )
+            cause = f"{node.op_type} is a plugin's operator, and {traced.title}'s parser looks up no plugins."
             yield fault(node, "operator", cause, "Use TensorRT 7.1 or later.")
         elif node.op_type not in traced.operators and node.op_type not in traced.plugin_ops:
             name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
@@ -45,7 +43,7 @@ def broken_restrictions(traced: TracedGraph) -> Iterator[Blocker]:
             for rule, demand, fix in _unmet(traced, node, restriction):
                 if restriction.before:
                     fix = f"{fix.removesuffix('.')}, or use TensorRT {restriction.before} or later."
-                cause = f"{traced.platform.title}'s {node.op_type} {demand}."
+                cause = f"{traced.title}'s {node.op_type} {demand}."
                 yield fault(node, rule, cause, restriction.fix or fix)
 
 

@@ -7,6 +7,8 @@ import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
 from converters.graph.editing import constant_of, input_of, required
+from converters.graph.operators import REDUCTIONS
+from converters.graph.shapes import fixed_sizes
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
 from targets.lowering.operators.attributes import has_no_axes, squeezes_all
@@ -26,11 +28,8 @@ def _names_axes_by_input(node: ir.Node) -> bool:
 
 
 def _splits_unevenly(node: ir.Node) -> bool:
-    shape = required(node).shape
-    if "num_outputs" not in node.attributes or shape is None:
-        return False
-    size = shape[node.attributes.get_int("axis", 0)]
-    return isinstance(size, int) and size % len(node.outputs) > 0
+    sizes = fixed_sizes(required(node)) if "num_outputs" in node.attributes else []
+    return bool(sizes) and (sizes[node.attributes.get_int("axis", 0)] or 0) % len(node.outputs) > 0
 
 
 def _squeezes_all_of_dynamic(node: ir.Node) -> bool:
@@ -46,9 +45,7 @@ def _is_linear_and_asymmetric(node: ir.Node) -> bool:
 # A lowering that is wider, or the step down to an older opset, removes these.
 _OTHERS = (
     ParserBug(
-        tuple(
-            f"Reduce{kind}" for kind in ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-        ),
+        REDUCTIONS - {"ReduceSum", "ReduceLogSum"},
         _names_axes_by_input,
         f"reduces every axis unless an attribute names some, {WRONG}",
         before="10.0",
@@ -73,7 +70,7 @@ def parser_bugs(traced: TracedGraph) -> Iterator[Blocker]:
     for node in traced.nodes:
         for each in (*PARSER_BUGS, *_OTHERS):
             if node.op_type in traced.operators and each.is_certain(traced.platform, node):
-                cause = f"{traced.platform.title}'s {node.op_type} {each.cause}."
+                cause = f"{traced.title}'s {node.op_type} {each.cause}."
                 yield fault(node, "misread", cause, each.fix)
 
 
@@ -116,5 +113,5 @@ def unknown_attributes(traced: TracedGraph) -> Iterator[Blocker]:
             if given is None or name in known:
                 continue
             if not now.default_value.type or given.value != deserialize_attribute(now.default_value).value:
-                cause = f"{traced.platform.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
+                cause = f"{traced.title}'s {node.op_type} is older than its `{name}`, {WRONG}."
                 yield fault(node, "misread", cause, "Export the model at an earlier opset.")

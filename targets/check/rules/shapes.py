@@ -4,28 +4,24 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from converters.graph.editing import constant_of, input_of
+from converters.graph.editing import constant_of
 from converters.graph.files import weight_bytes
 from converters.graph.names import label
 from converters.graph.operators import SHAPE_ONLY
-from converters.graph.structure import ancestors
+from converters.graph.structure import SIZE_INPUTS, ancestors
 from targets.check.blocker import Blocker
 from targets.check.rules.control_flow import LOOP_FIX
 from targets.check.traced_graph import TracedGraph, fault
 from targets.tracing.sizes import GUESSED_SIZE, is_dynamic
-from targets.tracing.trace import SCAN_LENGTH, Trace
+from targets.tracing.trace import SCAN_LENGTH
 
 VOLUME_LIMIT = 2**31
 MOST_AXES = 8
 _LARGEST_SHAPE_TENSOR = 64
 
-_SHAPE_INPUTS = {
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
-    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,)),
-    **dict.fromkeys(("Unsqueeze", "Upsample"), (1,)),
-    "Range": (0, 1, 2),
-    "Resize": (2, 3),
-    "Slice": (1, 2, 3, 4),
+_SHAPE_INPUTS = SIZE_INPUTS | {
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), slice(0, 1)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "Upsample"), slice(1, 2)),
 }
 _FREE_THE_BATCH = "`enginery build` with `batch:` in the config frees a batch that was fixed at export."
 
@@ -56,23 +52,18 @@ def misfits(traced: TracedGraph) -> Iterator[Blocker]:
         if node.op_type not in traced.operators.native:
             continue
         found = traced.largest if node in traced.largest.faults else traced.smallest
+        shapes = [str(list(found[value].shape or ())) for value in node.inputs if value is not None]
+        cause = f"{node.op_type} cannot take {' and '.join(shapes)}: {found.faults[node].rstrip('.')}."
+        if node.op_type == "Reshape" and (wanted := found.input(node, 1).value) is not None:
+            cause = f"Reshape of {shapes[0]} to {wanted.tolist()} would change its volume."
         if node in traced.smallest.faults and node in traced.largest.faults and not traced.sizes.batch:
-            fix = "Check the sizes of the inputs against the model."
-            yield fault(node, "shape", _misfit(found, node), fix)
+            yield fault(node, "shape", cause, "Check the sizes of the inputs against the model.")
         else:
-            yield fault(node, "batch", _misfit(found, node), f"A size is baked into it. {_FREE_THE_BATCH}")
-
-
-def _misfit(found: Trace, node: ir.Node) -> str:
-    shapes = [list(found[value].shape or ()) for value in node.inputs if value is not None]
-    wanted = found.input(node, 1).value
-    if node.op_type == "Reshape" and wanted is not None:
-        return f"Reshape of {shapes[0]} to {wanted.tolist()} would change its volume."
-    return f"{node.op_type} cannot take {' and '.join(map(str, shapes))}: {found.faults[node].rstrip('.')}."
+            yield fault(node, "batch", cause, f"A size is baked into it. {_FREE_THE_BATCH}")
 
 
 def _size_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for index in _SHAPE_INPUTS.get(node.op_type, ()) if (value := input_of(node, index))]
+    return list(filter(None, node.inputs[_SHAPE_INPUTS.get(node.op_type, slice(0))]))
 
 
 def shapes_from_data(traced: TracedGraph) -> Iterator[Blocker]:
@@ -105,10 +96,8 @@ def shapes_from_floats(traced: TracedGraph) -> Iterator[Blocker]:
         if node.op_type in SHAPE_ONLY:
             continue
         for value in (value for value in node.outputs if constant_of(value) is None):
-            dtype = found[value].dtype
-            if not found[value].from_data and (
-                (dtype and dtype.is_floating_point()) or through_floats.intersection(node.inputs)
-            ):
+            is_float = (dtype := found[value].dtype) and dtype.is_floating_point()
+            if not found[value].from_data and (is_float or through_floats.intersection(node.inputs)):
                 through_floats.add(value)
 
 
@@ -140,7 +129,7 @@ def oversized(traced: TracedGraph) -> Iterator[Blocker]:
             dims = ",".join(map(str, known.shape or ()))
             # Later releases take larger tensors, but not in every layer.
             refused = not traced.platform.at_least("10.4")
-            limit = f"the limit of {traced.platform.title}" if refused else "what some layers take"
+            limit = f"the limit of {traced.title}" if refused else "what some layers take"
             cause = f"The tensor volume of [{dims}] exceeds {limit}, {VOLUME_LIMIT} elements."
             fix = "Lower `batch.max` or the input's size."
             if loop := known.stretched_by:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import constant_of, input_of
+from converters.graph.operators import QDQ, RECURRENT
 from converters.heads.nms.rules import TOPK_LIMIT
 from targets.check.blocker import Blocker
 from targets.check.traced_graph import TracedGraph, fault
@@ -52,17 +53,16 @@ def uneven_resizes(traced: TracedGraph) -> Iterator[Blocker]:
 
 
 def _resize(traced: TracedGraph, node: ir.Node) -> Found:
-    title = traced.platform.title
     if traced.model.opset_imports[""] >= 11 and (modes := resize_mode_refused(traced.platform, node)):
-        cause = f"{title}'s Resize does not take {modes}."
+        cause = f"{traced.title}'s Resize does not take {modes}."
         yield "attribute", cause, "Give its input a fixed height and width."
     if "axes" in node.attributes and input_of(node, 3) is not None and traced.varies(node.inputs[0]):
-        cause = f"{title}'s Resize takes `axes` with sizes only on an input of fixed shape."
+        cause = f"{traced.title}'s Resize takes `axes` with sizes only on an input of fixed shape."
         yield "attribute", cause, LOWERED
     before, after = traced.largest.input(node, 0).shape, traced.largest[node.outputs[0]].shape
     inner = {"linear": 3, "cubic": 2}.get(node.attributes.get_string("mode") or "")
     if inner and before and after and None not in before + after and before[:-inner] != after[:-inner]:
-        cause = f"{title}'s Resize interpolates only along the last {inner} axes."
+        cause = f"{traced.title}'s Resize interpolates only along the last {inner} axes."
         yield "attribute", cause, "Transpose the tensor around it in the model."
 
 
@@ -74,20 +74,18 @@ def _pad(traced: TracedGraph, node: ir.Node) -> Found:
     fill = traced.largest.input(node, 2).value
     has_fill = bool(node.attributes.get_float("value") or (fill is not None and fill.any()))
     if padding_refused(traced.platform, np.flatnonzero(pads) - np.size(pads), has_fill):
-        cause = (
-            f"{traced.platform.title}'s Pad adds only zeros, to two axes at most (before 8.0, the last two)."
-        )
+        cause = f"{traced.title}'s Pad adds only zeros, to two axes at most (before 8.0, the last two)."
         yield "attribute", cause, "Write it as a Concat, or use TensorRT 8.2 or later."
 
 
 def _reshape(traced: TracedGraph, node: ir.Node) -> Found:
     if misses_allow_zero(traced.platform, traced.model.opset_imports[""], node):
-        yield "opset", f"{traced.platform.title}'s Reshape needs `allowzero` written out.", LOWERED
+        yield "opset", f"{traced.title}'s Reshape needs `allowzero` written out.", LOWERED
 
 
 def _axes_as_input(traced: TracedGraph, node: ir.Node) -> Found:
     if input_of(node, 1) is not None and not traced.platform.at_least("8.0"):
-        cause = f"{traced.platform.title}'s {node.op_type} is that of opset 11, with one input."
+        cause = f"{traced.title}'s {node.op_type} is that of opset 11, with one input."
         yield "opset", cause, LOWERED
 
 
@@ -108,16 +106,14 @@ def _deconvolution(traced: TracedGraph, node: ir.Node) -> Found:
 def _matrix_product(traced: TracedGraph, node: ir.Node) -> Found:
     left, right = (traced.largest.input(node, index).shape or () for index in (0, 1))
     if traced.platform.at_least("8.0") and len(left) == 1 and len(right) > 2 and right[0] != 1:
-        cause = f"{traced.platform.title}'s MatMul takes no vector times a stack of matrices."
+        cause = f"{traced.title}'s MatMul takes no vector times a stack of matrices."
         yield "rank", cause, "Make the vector a matrix of one row, in the model."
 
 
 def _attention(traced: TracedGraph, node: ir.Node) -> Found:
     query = traced.largest.input(node, 0)
     if query.dtype == ir.DataType.FLOAT and (query.shape or ())[-2:-1] != (1,):
-        cause = (
-            f"{traced.platform.title}'s Attention needs a fused kernel, and has none for float32 sequences."
-        )
+        cause = f"{traced.title}'s Attention needs a fused kernel, and has none for float32 sequences."
         yield "type", cause, LOWERED
 
 
@@ -130,17 +126,15 @@ def _remainder(traced: TracedGraph, node: ir.Node) -> Found:
 def _einsum(traced: TracedGraph, node: ir.Node) -> Found:
     if einsum_refused(traced.platform, node):
         equation = node.attributes.get_string("equation")
-        cause = f"{traced.platform.title}'s Einsum takes no ellipsis, diagonal or third input: '{equation}'."
+        cause = f"{traced.title}'s Einsum takes no ellipsis, diagonal or third input: '{equation}'."
         yield "attribute", cause, "Write it with MatMul, or spell out its axes."
 
 
 def _recurrent(traced: TracedGraph, node: ir.Node) -> Found:
     activations = list(node.attributes.get_strings("activations") or ())
     half = len(activations) // 2
-    if (
-        node.attributes.get_string("direction") == "bidirectional"
-        and activations[:half] != activations[half:]
-    ):
+    is_bidirectional = node.attributes.get_string("direction") == "bidirectional"
+    if is_bidirectional and activations[:half] != activations[half:]:
         cause = f"TensorRT's {node.op_type} needs the same activations in both directions."
         yield "attribute", cause, "Use one node for each direction."
 
@@ -154,7 +148,7 @@ def _dropout(traced: TracedGraph, node: ir.Node) -> Found:
 def _quantization(traced: TracedGraph, node: ir.Node) -> Found:
     fix = "Quantize symmetrically to int8, or start from the float model and set `precision: int8`."
     if not traced.platform.at_least("8.0"):
-        cause = f"{traced.platform.title} cannot build a Q/DQ graph, which needs TensorRT 8.0."
+        cause = f"{traced.title} cannot build a Q/DQ graph, which needs TensorRT 8.0."
         yield "quantization", cause, "Start from the float model and set `precision: int8`."
     zero_point, scale = constant_of(input_of(node, 2)), constant_of(input_of(node, 1))
     if zero_point is not None and zero_point.astype(np.float32).any():
@@ -162,7 +156,7 @@ def _quantization(traced: TracedGraph, node: ir.Node) -> Found:
     if scale is not None and not (scale.astype(np.float32) > 0).all():
         yield "quantization", f"{node.op_type} has a scale that is not positive.", fix
     if traced.options.dla is not None and not traced.platform.strongly_typed:
-        cause = f"On {traced.platform.title} the DLA takes no Q/DQ nodes."
+        cause = f"On {traced.title} the DLA takes no Q/DQ nodes."
         yield "quantization", cause, "Start from the float model, or remove `dla`."
 
 
@@ -174,14 +168,11 @@ _RULES: dict[str, Callable[[TracedGraph, ir.Node], Found]] = {
     "Mod": _remainder,
     "Reshape": _reshape,
     **dict.fromkeys(("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _axes_as_input),
-    "DequantizeLinear": _quantization,
+    **dict.fromkeys(QDQ, _quantization),
+    **dict.fromkeys(RECURRENT, _recurrent),
     "Dropout": _dropout,
     "Einsum": _einsum,
-    "GRU": _recurrent,
-    "LSTM": _recurrent,
     "Pad": _pad,
-    "QuantizeLinear": _quantization,
     "Resize": _resize,
-    "RNN": _recurrent,
     "TopK": _top_k,
 }

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, input_of, settings_of
+from converters.graph.editing import Builder, constant_of, input_of
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import INT32_MAX
 from targets.lowering.rewrite import Condition, Results, Target, like, lowers
@@ -38,9 +38,8 @@ def _xor(build: Builder, node: ir.Node) -> Results:
 
 @lowers("Sign")
 def _sign(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    above, below = (
-        build.cast(build.op(test, x, like(x, 0)), x.dtype or T.FLOAT) for test in ("Greater", "Less")
-    )
+    dtype = x.dtype or T.FLOAT
+    above, below = (build.cast(build.op(test, x, like(x, 0)), dtype) for test in ("Greater", "Less"))
     return [build.op("Sub", above, below)]
 
 
@@ -74,11 +73,10 @@ def _mod(build: Builder, node: ir.Node, x: ir.Value, divisor: ir.Value) -> Resul
     if not _is_integer(x):
         return None
 
-    def remainder(value: ir.Value) -> ir.Value:
-        return build.op("Sub", value, build.op("Mul", build.op("Div", value, divisor), divisor))
-
-    truncated = remainder(x)
-    return [truncated if node.attributes.get_int("fmod") else remainder(build.op("Add", truncated, divisor))]
+    truncated = build.remainder(x, divisor)
+    if node.attributes.get_int("fmod"):
+        return [truncated]
+    return [build.remainder(build.op("Add", truncated, divisor), divisor)]
 
 
 @lowers("Trilu", before="8.6")
@@ -128,13 +126,10 @@ def _integer_bounds(build: Builder, node: ir.Node, x: ir.Value) -> Results:
         return None
     if node.op_type == "Relu":
         return [build.op("Where", build.op("Less", x, like(x, 0)), like(x, 0), x)]
-    tests = {
-        "Clip": ["Less", "Greater"],
-        "Max": ["Less"] * len(node.inputs),
-        "Min": ["Greater"] * len(node.inputs),
-    }
+    test = "Less" if node.op_type == "Max" else "Greater"
+    tests = ["Less", "Greater"] if node.op_type == "Clip" else [test] * len(node.inputs)
     result = build.op("Identity", x)
-    for test, bound in zip(tests[node.op_type], node.inputs[1:], strict=False):
+    for test, bound in zip(tests, node.inputs[1:], strict=False):
         if bound is not None:
             result = build.op("Where", build.op(test, result, bound), bound, result)
     return [result]
@@ -158,13 +153,11 @@ def _through_integers(build: Builder, node: ir.Node) -> Results:
     """Older parsers move no booleans about, so they travel as int32."""
     if (data := node.inputs[-1 if node.op_type == "Where" else 0]) is None or data.dtype != T.BOOL:
         return None
-    inputs = [
-        build.cast(value, T.INT32)
-        if value and value.dtype == T.BOOL and (index or node.op_type != "Where")
-        else value
-        for index, value in enumerate(node.inputs)
-    ]
-    results = build.node(node.op_type, *inputs, outputs=len(node.outputs), **settings_of(node)).outputs
+    inputs = list(node.inputs)
+    for index, value in enumerate(node.inputs):
+        if value and value.dtype == T.BOOL and (index or node.op_type != "Where"):
+            inputs[index] = build.cast(value, T.INT32)
+    results = build.rebuilt(node, *inputs)
     return results if node.op_type == "Equal" else [build.cast(result, T.BOOL) for result in results]
 
 
@@ -173,7 +166,7 @@ def _shuffled_as_integers(build: Builder, node: ir.Node, mask: ir.Value) -> Resu
     """TensorRT 8.5 has no kernel for a shuffle of booleans that it cannot fuse with its neighbours."""
     if mask.dtype != T.BOOL or constant_of(mask) is not None:
         return None
-    moved = build.op(node.op_type, build.cast(mask, T.INT32), *node.inputs[1:], **settings_of(node))
+    (moved,) = build.rebuilt(node, build.cast(mask, T.INT32), *node.inputs[1:])
     return [build.op("Greater", moved, np.int32(0))]
 
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
 from converters.graph.operators import QDQ
-from converters.graph.shapes import fixed_sizes
+from converters.graph.shapes import fixed_sizes, static_shape
 from targets.lowering.operators.definitions import defaults_of
 from targets.lowering.parser_bug import DEFAULTS, WRONG, ParserBug
-from targets.lowering.rewrite import Results, Target, lowers, rebuilt
+from targets.lowering.rewrite import Results, Target, lowers
 from targets.platform import Platform
 from targets.tracing.annotation import traced_shapes
 
@@ -34,12 +34,11 @@ def has_no_axes(node: ir.Node) -> bool:
     "ReduceSum without its empty axes",
     before="10.0",
 )
-def _sum_without_axes(
-    build: Builder, node: ir.Node, x: ir.Value, *, noop_with_empty_axes: int = 0
-) -> Results:
+def _sum_without_axes(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     if node.op_type != "ReduceSum":
         return None
-    return [build.op("Identity", x)] if noop_with_empty_axes else rebuilt(build, node, x)
+    does_nothing = node.attributes.get_int("noop_with_empty_axes")
+    return [build.op("Identity", x)] if does_nothing else build.rebuilt(node, x)
 
 
 @ParserBug(
@@ -50,7 +49,7 @@ def _sum_without_axes(
 )
 def _with_kernel_shape(build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value) -> Results:
     kernel = fixed_sizes(weights)[2:]
-    return rebuilt(build, node, kernel_shape=kernel) if kernel and None not in kernel else None
+    return build.rebuilt(node, kernel_shape=kernel) if kernel and None not in kernel else None
 
 
 def _omits(attribute: str) -> Callable[[ir.Node], bool]:
@@ -63,16 +62,12 @@ def misses_allow_zero(platform: Platform, opset: int, node: ir.Node) -> bool:
     return affected and opset >= 14 and "allowzero" not in node.attributes
 
 
-@lowers(
-    "Reshape",
-    when=lambda target, node: misses_allow_zero(target.platform, target.opset, node),
-    detail=DEFAULTS,
-)
+@lowers("Reshape", when=lambda to, node: misses_allow_zero(to.platform, to.opset, node), detail=DEFAULTS)
 @ParserBug(("Trilu",), _omits("upper"), f"takes `upper` for 0 by default, {WRONG}")
 @ParserBug(("RoiAlign",), _omits("sampling_ratio"), f"takes `sampling_ratio` for 1 by default, {WRONG}")
 def _with_defaults(build: Builder, node: ir.Node) -> Results:
     attributes: dict[str, Any] = defaults_of(node.op_type, build.opset) | settings_of(node)
-    return rebuilt(build, node, **attributes)
+    return build.rebuilt(node, **attributes)
 
 
 def squeezes_all(node: ir.Node) -> bool:
@@ -80,10 +75,8 @@ def squeezes_all(node: ir.Node) -> bool:
 
 
 def _needs_axes(target: Target, node: ir.Node) -> bool:
-    shape = required(node).shape
-    return squeezes_all(node) and not (
-        target.platform.at_least("7.2") and shape is not None and shape.is_static()
-    )
+    is_inferred = target.platform.at_least("7.2") and static_shape(required(node)) is not None
+    return squeezes_all(node) and not is_inferred
 
 
 @lowers("Squeeze", when=_needs_axes, detail="Squeeze's axes written out")
@@ -106,7 +99,7 @@ def _with_axes(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     since="10.0",
 )
 def _without_reduction(build: Builder, node: ir.Node) -> Results:
-    return rebuilt(build, node, without="reduction")
+    return build.rebuilt(node, without="reduction")
 
 
 @ParserBug(
@@ -117,7 +110,7 @@ def _without_reduction(build: Builder, node: ir.Node) -> Results:
     before=None,
 )
 def _without_pads(build: Builder, node: ir.Node) -> Results:
-    return rebuilt(build, node, without="pads")
+    return build.rebuilt(node, without="pads")
 
 
 @ParserBug(
@@ -128,7 +121,7 @@ def _without_pads(build: Builder, node: ir.Node) -> Results:
     since="8.2",
 )
 def _without_axis(build: Builder, node: ir.Node) -> Results:
-    return rebuilt(build, node, without="axis")
+    return build.rebuilt(node, without="axis")
 
 
 def _scales_by_default_axis(node: ir.Node) -> bool:
@@ -138,7 +131,7 @@ def _scales_by_default_axis(node: ir.Node) -> bool:
 
 @ParserBug(QDQ, _scales_by_default_axis, f"takes `axis` for 0 by default, {WRONG}", since="8.0")
 def _with_channel_axis(build: Builder, node: ir.Node) -> Results:
-    return rebuilt(build, node, axis=1)
+    return build.rebuilt(node, axis=1)
 
 
 @ParserBug(
@@ -149,4 +142,4 @@ def _with_channel_axis(build: Builder, node: ir.Node) -> Results:
 )
 def _without_mode(build: Builder, node: ir.Node, *, mode: str) -> Results:
     """Linear is the default under either name."""
-    return rebuilt(build, node, without="mode") if mode == "linear" else None
+    return build.rebuilt(node, without="mode") if mode == "linear" else None

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, required, settings_of
+from converters.graph.shapes import static_shape
 from targets.lowering.operators.padding import cropped
 from targets.lowering.parser_bug import FIX_SIZES, WRONG, ParserBug
 from targets.lowering.rewrite import Results, Target, lowers
@@ -30,18 +31,10 @@ def _spread(build: Builder, node: ir.Node, x: ir.Value, kernel: ir.Value) -> Res
     return [build.op("ConvTranspose", x, spread, *node.inputs[2:], kernel_shape=sizes, **settings)]
 
 
-def _has_implied_padding(node: ir.Node) -> bool:
-    is_automatic = node.attributes.get_string("auto_pad", "NOTSET") != "NOTSET"
-    adds = any(node.attributes.get_ints("output_padding", ()))
-    return "output_shape" in node.attributes or (is_automatic and adds)
-
-
 def _overlaps(node: ir.Node) -> list[tuple[int, int]]:
     """For each axis, its stride and how far a window reaches beyond that. Empty if the kernel is unknown."""
-    given, weights = node.attributes, required(node, 1).shape
-    kernel = given.get_ints("kernel_shape") or (
-        weights.numpy()[2:] if weights and weights.is_static() else ()
-    )
+    given = node.attributes
+    kernel = given.get_ints("kernel_shape") or (static_shape(required(node, 1)) or ())[2:]
     strides, steps = (given.get_ints(name) or [1] * len(kernel) for name in ("strides", "dilations"))
     axes = zip(kernel, strides, steps, strict=False)
     return [(stride, (cells - 1) * step + 1 - stride) for cells, stride, step in axes]
@@ -68,15 +61,16 @@ def _implied_totals(node: ir.Node) -> list[int] | None:
 
 def _is_padded_otherwise(node: ir.Node) -> bool:
     """The parser cuts an odd pixel off the end, not the start. Under `auto_pad` it reads nothing else."""
-    if not _has_implied_padding(node):
+    mode = node.attributes.get_string("auto_pad", "NOTSET")
+    adds = any(node.attributes.get_ints("output_padding", ()))
+    if "output_shape" not in node.attributes and (mode == "NOTSET" or not adds):
         return False
-    totals, mode = _implied_totals(node), node.attributes.get_string("auto_pad", "NOTSET")
-    if totals is None:
+    if (totals := _implied_totals(node)) is None:
         return True
     if mode == "NOTSET":
         return any(total % 2 or total < 0 for total in totals)
     parsed = [0 if mode == "VALID" else max(overlap, 0) for _, overlap in _overlaps(node)]
-    return totals != parsed or any(node.attributes.get_ints("output_padding", ()))
+    return totals != parsed or adds
 
 
 @ParserBug(

@@ -9,7 +9,7 @@ from onnx_ir.serde import deserialize_attribute
 
 from converters.graph.editing import Builder, constant_of, input_of, settings_of
 from converters.graph.shapes import fixed_sizes
-from targets.lowering.rewrite import Results, Target, lowers, rebuilt
+from targets.lowering.rewrite import Results, Target, lowers
 from targets.tracing.annotation import traced_constant
 
 
@@ -32,17 +32,14 @@ def _definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
 def _type_of(value: ir.Value | None) -> onnx.TypeProto:
     if value is None or value.dtype is None:
         return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(
-        value.dtype, None if value.shape is None else fixed_sizes(value)
-    )
+    shape = None if value.shape is None else fixed_sizes(value)
+    return onnx.helper.make_tensor_type_proto(value.dtype, shape)
 
 
 @cache
 def defaults_of(op_type: str, opset: int) -> dict[str, ir.Attr]:
-    attributes = onnx.defs.get_schema(op_type, opset).attributes.values()
-    return {
-        each.name: deserialize_attribute(each.default_value) for each in attributes if each.default_value.type
-    }
+    defaults = (each.default_value for each in onnx.defs.get_schema(op_type, opset).attributes.values())
+    return {default.name: deserialize_attribute(default) for default in defaults if default.type}
 
 
 def _expanded(build: Builder, node: ir.Node, opset: int) -> Results:
@@ -52,13 +49,10 @@ def _expanded(build: Builder, node: ir.Node, opset: int) -> Results:
     given = defaults_of(node.op_type, opset) | settings_of(node)
     values = dict(zip(function.input, node.inputs, strict=False))
     for step in function.node:
-        attributes: dict[str, Any] = {
-            each.name: ir.Attr(each.name, source.type, source.value)
-            for each in step.attribute
-            if (
-                source := given.get(each.ref_attr_name) if each.ref_attr_name else deserialize_attribute(each)
-            )
-        }
+        attributes: dict[str, Any] = {}
+        for each in step.attribute:
+            if source := given.get(each.ref_attr_name) if each.ref_attr_name else deserialize_attribute(each):
+                attributes[each.name] = ir.Attr(each.name, source.type, source.value)
         made = build.node(step.op_type, *map(values.get, step.input), outputs=len(step.output), **attributes)
         values.update((name, value) for name, value in zip(step.output, made.outputs, strict=True) if name)
     return [values.get(name) for name in function.output]
@@ -90,4 +84,4 @@ def _with_constants(build: Builder, node: ir.Node) -> Results:
     """A definition computes its axes and sizes from shapes, where the parser may want them written out."""
     found = {each: traced_constant(each) for each in node.inputs if constant_of(each) is None}
     known = {value: array for value, array in found.items() if array is not None}
-    return rebuilt(build, node, *(known.get(each, each) for each in node.inputs)) if known else None
+    return build.rebuilt(node, *(known.get(each, each) for each in node.inputs)) if known else None

@@ -5,11 +5,12 @@ may be dynamic.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
+from converters.graph.shapes import is_float
 from targets.lowering.rewrite import Results, Target, lowers
 from targets.platform import Platform
 
@@ -17,8 +18,7 @@ _ELLIPSIS_AXES = "01234567"
 _NO_ROW, _NO_COLUMN = "<", ">"
 
 
-@dataclass(frozen=True)
-class _Term:
+class _Term(NamedTuple):
     value: ir.Value
     axes: str
     """A letter for each axis."""
@@ -74,9 +74,8 @@ def _product(build: Builder, one: _Term, other: _Term, kept: str) -> _Term:
 def einsum_refused(platform: Platform, node: ir.Node) -> bool:
     equation = (node.attributes.get_string("equation") or "").replace(" ", "")
     terms = equation.split("->")[0].split(",")
-    return not platform.at_least("10.12") and (
-        "." in equation or len(terms) > 2 or any(len(set(term)) < len(term) for term in terms)
-    )
+    has_diagonal = any(len(set(term)) < len(term) for term in terms)
+    return not platform.at_least("10.12") and ("." in equation or len(terms) > 2 or has_diagonal)
 
 
 def _wanted(target: Target, node: ir.Node) -> bool:
@@ -87,7 +86,7 @@ def _wanted(target: Target, node: ir.Node) -> bool:
 def _einsum(build: Builder, node: ir.Node, *, equation: str = "") -> Results:
     inputs = list(filter(None, node.inputs))
     spelled = _spelled_out(equation, inputs)
-    if spelled is None or not (inputs[0].dtype and inputs[0].dtype.is_floating_point()):
+    if spelled is None or not is_float(inputs[0]):
         return None
     (total, *others), result = spelled
     for done, term in enumerate(others, start=1):

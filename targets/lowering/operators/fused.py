@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from converters.graph.editing import Builder, input_of, required, settings_of
 from converters.graph.shapes import fixed_sizes
-from targets.lowering.rewrite import Results, Target, like, lowers
+from targets.lowering.rewrite import Results, in_domain, like, lowers
 
 
 def _activated(build: Builder, node: ir.Node, x: ir.Value, parameters: list[float]) -> ir.Value:
@@ -50,12 +50,7 @@ def _matmul(build: Builder, node: ir.Node, a: ir.Value, b: ir.Value, *, alpha: f
 
 
 def _attended(
-    build: Builder,
-    node: ir.Node,
-    parts: list[ir.Value],
-    width: int,
-    mask: ir.Value | None,
-    bias: ir.Value | None,
+    build: Builder, node: ir.Node, parts: list[ir.Value], width: int, mask: ir.Value | None
 ) -> Results:
     """`parts` are the query, key and value, each [batch, sequence, hidden]. `width` is the query's."""
     heads, x = node.attributes.get_int("num_heads", 1), required(node)
@@ -65,7 +60,7 @@ def _attended(
     )
     scale = node.attributes.get_float("scale") or (width / heads) ** -0.5
     scores = build.op("Mul", build.op("MatMul", query, key), like(x, scale))
-    if bias is not None:
+    if (bias := input_of(node, 5)) is not None:
         scores = build.op("Add", scores, bias)
     if mask is not None:
         if (hidden := _hidden(build, mask, parts[1])) is None:
@@ -89,38 +84,34 @@ def _hidden(build: Builder, mask: ir.Value, key: ir.Value) -> ir.Value | None:
     return build.op("Not", build.op("Less", positions, build.along("Unsqueeze", mask, [1, 2, 3])))
 
 
-def _is_plain(node: ir.Node, last_input: int) -> bool:
+def _is_plain(node: ir.Node) -> bool:
     """A decoder's cache, causal masks and rotary embeddings are not lowered."""
     flags = (node.attributes.get_int(name) for name in ("unidirectional", "do_rotary"))
-    return not any(flags) and all(value is None for value in node.inputs[last_input + 1 :])
+    return not any(flags) and all(value is None for value in node.inputs[6:])
 
 
-def _is_microsoft(target: Target, node: ir.Node) -> bool:
-    return node.domain == "com.microsoft"
-
-
-@lowers("Attention", when=_is_microsoft)
+@lowers("Attention", when=in_domain("com.microsoft"))
 def _attention(
     build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None = None
 ) -> Results:
     total = (fixed_sizes(weights) or [None])[-1]
-    if not total or not _is_plain(node, 5) or input_of(node, 4) is not None:
+    if not total or not _is_plain(node) or input_of(node, 4) is not None:
         return None
     widths = list(node.attributes.get_ints("qkv_hidden_sizes") or [total // 3] * 3)
     packed = build.op("MatMul", x, weights)
     if bias is not None:
         packed = build.op("Add", packed, bias)
     parts = [build.slice(packed, 2, sum(widths[:index]), sum(widths[: index + 1])) for index in range(3)]
-    return _attended(build, node, parts, widths[0], input_of(node, 3), input_of(node, 5))
+    return _attended(build, node, parts, widths[0], input_of(node, 3))
 
 
-@lowers("MultiHeadAttention", when=_is_microsoft)
+@lowers("MultiHeadAttention", when=in_domain("com.microsoft"))
 def _multi_head(build: Builder, node: ir.Node) -> Results:
     parts = [value for value in node.inputs[:3] if value is not None and len(fixed_sizes(value)) == 3]
     widths = [fixed_sizes(part)[2] or 0 for part in parts]
-    if len(parts) < 3 or not all(widths) or not _is_plain(node, 5):
+    if len(parts) < 3 or not all(widths) or not _is_plain(node):
         return None
     if (bias := input_of(node, 3)) is not None:
         biases = (build.slice(bias, 0, sum(widths[:index]), sum(widths[: index + 1])) for index in range(3))
         parts = [build.op("Add", *pair) for pair in zip(parts, biases, strict=True)]
-    return _attended(build, node, parts, widths[0], input_of(node, 4), input_of(node, 5))
+    return _attended(build, node, parts, widths[0], input_of(node, 4))

@@ -15,10 +15,9 @@ def _gather_elements(build: Builder, node: ir.Node, x: ir.Value, index: ir.Value
     if not sizes or len(picked) != len(sizes):
         return None
     axis = node.attributes.get_int("axis", 0) % len(sizes)
+    last = len(sizes) - 1
     coordinates = [
-        from_start(build, index, sizes[axis])
-        if each == axis
-        else counting(build, count, len(sizes) - 1 - each)
+        from_start(build, index, sizes[axis]) if each == axis else counting(build, count, last - each)
         for each, count in enumerate(picked)
     ]
     return [build.op("Gather", build.op("Reshape", x, [-1]), flat_index(build, coordinates, sizes))]

@@ -8,7 +8,7 @@ It runs once, on the model's own nodes: the indices that other lowerings compute
 import onnx_ir as ir
 
 from converters.findings import Repair
-from converters.graph.editing import Builder, constant_of, required
+from converters.graph.editing import Builder, Operand, constant_of, required
 from converters.graph.names import label
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import from_start
@@ -33,10 +33,10 @@ def count_from_start(model: ir.Model, platform: Platform, sizes: Sizes) -> list[
     annotate(model, sizes)
     build, natural = Builder(model.graph, "lowered"), _never_negative(model.graph)
     doubtful = [node for node in gathers if node.inputs[1] not in natural]
-    for node in doubtful:
-        node.replace_input_with(1, _counted(build.at(node, label(node)), node))
     if not doubtful:
         return []
+    for node in doubtful:
+        node.replace_input_with(1, _counted(build.at(node, label(node)), node))
     drop_unused(model)
     return [Repair(name="lower_operator", detail=NEGATIVE_INDEX.detail, nodes=tuple(map(label, doubtful)))]
 
@@ -46,9 +46,8 @@ def _counted(build: Builder, node: ir.Node) -> ir.Value:
     size: int | ir.Value | None = fixed_sizes(x)[axis] if fixed_sizes(x) else None
     if size is None:
         shape = build.op("Shape", x)
-        size = build.op(
-            "Gather", shape, axis if axis >= 0 else build.op("Add", build.op("Size", shape), axis)
-        )
+        place: Operand = axis if axis >= 0 else build.op("Add", build.op("Size", shape), axis)
+        size = build.op("Gather", shape, place)
     # Such a release has no Where in its arithmetic on sizes.
     if index.dtype == ir.DataType.INT64 and _signs(index) == {-1}:
         return build.op("Add", index, size)

@@ -15,16 +15,8 @@ from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from targets.catalogue.operators import operators_of
-from targets.lowering.operators.nms_plugins import (
-    BATCHED,
-    BATCHED_CANDIDATES,
-    BATCHED_STATIC,
-    DOMAIN,
-    EFFICIENT,
-    Detections,
-    call_plugin,
-    efficient_candidates,
-)
+from targets.lowering.operators import nms_plugins as plugins
+from targets.lowering.operators.nms_plugins import BATCHED, BATCHED_CANDIDATES, BATCHED_STATIC, EFFICIENT
 from targets.platform import Platform
 
 FLOAT = ir.DataType.FLOAT
@@ -38,14 +30,13 @@ def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) 
     if plugin := _chosen(found, platform, choice):
         build = Builder(model.graph, "nms", before=found.node)
         replace_nms(model, found, _around_plugin(build, plugin, found))
-        model.opset_imports[DOMAIN] = 1
+        model.opset_imports[plugins.DOMAIN] = 1
     else:
         inline_nms(model)
     detail = f"NMS as {plugin or 'plain operators'}"
     if plugin and (reach := _reach(plugin, found, platform)):
-        detail += (
-            f", which looks at the best {reach} scores of {'an image' if plugin == EFFICIENT else 'a class'}"
-        )
+        scope = "an image" if plugin == EFFICIENT else "a class"
+        detail += f", which looks at the best {reach} scores of {scope}"
     return Repair(name="lower_nms", detail=detail, nodes=(name,))
 
 
@@ -82,7 +73,7 @@ def _reach(plugin: str, found: NmsNode, platform: Platform) -> int | None:
     per_class = min(found.nms.candidates_per_class or anchors, anchors)
     if plugin != EFFICIENT:
         return BATCHED_CANDIDATES if per_class > BATCHED_CANDIDATES else None
-    reach = efficient_candidates(platform.compute_capability)
+    reach = plugins.efficient_candidates(platform.compute_capability)
     return reach if per_class * _class_count(found) > reach else None
 
 
@@ -112,8 +103,8 @@ def _around_plugin(build: Builder, plugin: str, found: NmsNode) -> list[ir.Value
     if plugin != EFFICIENT and anchors < considered:
         boxes, scores = _padded(build, boxes, scores, considered)
     rules = nms.model_copy(update={"max_detections": asked, "candidates_per_class": considered})
-    detections = call_plugin(build, plugin, boxes, scores, rules)
-    return _contract(build, detections, nms, asked if drops_later else None, one_class)
+    detections = plugins.call_plugin(build, plugin, boxes, scores, rules)
+    return _as_outputs(build, detections, nms, asked if drops_later else None, one_class)
 
 
 def _plugin_inputs(build: Builder, found: NmsNode, per_class: int | None) -> tuple[ir.Value, ir.Value]:
@@ -155,21 +146,20 @@ def _has_area(build: Builder, boxes: ir.Value, axis: int) -> ir.Value:
 
 
 def _best_of_each_class(build: Builder, scores: ir.Value, count: int) -> ir.Value:
-    best = build.node(
-        "TopK", build.op("Transpose", scores, perm=[0, 2, 1]), [count], axis=2, outputs=2
-    ).outputs[0]
+    by_class = build.op("Transpose", scores, perm=[0, 2, 1])
+    best = build.op("TopK", by_class, [count], axis=2, outputs=2)
     lowest = build.op("Transpose", build.slice(best, 2, count - 1, count), perm=[0, 2, 1])
     return build.op("Where", build.op("Less", scores, lowest), 0.0, scores)
 
 
-def _contract(
-    build: Builder, found: Detections, nms: Nms, surplus: int | None, one_class: bool
+def _as_outputs(
+    build: Builder, found: list[ir.Value], nms: Nms, surplus: int | None, one_class: bool
 ) -> list[ir.Value]:
     """`surplus` is how many the plugin gave, if some of them are still to be dropped.
 
     The plugin's own count is not used: below a threshold of 0.007, EfficientNMS counts rejected scores too.
     """
-    boxes, scores, classes = found.boxes, found.scores, found.classes
+    boxes, scores, classes = found
     if nms.clip == "after":
         boxes = _clipped(build, boxes)
     real = build.op("Greater", scores, float(nms.score_threshold))

@@ -3,12 +3,11 @@
 A twin is made from the plugin's node alone, so it proves the attributes and wiring that TensorRT reads.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, replace_value, required
+from converters.graph.cutting import replace_node
+from converters.graph.editing import Builder, required
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.rules import Nms
 from converters.heads.nms.suppression import suppress
@@ -19,22 +18,16 @@ DOMAIN = "trt.plugins"
 BATCHED_CANDIDATES = 4096
 
 
-@dataclass(frozen=True)
-class Detections:
-    """A plugin gives [N,K,4], [N,K] and [N,K], all float32, best first. Classes are columns of the scores."""
-
-    boxes: ir.Value
-    scores: ir.Value
-    classes: ir.Value
-
-
 def efficient_candidates(compute_capability: str | None) -> int:
     """EfficientNMS takes fewer on a GPU with 32K registers a block: the Jetson Nano, TX1 and TX2."""
     return 2000 if compute_capability in ("5.3", "6.2") else 5000
 
 
-def call_plugin(build: Builder, op_type: str, boxes: ir.Value, scores: ir.Value, nms: Nms) -> Detections:
-    """Both inputs need their shapes. Of `nms`, only what the plugin has an attribute for is read."""
+def call_plugin(build: Builder, op_type: str, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
+    """Boxes [N,K,4], scores [N,K] and classes [N,K], in float32, best first. A class is a score's column.
+
+    Both inputs need their shapes. Of `nms`, only what the plugin has an attribute for is read.
+    """
     assert boxes.shape is not None
     batch, anchors, *_ = boxes.shape
     background = -1 if nms.background_class is None else nms.background_class
@@ -65,25 +58,17 @@ def call_plugin(build: Builder, op_type: str, boxes: ir.Value, scores: ir.Value,
             boxes.dtype, boxes.shape = T.FLOAT, ir.Shape([batch, anchors, 1, 4])
     node = build.node(op_type, boxes, scores, outputs=4, domain=DOMAIN, plugin_version="1", **attributes)
     kept = [batch, nms.max_detections]
-    described = zip(
-        (T.INT32, T.FLOAT, T.FLOAT, T.INT32 if op_type == EFFICIENT else T.FLOAT),
-        ([batch] if op_type == BATCHED_STATIC else [batch, 1], [*kept, 4], kept, kept),
-        strict=True,
-    )
-    for value, (dtype, shape) in zip(node.outputs, described, strict=True):
+    dtypes = (T.INT32, T.FLOAT, T.FLOAT, T.INT32 if op_type == EFFICIENT else T.FLOAT)
+    shapes = ([batch] if op_type == BATCHED_STATIC else [batch, 1], [*kept, 4], kept, kept)
+    for value, dtype, shape in zip(node.outputs, dtypes, shapes, strict=True):
         value.dtype, value.shape = dtype, ir.Shape(shape)
     _, found_boxes, found_scores, classes = node.outputs
-    return Detections(
-        found_boxes, found_scores, build.cast(classes, T.FLOAT) if op_type == EFFICIENT else classes
-    )
+    return [found_boxes, found_scores, build.as_type(classes, T.FLOAT)]
 
 
 def plugin_nodes(model: ir.Model) -> list[ir.Node]:
-    return [
-        node
-        for node in model.graph
-        if node.op_type in (EFFICIENT, BATCHED, BATCHED_STATIC) and node.domain == DOMAIN
-    ]
+    names = (EFFICIENT, BATCHED, BATCHED_STATIC)
+    return [node for node in model.graph if node.op_type in names and node.domain == DOMAIN]
 
 
 def twin_of(model: ir.Model, candidates: int | None) -> ir.Model:
@@ -100,11 +85,7 @@ def twin_of(model: ir.Model, candidates: int | None) -> ir.Model:
             count = build.along("Squeeze", count, [1])
         if node.op_type == EFFICIENT:
             classes = build.cast(classes, T.INT32)
-        for old, new in zip(
-            node.outputs, (build.cast(count, T.INT32), found_boxes, found_scores, classes), strict=True
-        ):
-            replace_value(old, new)
-        twin.graph.remove(node, safe=True)
+        replace_node(node, [build.cast(count, T.INT32), found_boxes, found_scores, classes])
     twin.opset_imports.pop(DOMAIN, None)
     return twin
 

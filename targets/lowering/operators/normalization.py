@@ -9,20 +9,15 @@ from converters.graph.shapes import fixed_sizes
 from converters.graph.structure import is_used
 from targets.lowering.rewrite import Results, Target, like, lowers
 
-FLOAT = ir.DataType.FLOAT
+T = ir.DataType
 
 
 def _normalized(
-    build: Builder,
-    x: ir.Value,
-    dtype: ir.DataType | None,
-    axes: Sequence[int],
-    epsilon: float,
-    centre: bool = True,
+    build: Builder, x: ir.Value, dtype: T | None, axes: Sequence[int], epsilon: float, centre: bool = True
 ) -> list[ir.Value | None]:
     """The result, the mean and the deviation. Squares would overflow float16, so they are float32."""
-    narrow = dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    wide = build.cast(x, FLOAT) if narrow else x
+    narrow = dtype in (T.FLOAT16, T.BFLOAT16)
+    wide = build.cast(x, T.FLOAT) if narrow else x
     mean = build.along("ReduceMean", wide, axes) if centre else None
     centred = wide if mean is None else build.op("Sub", wide, mean)
     variance = build.along("ReduceMean", build.op("Pow", centred, 2.0), axes)
@@ -80,12 +75,9 @@ def _embed_layer(build: Builder, node: ir.Node) -> Results:
     return [_scaled(build, result, scale, bias), lengths, total]
 
 
-def _group_wanted(target: Target, node: ir.Node) -> bool:
-    """Parsers before 10.9 read the scale as opset 18 defined it, whatever the opset."""
-    return target.lacks(node) or not target.platform.at_least("10.9")
-
-
-@lowers("GroupNormalization", when=_group_wanted)
+# Parsers before 10.9 read the scale as opset 18 defined it, whatever the opset.
+@lowers("GroupNormalization", before="10.9")
+@lowers("GroupNormalization")
 def _group(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir.Value) -> Results:
     groups, rank = node.attributes.get_int("num_groups", 1), len(fixed_sizes(x))
     if not rank:
@@ -101,7 +93,7 @@ def _group(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir
 
 @lowers("MeanVarianceNormalization")
 def _mean_variance(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    _, mean, deviation = _normalized(build, x, FLOAT, node.attributes.get_ints("axes", (0, 2, 3)), 0)
+    _, mean, deviation = _normalized(build, x, T.FLOAT, node.attributes.get_ints("axes", (0, 2, 3)), 0)
     return [build.op("Div", build.op("Sub", x, mean), build.op("Add", deviation, like(x, 1e-9)))]
 
 

@@ -32,8 +32,7 @@ def has_negative_constant(node: ir.Node) -> bool:
 @ParserBug(("Pad",), has_negative_constant, "takes no negative amount", "Pad's negative amounts as Slice")
 def _cropped_apart(build: Builder, node: ir.Node, result: ir.Value, amounts: ir.Value) -> Results:
     """ONNX crops first, so a mode that repeats values sees only those that are left."""
-    by_axis = _amounts(node)
-    if by_axis is None:
+    if (by_axis := _amounts(node)) is None:
         return None
     for axis, (before, after) in by_axis.items():
         result = cropped(build, result, axis, before, after)
@@ -52,11 +51,9 @@ def cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int)
 def _gathered(build: Builder, node: ir.Node, x: ir.Value, *, mode: Any) -> Results:
     """NumPy has the same names for the modes."""
     sizes, amounts = fixed_sizes(x), _amounts(node)
-    if (
-        not sizes
-        or not amounts
-        or any(min(ends) < 0 or sizes[axis] is None for axis, ends in amounts.items())
-    ):
+    if not sizes or not amounts:
+        return None
+    if any(min(ends) < 0 or sizes[axis] is None for axis, ends in amounts.items()):
         return None
     for axis, ends in amounts.items():
         x = build.op("Gather", x, np.pad(np.arange(sizes[axis] or 0), ends, mode), axis=axis % len(sizes))
@@ -87,8 +84,8 @@ def _fills_with_an_integer(node: ir.Node) -> bool:
     _fills_with_an_integer,
     f"reads an integer's bits as a float, {WRONG}",
     "Pad as Concat",
-    "8.4",
-    "8.2",
+    before="8.4",
+    since="8.2",
 )
 @lowers("Pad", when=_fill_refused, before="8.2", detail="Pad as Concat")
 def _joined(build: Builder, node: ir.Node, x: ir.Value) -> Results:
@@ -97,13 +94,9 @@ def _joined(build: Builder, node: ir.Node, x: ir.Value) -> Results:
         return None
     result, fill = x, input_of(node, 2) or like(x, 0)
     for axis, (before, after) in ((axis % len(sizes), ends) for axis, ends in amounts.items()):
-        first, last = (
-            [build.op("Expand", fill, shape_of(build, [*sizes[:axis], count, *sizes[axis + 1 :]]))]
-            if count > 0
-            else []
-            for count in (before, after)
-        )
-        if first or last:
-            result = build.op("Concat", *first, result, *last, axis=axis)
+        shapes = ([*sizes[:axis], count, *sizes[axis + 1 :]] for count in (before, after) if count > 0)
+        if parts := [build.op("Expand", fill, shape_of(build, shape)) for shape in shapes]:
+            parts.insert(1 if before > 0 else 0, result)
+            result = build.op("Concat", *parts, axis=axis)
         sizes[axis] = on_sizes(build, "Add", sizes[axis], before + after)
     return [result]

@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
+from converters.graph.operators import axes_of
 from converters.graph.shapes import fixed_sizes, rank_of
 from targets.lowering.indices import INT32_MAX, INT32_MIN, product, reshaped, sizes_of
 from targets.lowering.operators.padding import has_negative_constant
 from targets.lowering.parser_bug import WRONG, ParserBug
-from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers, rebuilt
+from targets.lowering.rewrite import Results, Target, in_domain, keep_in_fp32, like, lowers
 
 
 def _lacks_shape_range(target: Target, node: ir.Node) -> bool:
@@ -25,7 +26,7 @@ def _shape_then_slice(build: Builder, node: ir.Node, *, start: int = 0, end: int
 
 @lowers("TopK", when=Target.refuses_attribute, detail="TopK's smallest as the largest of -x")
 def _largest_of_negatives(build: Builder, node: ir.Node, x: ir.Value, count: ir.Value) -> Results:
-    values, indices = rebuilt(build, node, build.op("Neg", x), count, without="largest")
+    values, indices = build.rebuilt(node, build.op("Neg", x), count, without="largest")
     return [build.op("Neg", values), indices]
 
 
@@ -47,8 +48,8 @@ def _counted_from_the_start(
         return None
     size, wraps = sizes[axis], np.asarray(given < 0, np.int64)
     if isinstance(size, int):
-        return rebuilt(build, node, x, given + wraps * size)
-    return rebuilt(build, node, x, build.op("Add", given, build.op("Mul", wraps, size)))
+        return build.rebuilt(node, x, given + wraps * size)
+    return build.rebuilt(node, x, build.op("Add", given, build.op("Mul", wraps, size)))
 
 
 def _flattens_at_an_edge(node: ir.Node) -> bool:
@@ -74,9 +75,9 @@ def _slices_backwards(node: ir.Node) -> bool:
     starts, ends, steps = (constant_of(input_of(node, index)) for index in (1, 2, 4))
     if steps is None:
         return False
-    is_reversal = np.zeros(steps.shape, bool)
-    if starts is not None and ends is not None:
-        is_reversal = (starts == -1) & (ends <= INT32_MIN) & (steps == -1)
+    if starts is None or ends is None:
+        return bool((steps < 0).any())
+    is_reversal = (starts == -1) & (ends <= INT32_MIN) & (steps == -1)
     return bool(((steps < 0) & ~is_reversal).any())
 
 
@@ -85,7 +86,7 @@ NEGATIVE_STEP = ParserBug(
     _slices_backwards,
     "can miscount a negative step",
     "Slice's negative step as a reversal",
-    "7.2",
+    before="7.2",
 )
 
 
@@ -103,7 +104,7 @@ def _reversed_then_forwards(build: Builder, node: ir.Node) -> Results:
     def mirrored(bound: ir.Value) -> ir.Value:
         if (fixed := constant_of(bound)) is not None:
             return build.constant(np.where(back, -1 - fixed, fixed).clip(INT32_MIN, INT32_MAX).tolist())
-        wide = bound if bound.dtype == ir.DataType.INT64 else build.cast(bound, ir.DataType.INT64)
+        wide = build.as_type(bound, ir.DataType.INT64)
         both = build.op("Concat", wide, build.op("Sub", [-1], wide), axis=0)
         return build.op("Gather", both, (np.arange(len(back)) + len(back) * back).tolist())
 
@@ -175,14 +176,10 @@ def _keeps_signs(node: ir.Node) -> bool:
     ("GlobalLpPool",), _keeps_signs, f"takes no absolute value, {WRONG}", "{op}'s absolute value written out"
 )
 def _of_magnitudes(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    return rebuilt(build, node, build.op("Abs", x))
+    return build.rebuilt(node, build.op("Abs", x))
 
 
-def _always(target: Target, node: ir.Node) -> bool:
-    return not node.domain
-
-
-@lowers("ReduceLogSumExp", when=_always, detail="ReduceLogSumExp less its largest value")
+@lowers("ReduceLogSumExp", when=in_domain(""), detail="ReduceLogSumExp less its largest value")
 def _shifted_log_sum_exp(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """The parser takes Exp of the values as they are, which overflows above 88."""
     axes, settings = node.inputs[1:], settings_of(node)
@@ -199,16 +196,13 @@ def _shifted_log_sum_exp(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     return [build.op("Add", build.op("ReduceLogSum", powers, *axes, **settings), peak())]
 
 
-@lowers("LogSoftmax", when=_always, detail="LogSoftmax less its largest value")
+@lowers("LogSoftmax", when=in_domain(""), detail="LogSoftmax less its largest value")
 def _shifted_log_softmax(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     """The parser takes Log of Softmax, which is infinite wherever a probability rounds to zero."""
     axis, rank = node.attributes.get_int("axis", -1 if build.opset >= 13 else 1), len(fixed_sizes(x))
-    if build.opset >= 13 or axis == -1:
-        axes = [axis % rank if rank else axis]
-    elif rank:
-        axes = list(range(axis % rank, rank))
-    else:
+    if not rank and build.opset < 13 and axis != -1:
         return None
+    axes = axes_of(node, rank, build.opset) if rank else [axis]
     shifted = build.op("Sub", x, build.along("ReduceMax", x, axes))
     total = build.along("ReduceSum", build.op("Exp", shifted), axes)
     return [keep_in_fp32(build.op("Sub", shifted, build.op("Log", total)))]

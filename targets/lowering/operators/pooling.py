@@ -13,7 +13,7 @@ from converters.graph.editing import Builder, settings_of
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import INT32_MAX, shape_of, sizes_of
 from targets.lowering.parser_bug import ParserBug
-from targets.lowering.rewrite import Results, Target, like, lowers, rebuilt
+from targets.lowering.rewrite import Results, Target, like, lowers
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 
@@ -33,15 +33,14 @@ def _rounds_up(target: Target, node: ir.Node) -> bool:
 
 @lowers(*_POOLS, when=_rounds_up, detail="{op}'s ceil_mode as explicit padding", name="lower_pooling")
 def _rounded_down(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    windows = list(node.attributes["kernel_shape"].as_ints())
-    count = len(windows)
-    strides = node.attributes.get_ints("strides") or [1] * count
-    pads = list(node.attributes.get_ints("pads") or [0] * 2 * count)
-    steps = node.attributes.get_ints("dilations") or [1] * count
-    windows = [(window - 1) * step + 1 for window, step in zip(windows, steps, strict=True)]
-    settings = settings_of(node, "ceil_mode", "pads", "auto_pad", "count_include_pad")
     if node.attributes.get_string("auto_pad", "").startswith("SAME"):
-        return rebuilt(build, node, without="ceil_mode")
+        return build.rebuilt(node, without="ceil_mode")
+    kernel = node.attributes["kernel_shape"].as_ints()
+    count = len(kernel)
+    strides, steps = (node.attributes.get_ints(name) or [1] * count for name in ("strides", "dilations"))
+    pads = list(node.attributes.get_ints("pads") or [0] * 2 * count)
+    windows = [(cells - 1) * step + 1 for cells, step in zip(kernel, steps, strict=True)]
+    settings = settings_of(node, "ceil_mode", "pads", "auto_pad", "count_include_pad")
     begins, ends = pads[:count], pads[count:]
     sizes = fixed_sizes(x)[2:] or [None] * count
     longer = [_end_padding(*axis) for axis in zip(sizes, windows, strides, begins, ends, strict=True)]
@@ -71,10 +70,8 @@ def _from_slices(build: Builder, node: ir.Node, x: ir.Value, *, dilations: Seque
     strides = node.attributes.get_ints("strides") or [1] * count
     for axis, (window, stride, step) in enumerate(zip(windows, strides, dilations, strict=True), start=2):
         reach = (window - 1) * step
-        shifts = range(0, reach + 1, step)
-        slices = [
-            build.op("Slice", result, [at], [at - reach or INT32_MAX], [axis], [stride]) for at in shifts
-        ]
+        spans = ((at, at - reach or INT32_MAX) for at in range(0, reach + 1, step))
+        slices = [build.op("Slice", result, [start], [end], [axis], [stride]) for start, end in spans]
         result = build.op("Max", *slices)
     return [result]
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder, constant_of, input_of
+from converters.graph.editing import Builder, Operand, constant_of, input_of
 from converters.graph.shapes import fixed_sizes
 from targets.lowering.indices import counting, sizes_of
 from targets.lowering.operators.pooling import excess_at_the_end
@@ -32,14 +32,12 @@ def _roi_align(build: Builder, node: ir.Node, x: ir.Value, regions: ir.Value, im
         # The points are [regions, rows, points down a bin, columns, points across a bin].
         shares = ((np.arange(bins * ratio) + 0.5) / (bins * ratio)).astype(np.float32)
         shares = shares.reshape((1, 1, 1, bins, ratio) if axis else (1, bins, ratio, 1, 1))
-        at = build.op(
-            "Add", start, build.op("Mul", length if centred else build.op("Max", length, 1.0), shares)
-        )
+        length = length if centred else build.op("Max", length, 1.0)
+        at = build.op("Add", start, build.op("Mul", length, shares))
         # A point up to a pixel outside reads the border, and one further out counts as zero.
         beyond = build.op("Greater", at, as_float(build, sizes[axis + 2]))
-        within.append(
-            build.cast(build.op("Not", build.op("Or", build.op("Less", at, -1.0), beyond)), x.dtype)
-        )
+        outside = build.op("Or", build.op("Less", at, -1.0), beyond)
+        within.append(build.cast(build.op("Not", outside), x.dtype))
         points.append(at)
     image = build.op("Reshape", build.cast(images, ir.DataType.INT64), [-1, 1, 1, 1, 1])
     mask = build.along("Unsqueeze", build.op("Mul", *within), [5])
@@ -84,14 +82,11 @@ def _deform_conv(build: Builder, node: ir.Node, x: ir.Value, weights: ir.Value, 
     values = sampled(build, parts, counting(build, sizes_of(build, parts)[0], 3), points, 4, zeros=True)
     if (mask := input_of(node, 4)) is not None:
         values = build.op("Mul", values, build.op("Reshape", mask, [-1, cells, *output, 1]))
-    stacked = build.op(
-        "Reshape", build.op("Transpose", values, perm=[0, 4, 1, 2, 3]), [-1, channels * cells, *output]
-    )
-    fixed = constant_of(weights)
-    flat = (
-        build.op("Reshape", weights, [0, -1, 1, 1]) if fixed is None else fixed.reshape(len(fixed), -1, 1, 1)
-    )
-    bias = filter(None, [input_of(node, 3)])
-    return [
-        build.op("Conv", stacked, flat, *bias, kernel_shape=[1, 1], group=node.attributes.get_int("group", 1))
-    ]
+    values = build.op("Transpose", values, perm=[0, 4, 1, 2, 3])
+    stacked = build.op("Reshape", values, [-1, channels * cells, *output])
+    if (fixed := constant_of(weights)) is None:
+        flat: Operand = build.op("Reshape", weights, [0, -1, 1, 1])
+    else:
+        flat = fixed.reshape(len(fixed), -1, 1, 1)
+    bias, group = filter(None, node.inputs[3:4]), node.attributes.get_int("group", 1)
+    return [build.op("Conv", stacked, flat, *bias, kernel_shape=[1, 1], group=group)]

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of, required, settings_of
-from converters.graph.shapes import fixed_sizes
+from converters.graph.shapes import fixed_sizes, is_float
 from targets.lowering.indices import counting, on_sizes, shape_of, sizes_of, swapped
 from targets.lowering.rewrite import Results, Target, like, lowers
 from targets.platform import Platform
@@ -63,9 +63,7 @@ def _maps(node: ir.Node, opset: int) -> dict[int, np.ndarray] | None:
     for index, axis in enumerate(axes):
         old, new = before[axis], after[axis]
         scale = None if by_sizes or scales is None else float(scales[index])
-        region = (
-            [float(edge) for edge in roi[index :: len(axes)]] if crops and roi is not None else [0.0, 1.0]
-        )
+        region = roi[index :: len(axes)].tolist() if crops and roi is not None else [0.0, 1.0]
         # A dynamic batch is taken to pass through; the proof at both ends of its range confirms it.
         if old == new and (old or axis == 0 or scale == 1) and scale in (None, 1) and region == [0, 1]:
             continue
@@ -106,11 +104,8 @@ def resize_mode_refused(platform: Platform, node: ir.Node) -> str | None:
         corners = has_sizes and platform.at_least("7.1") and transform == "align_corners"
         taken = rounding == "floor" and (transform == "asymmetric" or corners)
     elif platform.at_least("7.1"):
-        taken = transform in (
-            "half_pixel",
-            "pytorch_half_pixel",
-            "align_corners" if has_sizes else "asymmetric",
-        )
+        third = "align_corners" if has_sizes else "asymmetric"
+        taken = transform in ("half_pixel", "pytorch_half_pixel", third)
     else:
         taken = transform == "asymmetric"
     return None if taken else f"{mode} with {transform}" + (f" and {rounding}" if mode == "nearest" else "")
@@ -125,7 +120,7 @@ def _refused(target: Target, node: ir.Node) -> bool:
 
 @_lowers(when=_refused, detail="Resize in a form that the release has")
 def _as_maps(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    if (maps := _maps(node, build.opset)) is None or not (x.dtype and x.dtype.is_floating_point()):
+    if (maps := _maps(node, build.opset)) is None or not is_float(x):
         return None
     rank = len(fixed_sizes(x))
     if all(map(_repeats, maps.values())):
@@ -178,9 +173,8 @@ def _extended(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     uneven = [axis for axis, ratio in enumerate(ratios) if ratio.denominator > 1]
     if transform not in ("asymmetric", "half_pixel", "pytorch_half_pixel") or given.get_int("antialias"):
         return None
-    if all(isinstance(sizes[axis], int) for axis in uneven):
-        return None
-    if max(ratio.denominator for ratio in ratios) > _FINEST_SCALE:
+    finest = max(ratio.denominator for ratio in ratios)
+    if all(isinstance(sizes[axis], int) for axis in uneven) or finest > _FINEST_SCALE:
         return None
     whole, ends = [], []
     for axis, (size, ratio) in enumerate(zip(sizes, ratios, strict=True)):

@@ -7,53 +7,41 @@ integers, so they stay whole even where a builder overrules that.
 """
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, required
-from converters.graph.shapes import fixed_sizes
+from converters.graph.shapes import fixed_sizes, is_float
 from targets.lowering.indices import Size, counting, flat_index, on_sizes, product, reshaped, sizes_of
 from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers
 
 T = ir.DataType
-
-
-@dataclass(frozen=True)
-class _Neighbour:
-    """A neighbour is one of the pixels, along one axis, that each point reads."""
-
-    index: ir.Value
-    weight: ir.Value
+_Pixel = tuple[ir.Value, ir.Value]
+"""An index along one axis, and its weight."""
 
 
 def as_float(build: Builder, value: Size) -> ir.Value:
-    if isinstance(value, int):
-        return build.constant(float(value))
-    return value if value.dtype == T.FLOAT else build.cast(value, T.FLOAT)
+    return build.constant(float(value)) if isinstance(value, int) else build.as_type(value, T.FLOAT)
 
 
-def _neighbours(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: bool) -> list[_Neighbour]:
+def _neighbours(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: bool) -> Iterator[_Pixel]:
+    """The one or two pixels, along one axis, that each point reads."""
     # Bounded first, because a point far outside would overflow the integers.
     at = build.op("Min", build.op("Max", at, -2.0), build.op("Add", as_float(build, size), 1.0))
     whole = keep_in_fp32(build.op("Round" if nearest else "Floor", keep_in_fp32(at)))
     first = build.cast(whole, T.INT64)
     if nearest:
-        return [_inside(build, first, build.constant(1.0), size, zeros)]
-    fraction = keep_in_fp32(build.op("Sub", at, whole))
-    pixels = (first, build.op("Sub", 1.0, fraction)), (build.op("Add", first, 1), fraction)
-    return [_inside(build, index, weight, size, zeros) for index, weight in pixels]
-
-
-def _inside(build: Builder, index: ir.Value, weight: ir.Value, size: Size, zeros: bool) -> _Neighbour:
-    last = on_sizes(build, "Sub", size, 1)
-    bounded = build.op("Min", build.op("Max", index, 0), last)
-    if zeros:
-        weight = build.op("Where", build.op("Equal", bounded, index), weight, 0.0)
-    return _Neighbour(bounded, weight)
+        pixels = [(first, build.constant(1.0))]
+    else:
+        fraction = keep_in_fp32(build.op("Sub", at, whole))
+        pixels = [(first, build.op("Sub", 1.0, fraction)), (build.op("Add", first, 1), fraction)]
+    for index, weight in pixels:
+        last = on_sizes(build, "Sub", size, 1)
+        bounded = build.op("Min", build.op("Max", index, 0), last)
+        yield bounded, build.op("Where", build.op("Equal", bounded, index), weight, 0.0) if zeros else weight
 
 
 def sampled(
@@ -77,10 +65,10 @@ def sampled(
     axes = [_neighbours(build, at, size, nearest, zeros) for at, size in zip(points, space, strict=True)]
     terms = []
     for corner in itertools.product(*axes):
-        index = flat_index(build, [image, *(each.index for each in corner)], [batch, *space])
-        term = build.op("Gather", rows, index)
+        indices, weights = zip(*corner, strict=True)
+        term = build.op("Gather", rows, flat_index(build, [image, *indices], [batch, *space]))
         if zeros or not nearest:
-            weight = reduce(partial(build.op, "Mul"), (each.weight for each in corner))
+            weight = reduce(partial(build.op, "Mul"), weights)
             weight = weight if x.dtype == T.FLOAT else build.cast(weight, x.dtype or T.FLOAT)
             term = build.op("Mul", term, build.along("Unsqueeze", weight, [rank]))
         terms.append(term)
@@ -111,12 +99,11 @@ def _lacks_sampling(target: Target, node: ir.Node) -> bool:
 
 
 @lowers("GridSample", when=_lacks_sampling)
-def _grid_sample(
-    build: Builder, node: ir.Node, x: ir.Value, grid: ir.Value, *, mode: str = "linear"
-) -> Results:
+def _grid_sample(build: Builder, node: ir.Node, x: ir.Value, grid: ir.Value) -> Results:
+    mode = node.attributes.get_string("mode", "linear")
     padding = node.attributes.get_string("padding_mode", "zeros")
     sizes, corners = sizes_of(build, x), bool(node.attributes.get_int("align_corners"))
-    if not sizes or not (x.dtype and x.dtype.is_floating_point()) or mode.endswith("cubic"):
+    if not sizes or not is_float(x) or mode.endswith("cubic"):
         return None
     last, units, points = len(sizes) - 1, as_float(build, grid), []
     for axis in range(2, len(sizes)):

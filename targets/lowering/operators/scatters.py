@@ -138,9 +138,8 @@ def _searched_rows(
     if not counts or max(counts) * max(math.prod(shape[:depth]) for shape in shapes) > _MOST_COMPARISONS:
         return None
     size, count = product(build, sizes[:depth]), product(build, picked[:-1])
-    index = build.op(
-        "Reshape", flat_index(build, columns(build, indices, sizes[:depth]), sizes[:depth]), [-1]
-    )
+    places = flat_index(build, columns(build, indices, sizes[:depth]), sizes[:depth])
+    index = build.op("Reshape", places, [-1])
     rows = (reshaped(build, each, [length, *sizes[depth:]]) for each, length in ((x, size), (updates, count)))
     result = build.op("Gather", build.op("Concat", *rows, axis=0), _sources(build, index, size, count, 0, 1))
     return [reshaped(build, result, sizes)]
@@ -157,9 +156,7 @@ def _searched_elements(
     rank = len(shapes[0])
     axis = node.attributes.get_int("axis", 0) % rank
     for shape, given in zip(shapes, picked, strict=True):
-        alike = all(
-            one == other or at == axis for at, (one, other) in enumerate(zip(shape, given, strict=True))
-        )
+        alike = shape[:axis] + shape[axis + 1 :] == given[:axis] + given[axis + 1 :]
         if not alike or math.prod(shape) * given[axis] > _MOST_COMPARISONS:
             return None
     size, count = sizes_of(build, x)[axis], sizes_of(build, indices)[axis]

@@ -10,9 +10,9 @@ from converters.errors import Unsupported
 from converters.graph.cutting import (
     add_outputs,
     extract,
-    remove_node,
     remove_unused,
     remove_unused_inputs,
+    replace_node,
     set_outputs,
     with_outputs,
 )
@@ -107,7 +107,7 @@ def test_other_outputs_leave_only_what_they_need(model):
 
 
 def test_a_removed_branch_keeps_nothing_alive(model):
-    remove_node(model.graph.outputs.pop(1).producer())
+    replace_node(model.graph.outputs.pop(1).producer(), [])
     remove_unused(model)
     assert "negated" not in tensors_of(model)
 

@@ -265,12 +265,10 @@ def test_a_plugin_that_the_release_lacks_is_refused(tmp_path):
 
 
 def test_the_twin_catches_a_wrong_plugin_attribute(tmp_path, monkeypatch):
-    def miswired(build, op_type, boxes, scores, rules):
-        return nms_plugins.call_plugin(
-            build, op_type, boxes, scores, rules.model_copy(update={"iou_threshold": 0.7})
-        )
+    def miswired(build, op_type, boxes, scores, rules, real=nms_plugins.call_plugin):
+        return real(build, op_type, boxes, scores, rules.model_copy(update={"iou_threshold": 0.7}))
 
-    monkeypatch.setattr(nms, "call_plugin", miswired)
+    monkeypatch.setattr(nms_plugins, "call_plugin", miswired)
     with pytest.raises(EngineryError, match="'lowered NMS' failed"):
         prepared(tmp_path, detector(), "8.5")
 

@@ -1,17 +1,17 @@
-"""This pass carries uint8 tensors inside the graph as float32, which holds them exactly.
+"""These passes compute in float32 what a graph computes in float64 or uint8.
 
-    input ─ Transpose ─ Resize ─ Cast(float)     →     input ─ Cast(float) ─ Transpose ─ Resize
-
-TensorRT has uint8 only as an input or output, next to a Cast. Quantized tensors are left alone.
+TensorRT has no float64. It has uint8 only as an input or output, next to a Cast.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
-from converters.graph.editing import Builder, constant_of, replace_value, required, settings_of, swap_names
+from converters.graph.editing import Builder, constant_of, replace_value, required, swap_names
 from converters.graph.operators import op
+from converters.graph.retyping import as_float32, to_float32
 from converters.graph.shapes import infer_shapes
+from converters.predictor.runner import Arrays
 
 UINT8, INT32, FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
 
@@ -26,6 +26,10 @@ _WRAPPING = {"Add", "Sub", "Mul", "Div", "Mod"}
 
 
 def widen_uint8(state: State) -> Change | None:
+    """input ─ Transpose ─ Resize ─ Cast(float)     →     input ─ Cast(float) ─ Transpose ─ Resize
+
+    Float32 holds uint8 exactly. Quantized tensors are left alone.
+    """
     graph = state.graph
     ends = (*graph.inputs, *graph.initializers.values())
     casts = (node.attributes.get_int("to") for node in graph if node.op_type == "Cast")
@@ -64,20 +68,24 @@ def _quantized(graph: ir.Graph) -> set[ir.Value]:
 
 def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> None:
     """Adds the node's float twin, and a Cast back that stays only if some reader needs uint8."""
-    inputs = [
-        _as_float(build, value, floats) if value and value.dtype == UINT8 else value for value in node.inputs
-    ]
-    source = inputs[0]
-    assert source is not None
+    for value in filter(None, node.inputs):
+        if value.dtype == UINT8 and value not in floats:
+            fixed = constant_of(value)
+            floats[value] = build.cast(value, FLOAT) if fixed is None else build.constant(np.float32(fixed))
+    inputs = [value and floats.get(value, value) for value in node.inputs]
+    source = floats.get(required(node), required(node))
     if node.op_type in _WRAPPING:
-        results = [_arithmetic(build, node.op_type, *(build.cast(value, INT32) for value in inputs if value))]
+        # In int32, which stays exact when the engine runs its floats in FP16.
+        left, right = (build.cast(value, INT32) for value in inputs if value)
+        if node.op_type == "Mod":
+            results = [build.cast(build.remainder(left, right), FLOAT)]
+        else:
+            results = [_wrapped(build, build.op(node.op_type, left, right))]
     elif node.op_type == "Cast" and node.outputs[0].dtype == UINT8:
         exact = required(node).dtype in (ir.DataType.BOOL, UINT8)
         results = [build.cast(source, FLOAT) if exact else _wrapped(build, build.cast(source, INT32))]
     else:
-        results = list(
-            build.node(node.op_type, *inputs, outputs=len(node.outputs), **settings_of(node)).outputs
-        )
+        results = list(build.rebuilt(node, *inputs))
         if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
             results = [build.op("Floor", build.op("Add", results[0], 1e-4))]
     for old, new in zip(node.outputs, results, strict=True):
@@ -91,28 +99,18 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
             swap_names(narrow, new)
 
 
-def _as_float(build: Builder, value: ir.Value, floats: dict[ir.Value, ir.Value]) -> ir.Value:
-    if value not in floats:
-        constant = constant_of(value)
-        floats[value] = (
-            build.cast(value, FLOAT) if constant is None else build.constant(constant.astype(np.float32))
-        )
-    return floats[value]
-
-
-def _arithmetic(build: Builder, op_type: str, left: ir.Value, right: ir.Value) -> ir.Value:
-    """In int32, which stays exact when the engine runs its floats in FP16."""
-    if op_type == "Mod":
-        return build.cast(_remainder(build, left, right), FLOAT)
-    return _wrapped(build, build.op(op_type, left, right))
-
-
 def _wrapped(build: Builder, value: ir.Value) -> ir.Value:
     """Modulo 256. Division rounds towards zero, so a negative number needs a second turn."""
     base = build.constant(np.int32(256))
-    return build.cast(_remainder(build, build.op("Add", _remainder(build, value, base), base), base), FLOAT)
+    return build.cast(build.remainder(build.op("Add", build.remainder(value, base), base), base), FLOAT)
 
 
-def _remainder(build: Builder, value: ir.Value, divisor: ir.Value) -> ir.Value:
-    # TensorRT has Mod only from 8.5.
-    return build.op("Sub", value, build.op("Mul", build.op("Div", value, divisor), divisor))
+def narrow_float64(state: State) -> Change | None:
+    nodes, tensors = to_float32(state.model, ir.DataType.DOUBLE)
+    if not nodes and not tensors:
+        return None
+    return Change("computes in float32 what was float64", nodes, feeds=_all_narrowed, outputs=_all_narrowed)
+
+
+def _all_narrowed(arrays: Arrays) -> Arrays:
+    return {name: as_float32(array) if array.dtype == np.float64 else array for name, array in arrays.items()}
