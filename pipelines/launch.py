@@ -8,6 +8,7 @@ settings win.
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -94,6 +95,8 @@ def _run_ours(tasks: list[Selection], overrides: dict[str, Any]) -> LuigiRunResu
         InterfaceLogging.setup(core)
     if not _user_set({}, "task_failed", section="retcode"):
         luigi.retcodes.retcode().task_failed = 1  # the instance that the `luigi` command holds
+    if CmdlineParser.get_instance():
+        gc.freeze()  # the process is ours alone, and collecting its modules is a tenth of a short run
     machines = {"workers": core.workers, "scheduler": _scheduler_url(core, overrides)}
     for session in [task.session(**machines) for task in tasks]:
         session.finish(schedule=True)
