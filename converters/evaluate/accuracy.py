@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -43,24 +44,23 @@ class Baseline:
             judged = [value for value in judged if value.producer() is not found.node]
             judged += [found.boxes, found.scores]
         # Padded rows move when one of them is dropped, and padding alone always agrees.
-        padded, before = (
-            (interface.padding.outputs, interface.padding.seam) if interface.padding else ((), ())
-        )
+        padding = interface.padding
+        padded, before = (padding.outputs, padding.seam) if padding else ((), ())
         plain = [value for value in judged if value.name not in padded]
         last = [_last_layers(value, graph) for value in judged if value.name in padded]
+        stand_ins = list(chain(*last))
         self._on_selected_rows = {
             name_of(value)
-            for group in last
-            for value in group
+            for value in stand_ins
             if set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
         }
         names = interface.output_names
         self._head = head_of(names, found.nms) if found else head_of(names, values=plain)
-        judged = list(dict.fromkeys([*plain, *(value for group in last for value in group)]))
+        judged = list(dict.fromkeys(plain + stand_ins))
         self._outputs = [name_of(value) for value in judged if value.dtype == FLOAT]
         logits = [_logits_of(value, graph) for value in plain] + last
         self._logits = [[name_of(value) for value in group] for group in logits if group]
-        add_outputs(graph, [*judged, *(value for group in logits for value in group)])
+        add_outputs(graph, [*judged, *chain(*logits)])
         # The optimiser changes a Q/DQ graph's numbers.
         session = Session(self.model, optimize=not has_qdq(model), threads=1)
         self._reference = self._run(session, samples, "running FP32", model)
@@ -163,7 +163,5 @@ def _last_layers(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     near = [layer for layer in layers(graph) if layer.node.outputs[0] in tail]
     # A Sigmoid that gates features, as in SiLU, leads back to layers that are not the last.
     feeding = ancestors([layer.input for layer in near])
-    last = [layer for layer in near if layer.output not in feeding]
-    return [
-        [node for node in (layer.node, *layer.tail) if op(node) != "Sigmoid"][-1].outputs[0] for layer in last
-    ]
+    last = [(layer.node, *layer.tail) for layer in near if layer.output not in feeding]
+    return [[node for node in nodes if op(node) != "Sigmoid"][-1].outputs[0] for nodes in last]

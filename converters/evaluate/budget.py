@@ -46,12 +46,9 @@ def refuse_unmeasurable(figures: Figures, budget: Accuracy) -> None:
                 "Provide that, or remove the limit. Labels follow the names in a list file, or are "
                 "an array `labels` in an .npz file.",
             )
-    if (
-        budget.top1_drop is not None
-        and figures.top1_fp32 is not None
-        and figures.top1_fp32 <= budget.top1_drop
-    ):
+    drop, own = budget.top1_drop, figures.top1_fp32
+    if drop is not None and own is not None and own <= drop:
         raise EngineryError(
-            f"accuracy.top1_drop could never fail: FP32's own top-1 is {figures.top1_fp32:.3g}.",
+            f"accuracy.top1_drop could never fail: FP32's own top-1 is {own:.3g}.",
             "Check `preprocess`, and that the labels count from 0 in the order of the model's classes.",
         )

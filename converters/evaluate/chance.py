@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from converters.data.dataset import Sample
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
 from converters.graph.editing import constant_of
-from converters.graph.interface import Input, Interface
+from converters.graph.interface import Interface
 from converters.graph.names import key
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
@@ -41,6 +42,8 @@ _SHIFTS = {
 
 
 class Cause(NamedTuple):
+    """A cause is one or more mistakes that would explain a top-1 near chance."""
+
     top1: float
     """With it corrected."""
     words: str
@@ -61,9 +64,8 @@ def near_chance(predicted: np.ndarray, labels: np.ndarray, classes: int) -> bool
 def _at_most(hits: int, count: int, share: float) -> float:
     """The binomial distribution's lower tail."""
     ways = (math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1) for k in range(hits + 1))
-    return sum(
-        math.exp(w + k * math.log(share) + (count - k) * math.log(1 - share)) for k, w in enumerate(ways)
-    )
+    hit, miss = math.log(share), math.log(1 - share)
+    return sum(math.exp(way + k * hit + (count - k) * miss) for k, way in enumerate(ways))
 
 
 def likely_cause(
@@ -112,52 +114,46 @@ def _other_preprocessing(
     spec, *others = interface.inputs
     if others or not spec.layout:
         return
-    plain, mean, std = _unfolded(model, spec)
+    given = (spec.preprocess.mean, spec.preprocess.std) if spec.preprocess else ((0.0,), (1.0,))
+    plain, own_scale = _unfolded(model, *map(np.array, given))
     axis = 0 if spec.layout == "nchw" else 2
     fed = [np.moveaxis(sample.read()[spec.name], axis, -1) for sample in samples]
-    given = (spec.preprocess.mean, spec.preprocess.std) if spec.preprocess else ((0.0,), (1.0,))
-    pixels = [values * given[1] + given[0] for values in fed]
+    pixels = unscaled = [values * given[1] + given[0] for values in fed]
     from_files = all(np.abs(values - np.rint(values).clip(0, 255)).max() < 0.2 for values in pixels)
     if not from_files:  # arrays, on a scale of their own
         low, high = min(values.min() for values in fed), max(values.max() for values in fed)
         pixels = [(values - low) * (255 / max(float(high - low), 1e-12)) for values in fed]
     dtype = plain.graph.inputs[0].dtype
     assert dtype is not None
-    colours = pixels[0].shape[-1] == 3
+    channels = pixels[0].shape[-1]
     order = "bgr" if spec.preprocess and spec.preprocess.color == "bgr" else "rgb"
 
     def read(index: int, swap: bool, scale: tuple | None) -> Arrays:
-        values = pixels[index] if scale else fed[index] * given[1] + given[0]
-        values = ((values[..., ::-1] if swap else values) - (scale or (mean, std))[0]) / (
-            scale or (mean, std)
-        )[1]
+        values, (mean, std) = (pixels[index], scale) if scale else (unscaled[index], own_scale)
+        values = ((values[..., ::-1] if swap else values) - mean) / std
         return {spec.name: np.ascontiguousarray(np.moveaxis(values, -1, axis), dtype.numpy())}
 
-    for usual in (None, *(_USUAL if dtype.is_floating_point() else ())):
-        for swap in (False, True) if colours else (False,):
-            if not (usual or swap):
-                continue
-            color = order[::-1] if swap else order
-            scale = usual and tuple(
-                part[:: -1 if color == "bgr" else 1][: pixels[0].shape[-1]] for part in usual
-            )
-            changed = [replace(s, read=partial(read, i, swap, scale)) for i, s in enumerate(samples)]
-            try:
-                found = Baseline(plain, interface, changed).predictions()
-            except EngineryError:  # NaN, at a scale that the model is not made for
-                continue
-            words = [f"the colour order should be `color: {color}`"] * swap
-            words += [f"the scale should be {as_typed(*scale)}"] if scale else []
-            words[-1] += "" if from_files else ", in the arrays as they are saved"
-            if found:
-                yield words, found[0]
+    scales = _USUAL if dtype.is_floating_point() else ()
+    # The first pair changes nothing.
+    _, *changes = product((None, *scales), (False, True) if channels == 3 else (False,))
+    for usual, swap in changes:
+        color = order[::-1] if swap else order
+        scale = usual and tuple(part[:: -1 if color == "bgr" else 1][:channels] for part in usual)
+        changed = [replace(s, read=partial(read, i, swap, scale)) for i, s in enumerate(samples)]
+        try:
+            found = Baseline(plain, interface, changed).predictions()
+        except EngineryError:  # NaN, at a scale that the model is not made for
+            continue
+        words = [f"the colour order should be `color: {color}`"] * swap
+        words += [f"the scale should be {as_typed(*scale)}"] if scale else []
+        words[-1] += "" if from_files else ", in the arrays as they are saved"
+        if found:
+            yield words, found[0]
 
 
-def _unfolded(model: ir.Model, spec: Input) -> tuple[ir.Model, np.ndarray, np.ndarray]:
+def _unfolded(model: ir.Model, mean: np.ndarray, std: np.ndarray) -> tuple[ir.Model, tuple]:
     """The model without what `preprocess.fold` put in it, and the mean and deviation that apply in all."""
     plain = model.clone()
-    mean, std = (spec.preprocess.mean, spec.preprocess.std) if spec.preprocess else ((0.0,), (1.0,))
-    offset, divisor = np.array(mean), np.array(std)
     pixels = plain.graph.inputs[0]
     while (node := sole_reader(pixels)) and key(node).startswith("preprocess/"):
         if op(node) == "Cast":
@@ -166,9 +162,9 @@ def _unfolded(model: ir.Model, spec: Input) -> tuple[ir.Model, np.ndarray, np.nd
             operand = constant_of(node.inputs[1])
             assert operand is not None
             if op(node) == "Sub":
-                offset = offset + operand.ravel() * divisor
+                mean = mean + operand.ravel() * std
             else:
-                divisor = divisor / operand.ravel()
+                std = std / operand.ravel()
         ir.convenience.replace_all_uses_with(node.outputs[0], pixels)
         plain.graph.remove(node, safe=True)
-    return plain, offset, divisor
+    return plain, (mean, std)

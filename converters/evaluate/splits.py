@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import compress
 
 from converters.data.dataset import Sample, open_samples, split
 from converters.evaluate.figures import FEWEST_HELD_OUT
@@ -71,9 +72,7 @@ def _unseen(samples: Sequence[Sample], used: Sequence[Sample]) -> list[Sample]:
     report("looking for calibration samples in the validation data")
     with ThreadPoolExecutor(cores()) as pool:
         seen = set(pool.map(_fed, used))
-        return [
-            sample for sample, fed in zip(samples, pool.map(_fed, samples), strict=True) if fed not in seen
-        ]
+        return list(compress(samples, (fed not in seen for fed in pool.map(_fed, samples))))
 
 
 def _fed(sample: Sample) -> bytes:

@@ -31,9 +31,8 @@ class BoxForm:
             boxes = build.op("Gather", boxes, [1, 0, 3, 2], axis=2)
         if self.order == "xywh":
             centres, halves = build.slice(boxes, 2, 0, 2), build.op("Mul", build.slice(boxes, 2, 2, 4), 0.5)
-            boxes = build.op(
-                "Concat", build.op("Sub", centres, halves), build.op("Add", centres, halves), axis=2
-            )
+            low, high = build.op("Sub", centres, halves), build.op("Add", centres, halves)
+            boxes = build.op("Concat", low, high, axis=2)
         extent = np.array([[self.size * 2]], np.float32)
         return build.op("Div", boxes, extent) if self.pixels else build.op("Identity", boxes)
 

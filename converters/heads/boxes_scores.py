@@ -29,16 +29,13 @@ class BoxesScores(Detector):
                 pairs = [pair for pair in pairs if _names_boxes(pair[0]) and not _names_boxes(pair[1])]
             if len(pairs) == 1:
                 ((boxes, scores),) = pairs
-                outputs = {name: shapes[name] for name in (boxes, scores)}
-                transposed = tuple(
-                    name for name, order in ((boxes, box_order), (scores, score_order)) if order < 0
-                )
+                orders = {boxes: box_order, scores: score_order}
+                outputs = {name: shapes[name] for name in orders}
+                transposed = tuple(name for name, order in orders.items() if order < 0)
                 columns = (*shapes[scores][::score_order], 1)[1]
                 return replace(self, outputs=outputs, transposed=transposed, classes=columns)
-        raise self.unlike(
-            "just two outputs, boxes [N, A, 4] and scores [N, A, classes], told apart by name if alike",
-            shapes,
-        )
+        wanted = "just two outputs, boxes [N, A, 4] and scores [N, A, classes], told apart by name if alike"
+        raise self.unlike(wanted, shapes)
 
     def is_finished(self, rows: np.ndarray, operators: frozenset[str]) -> bool:
         return self.classes == 1 and bool(operators & {"ReduceMax", "TopK"})

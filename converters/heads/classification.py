@@ -11,6 +11,7 @@ from converters.evaluate.figures import FEWEST_HELD_OUT, Figures
 from converters.graph.editing import required
 from converters.graph.names import name_of
 from converters.graph.operators import DATA_DEPENDENT, RESHAPES, WEIGHTED, op
+from converters.graph.shapes import fixed_sizes
 from converters.graph.structure import ancestors
 from converters.heads.nms.rules import Nms
 from converters.heads.raw import Head, Metric
@@ -42,14 +43,12 @@ class Classification(Head):
         """By the output that gives a score a class, or else a class number, for each sample."""
         scores, numbers = {}, []
         for value in values:
-            wide = [dim for dim in list(value.shape or ())[1:] if dim != 1]
+            head, wide = cls(results=(name_of(value),)), _wide_axes(value)
             is_float = value.dtype is not None and value.dtype.is_floating_point()
-            if (ranked := _ranked_scores(value)) and value.shape and len(wide) <= 1:
-                count = ranked[0] if isinstance(ranked[0], int) else None
-                numbers.append(cls(results=(name_of(value),), classes=count))
-            elif is_float and len(wide) == 1 and isinstance(wide[0], int) and not _selected(value):
-                is_softmax = op(value.producer()) in ("Softmax", "LogSoftmax")
-                scores[cls(results=(name_of(value),))] = (is_softmax, wide[0])
+            if len(ranked := _wide_axes(_ranked_scores(value))) == 1 and value.shape and len(wide) <= 1:
+                numbers.append(replace(head, classes=ranked[0]))
+            elif is_float and len(wide) == 1 and wide[0] is not None and not _selected(value):
+                scores[head] = (op(value.producer()) in ("Softmax", "LogSoftmax"), wide[0])
         return max(scores, key=lambda head: scores[head], default=next(iter(numbers), None))
 
     @staticmethod
@@ -75,9 +74,8 @@ class Classification(Head):
         else:
             best, chosen = wanted[:, 0], got[:, 0]
             clear = best == chosen
-        figures = replace(
-            figures, agreement=float((best == chosen).mean()), clear_agreement=float(clear.mean())
-        )
+        agreement = float((best == chosen).mean())
+        figures = replace(figures, agreement=agreement, clear_agreement=float(clear.mean()))
         if not (known := [index for index, label in enumerate(labels) if label is not None]):
             return figures
         top1, own = (float((top == np.array(labels))[known].mean()) for top in (chosen, best))
@@ -92,22 +90,23 @@ class Classification(Head):
 
     def _rows(self, samples: Sequence[Outputs]) -> np.ndarray | None:
         arrays = [sample[self.results[0]] for sample in samples]
-        return (
-            np.stack([array.ravel() for array in arrays])
-            if all(len(array) == 1 for array in arrays)
-            else None
-        )
+        one_row_each = all(len(array) == 1 for array in arrays)
+        return np.stack([array.ravel() for array in arrays]) if one_row_each else None
 
 
-def _ranked_scores(output: ir.Value) -> list:
-    """How many scores a sample has, in a list, if the output is the index of the best or of the best few."""
+def _wide_axes(value: ir.Value | None) -> list[int | None]:
+    """The sizes of a sample's axes, but for those of length 1."""
+    return [size for size in fixed_sizes(value)[1:] if size != 1] if value else []
+
+
+def _ranked_scores(output: ir.Value) -> ir.Value | None:
+    """The scores, if the output is the index of the best one or of the best few."""
     value = output
     while (node := value.producer()) and op(node) in RESHAPES | {"Cast"}:
         value = required(node, 0)
     if node is None or op(node) not in ("ArgMax", "TopK") or value is not node.outputs[-1]:
-        return []
-    wide = [dim for dim in list(required(node, 0).shape or ())[1:] if dim != 1]
-    return wide if output.dtype != ir.DataType.FLOAT and len(wide) == 1 else []
+        return None
+    return None if output.dtype == ir.DataType.FLOAT else node.inputs[0]
 
 
 def _selected(output: ir.Value) -> bool:

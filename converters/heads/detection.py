@@ -54,11 +54,8 @@ class Detection(Head):
     def compare(self, pairs: Pairs, tolerance: float) -> Iterator[Verdict]:
         yield from super().compare(pairs, tolerance)
         found = self.match_exactly(pairs, tolerance)
-        figures = {
-            "relative_error": found.error,
-            "matched_detections": found.matched,
-            "contested_detections": found.contested,
-        }
+        counts = {"matched_detections": found.matched, "contested_detections": found.contested}
+        figures = {"relative_error": found.error, **counts}
         excusable = max(2, _CONTESTED_SHARE * found.matched) if found.matched else 0
         detail = (
             f"{found.matched} detections match, but {found.missed} are missing, {found.spurious} are extra "
@@ -93,9 +90,8 @@ class Detection(Head):
                 np.abs(wanted.boxes[:, None] - got.boxes).max(-1, initial=0) / box_scale,
                 np.abs(wanted.scores[:, None] - got.scores) / score_scale,
             )
-            rows, columns = pair_up(
-                distance, (distance <= tolerance) & (wanted.classes[:, None] == got.classes)
-            )
+            alike = (distance <= tolerance) & (wanted.classes[:, None] == got.classes)
+            rows, columns = pair_up(distance, alike)
             missed, contested = _unexplained(wanted, rows, got, tolerance * score_scale, self.nms)
             spurious, also_contested = _unexplained(got, columns, wanted, tolerance * score_scale, self.nms)
             error = float(distance[rows, columns].max(initial=0))
@@ -110,9 +106,8 @@ class Detection(Head):
         """
         images, threshold = [], self.nms.score_threshold if self.nms else 0.0
         for wanted, got in images_of(pairs):
-            cut = max(
-                [threshold, *(side.scores.min() for side in (wanted, got) if side.full and side.scores.size)]
-            )
+            lasts = [side.scores.min() for side in (wanted, got) if side.full and side.scores.size]
+            cut = max([threshold, *lasts])
             sure, claimed = (~(side.scores < cut + _CLEAR_OF_THE_CUT) for side in (wanted, got))
             overlap = overlaps(wanted.boxes, got.boxes)
             alike = (overlap >= _PARTNERS_IOU) & (wanted.classes[:, None] == got.classes)
@@ -136,8 +131,7 @@ def _unexplained(
             ahead = same_class & (other.scores >= scores[:, None] - slack)
             cut_off |= ahead.sum(1) >= nms.max_per_class
     # Clipping after suppression changes the overlaps, so the threshold says little about these boxes.
-    exact = nms and nms.clip != "after"
-    limit = nms.iou_threshold - 0.01 if nms and exact else _LOWEST_USUAL_IOU
+    limit = nms.iou_threshold - 0.01 if nms and nms.clip != "after" else _LOWEST_USUAL_IOU
     rivals = (overlaps(own.boxes[alone], other.boxes) >= limit) & (other.scores >= scores[:, None] - slack)
     contested = (rivals & (same_class | bool(nms and nms.class_agnostic))).any(1)
     if not nms:

@@ -9,13 +9,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
 from converters.graph.editing import Builder
+from converters.graph.names import name_of
+from converters.graph.shapes import fixed_sizes
 from converters.heads.boxes import BoxForm, Order, in_pixels
 from converters.heads.detection import Detection
 from converters.predictor.runner import Outputs
@@ -67,12 +69,8 @@ class Detector(Detection, ABC):
     @classmethod
     def read(cls, model: ir.Model, settings: cleanup.Detection, size: tuple[int, int]) -> Self:
         """The reading that the shapes allow. `size` is the picture's height and width."""
-        dims = {value.name or "": tuple(value.shape or ())[1:] for value in model.graph.outputs}
-        shapes: Shapes = {
-            name: shape  # type: ignore[misc]
-            for name, shape in dims.items()
-            if all(isinstance(dim, int) for dim in shape)
-        }
+        dims = {name_of(value): tuple(fixed_sizes(value)[1:]) for value in model.graph.outputs}
+        shapes = cast(Shapes, {name: shape for name, shape in dims.items() if None not in shape})
         head = cls(settings=settings, boxes=BoxForm(settings.boxes or cls.usual_order, size))
         head = head.fit(shapes, model.metadata_props)
         if head.classes < 1:
@@ -109,9 +107,7 @@ class Detector(Detection, ABC):
 
     def table(self, arrays: Outputs) -> np.ndarray:
         """The outputs side by side, as [N, A, columns]."""
-        parts = [
-            arrays[name].swapaxes(1, 2) if name in self.transposed else arrays[name] for name in self.outputs
-        ]
+        parts = [arrays[name].swapaxes(1, 2 if name in self.transposed else 1) for name in self.outputs]
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2, dtype=np.float32)
 
     def append_scores(self, build: Builder, columns: ir.Value) -> ir.Value:
@@ -163,15 +159,14 @@ class Detector(Detection, ABC):
         return replace(self, boxes=boxes).verify_classes(scores, images.shape[1])
 
     def refuse_unread(self, outputs: Sequence[ir.Value]) -> None:
-        needed = (value for value in outputs if not self.may_drop(tuple(value.shape or ())[1:]))
-        if unread := [f"'{value.name}'" for value in needed if value.name not in self.outputs]:
+        needed = (value for value in outputs if not self.may_drop(fixed_sizes(value)[1:]))
+        if names := ", ".join(f"'{value.name}'" for value in needed if value.name not in self.outputs):
             raise EngineryError(
-                f"A {self.settings.head} head does not read {', '.join(unread)}, which the engine would "
-                "lose.",
+                f"A {self.settings.head} head does not read {names}, which the engine would lose.",
                 f"{KEEP_RAW} For boxes and scores alone, list just {', '.join(self.outputs)} in `outputs`.",
             )
 
-    def may_drop(self, shape: tuple) -> bool:
+    def may_drop(self, shape: Sequence[int | None]) -> bool:
         """Whether the engine may do without an output of this shape."""
         return False
 

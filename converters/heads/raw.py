@@ -50,10 +50,9 @@ class Head:
 
     def compare(self, pairs: Pairs, tolerance: float) -> Iterator[Verdict]:
         """The criterion for two models that should compute the same."""
-        names = dict.fromkeys(name for expected, _ in pairs for name in expected)
-        return close_tensors(
-            pairs, (name for name in names if not self.selects or name not in self.results), tolerance
-        )
+        as_sets = self.results if self.selects else ()
+        names = dict.fromkeys(name for expected, _ in pairs for name in expected if name not in as_sets)
+        return close_tensors(pairs, names, tolerance)
 
     def score(self, figures: Figures, pairs: Pairs, labels: Sequence[int | None]) -> Figures:
         """Adds its own metrics. Each pair is one sample's outputs in FP32 and in a lower precision."""

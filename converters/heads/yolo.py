@@ -2,7 +2,7 @@
 
 import ast
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -70,7 +70,7 @@ class Yolo(Detector):
             raise self._is_rival("scores")
         return self
 
-    def may_drop(self, shape: tuple) -> bool:
+    def may_drop(self, shape: Sequence[int | None]) -> bool:
         return len(shape) == 3 and shape[0] == self.mask_weights
 
     def append_table(self, build: Builder, raw: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
@@ -79,9 +79,8 @@ class Yolo(Detector):
     def append_scores(self, build: Builder, columns: ir.Value) -> ir.Value:
         scores = super().append_scores(build, columns)
         if self.first_class > 4:
-            scores = build.op(
-                "Mul", build.slice(scores, 2, 0, 1), build.slice(scores, 2, 1, 1 + self.classes)
-            )
+            objectness = build.slice(scores, 2, 0, 1)
+            scores = build.op("Mul", objectness, build.slice(scores, 2, 1, 1 + self.classes))
         if self.classes == 1:
             return scores
         weaker = build.op("Less", scores, build.along("ReduceMax", scores, [2], keepdims=1))
@@ -94,10 +93,8 @@ class Yolo(Detector):
         return scores * (scores == scores.max(-1, keepdims=True))
 
     def _without_masks(self, shapes: Shapes, metadata: Mapping[str, str]) -> Self:
-        others = [shape for name, shape in shapes.items() if name not in self.outputs]
-        has_masks = metadata.get("task") == "segment" or any(
-            len(shape) == 3 and shape[0] == _MASK_WEIGHTS for shape in others
-        )
+        depths = [shape[0] for name, shape in shapes.items() if name not in self.outputs and len(shape) == 3]
+        has_masks = metadata.get("task") == "segment" or _MASK_WEIGHTS in depths
         classes, named = self.classes - _MASK_WEIGHTS * has_masks, _named_classes(metadata)
         if named and classes - named == (-1 if self.first_class > 4 else 1):
             raise self._is_rival("number of columns")

@@ -1,5 +1,6 @@
 """The `yolov5` head reads one table of boxes, objectness and class scores, or the maps that make it up."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -31,7 +32,7 @@ class Yolov5(Yolo):
         varied = len(np.unique(scores[:rows], axis=0)) >= MANY_BOXES
         return bool(varied and self.has_rows_for(1) and max(first, best) < 0.005)
 
-    def may_drop(self, shape: tuple) -> bool:
+    def may_drop(self, shape: Sequence[int | None]) -> bool:
         """Its feature maps only repeat its table."""
         return super().may_drop(shape) or (len(shape) == 4 and shape[3] == self.width + self.mask_weights)
 
@@ -40,9 +41,8 @@ class Yolov5(Yolo):
         anchors = self.settings.anchors
         if not anchors and any(len(shape) == 2 for shape in shapes.values()):
             return super().fit_table(shapes)
-        maps = dict(
-            sorted(((n, s) for n, s in shapes.items() if len(s) in (3, 4)), key=lambda item: -item[1][1])
-        )
+        names = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
+        maps = {name: shapes[name] for name in sorted(names, key=lambda name: -shapes[name][1])}
         if not maps:
             raise self.unlike(f"one output {self.layout}, or feature maps", shapes)
         if not anchors and any(len(shape) == 3 and shape[0] % 3 for shape in maps.values()):
@@ -55,18 +55,13 @@ class Yolov5(Yolo):
                 "heights, as in its YAML file. Others, YOLOv3 and v4 too, must be exported with their "
                 "box decoding.",
             )
-        columns = {
-            shape[3]
-            if shape[0::4] == (len(row) // 2,) and len(shape) == 4
-            else shape[0] / (len(row) // 2) * (len(shape) == 3)
-            for shape, row in zip(maps.values(), anchors, strict=True)
-        }
-        if len(columns) > 1 or (count := columns.pop()) != int(count):
+        count, *others = {_columns(shape, row) for shape, row in zip(maps.values(), anchors, strict=True)}
+        if others or not count:
             raise self.unlike("feature maps with as many anchors as detection.anchors has", shapes)
         # The decoding of the maps ends in centres, sizes and probabilities, whatever the config says.
         settings = self.settings.model_copy(update={"activation": "none"})
         head = replace(self, settings=settings, boxes=replace(self.boxes, order="xywh"))
-        return replace(head, outputs=maps, classes=int(count) - self.first_class)
+        return replace(head, outputs=maps, classes=count - self.first_class)
 
     def verify(self, seen: Observations) -> Self:
         if not self.settings.anchors:
@@ -96,24 +91,30 @@ class Yolov5(Yolo):
         return build.op("Concat", *boxes, axis=1), build.op("Concat", *rests, axis=1)
 
 
+def _columns(shape: tuple[int, ...], anchors: tuple[float, ...]) -> int | None:
+    """How many values a map has for each box. None if it does not have that many anchors."""
+    count = len(anchors) // 2
+    if len(shape) == 4:
+        return shape[3] if shape[0] == count else None
+    return None if shape[0] % count else shape[0] // count
+
+
 def _append_map(
     build: Builder, value: ir.Value, shape: tuple[int, ...], anchors: tuple[float, ...], size: tuple[int, int]
 ) -> tuple[ir.Value, ir.Value]:
     count, (rows, columns) = len(anchors) // 2, shape[1:3]
     cells, width = count * rows * columns, int(np.prod(shape)) // (count * rows * columns)
     if len(shape) == 3:
-        value = build.op(
-            "Transpose", build.op("Reshape", value, [-1, count, width, rows * columns]), perm=[0, 1, 3, 2]
-        )
+        value = build.op("Reshape", value, [-1, count, width, rows * columns])
+        value = build.op("Transpose", value, perm=[0, 1, 3, 2])
     value = build.op("Sigmoid", build.op("Reshape", value, [-1, cells, width]))
     anchor, y, x = np.unravel_index(np.arange(cells), (count, rows, columns))
     stride = np.array([size[1] / columns, size[0] / rows], np.float32)
     origins = (np.stack([x, y], -1).astype(np.float32) - 0.5) * stride
     centres = build.op("Add", build.op("Mul", build.slice(value, 2, 0, 2), 2 * stride), origins[None])
     growth = build.slice(value, 2, 2, 4)
-    sizes = build.op(
-        "Mul", build.op("Mul", growth, growth), 4 * np.array(anchors, np.float32).reshape(-1, 2)[anchor][None]
-    )
+    largest = 4 * np.array(anchors, np.float32).reshape(-1, 2)[anchor]
+    sizes = build.op("Mul", build.op("Mul", growth, growth), largest[None])
     return build.op("Concat", centres, sizes, axis=2), build.slice(value, 2, 4, width)
 
 

@@ -22,9 +22,8 @@ def compare_engine(
 
     def as_sets(match: Callable[[Pairs], Matches], what: str, doubtful: int = 0) -> Iterator[Verdict]:
         """A size with too few rows to judge is no gap, so long as all sizes together have enough."""
-        *by_size, whole = (
-            match(group).verdict(limits.matched_share, what, doubtful) for group in (*by_shape(pairs), pairs)
-        )
+        groups = [*by_shape(pairs), pairs]
+        *by_size, whole = (match(group).verdict(limits.matched_share, what, doubtful) for group in groups)
         yield from (verdict for verdict in by_size if verdict.status == "failed")
         yield whole
 
@@ -34,9 +33,8 @@ def compare_engine(
         selected.update(() if score_threshold is None else DETECTION_OUTPUTS)
         yield from similar_tensors(pairs, [name for name in pairs[0][0] if name not in selected], limits)
         if score_threshold is not None:
-            yield from as_sets(
-                partial(match_detections, limits=limits, threshold=score_threshold), "detections"
-            )
+            match = partial(match_detections, limits=limits, threshold=score_threshold)
+            yield from as_sets(match, "detections")
         for rows in lists:
             require_sound_rows(rows, pairs)
             what = "rows of " + ", ".join(f"'{name}'" for name in rows.outputs)

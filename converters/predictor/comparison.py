@@ -20,12 +20,11 @@ class Malformed(Exception):
     """An output is so wrong that no figure would mean anything."""
 
 
-Criterion = Callable[[Pairs], Iterable[Verdict]]
-"""It gives a verdict for each output or group of outputs, or raises `Malformed`."""
+def compare_outputs(pairs: Pairs, criterion: Callable[[Pairs], Iterable[Verdict]]) -> Verdict:
+    """The worst of the criterion's verdicts, with the worst value of each figure.
 
-
-def compare_outputs(pairs: Pairs, criterion: Criterion) -> Verdict:
-    """The worst of the criterion's verdicts, with the worst value of each figure."""
+    The criterion gives a verdict for each output or group of outputs, or raises `Malformed`.
+    """
     try:
         _require_shapes(pairs)
         verdicts = list(criterion(pairs))

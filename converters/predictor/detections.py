@@ -56,14 +56,12 @@ def _match(wanted: Detections, got: Detections, limits: Limits, threshold: float
     # Boxes that coincide are partners even if they have no area.
     coincide = (np.abs(wanted.boxes[:, None] - got.boxes) < _SAME_PLACE).all(-1)
     overlap = np.where(coincide, 1, overlaps(wanted.boxes, got.boxes))
-    fits = (wanted.classes[:, None] == got.classes) & (
-        np.abs(wanted.scores[:, None] - got.scores) <= limits.score
-    )
+    fits = (overlap >= limits.iou) & (wanted.classes[:, None] == got.classes)
+    fits &= np.abs(wanted.scores[:, None] - got.scores) <= limits.score
     # The graph's detections choose in their own order, which is best first.
-    rows, columns = pair_up(np.arange(len(overlap))[:, None] - overlap / 2, fits & (overlap >= limits.iou))
+    rows, columns = pair_up(np.arange(len(overlap))[:, None] - overlap / 2, fits)
     # In a full list, the weakest detection sets the bar in place of the threshold.
     bar = (wanted.scores.min() if wanted.full else threshold) + limits.score
     missed, spurious = np.delete(wanted.scores, rows) > bar, np.delete(got.scores, columns) > bar
-    return Matches(
-        len(rows), int(missed.sum()), int(spurious.sum()), int((~missed).sum() + (~spurious).sum())
-    )
+    contested = int((~missed).sum() + (~spurious).sum())
+    return Matches(len(rows), int(missed.sum()), int(spurious.sum()), contested)

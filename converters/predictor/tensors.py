@@ -19,9 +19,7 @@ _DISTINCT_DB = 20.0  # two samples' outputs that agree less than this cannot rou
 def close_tensors(pairs: Pairs, names: Iterable[str], tolerance: float) -> Iterator[Verdict]:
     """For two models that compute the same, but for the order of their sums."""
     for name in names:
-        runs = [
-            (expected[name], actual[name]) for expected, actual in pairs if np.size(expected.get(name, ()))
-        ]
+        runs = [(wanted[name], got[name]) for wanted, got in pairs if np.size(wanted.get(name, ()))]
         for wanted, got in runs:
             odd = ~np.isfinite(wanted) | ~np.isfinite(got)
             if not ((wanted[odd] == got[odd]) | (np.isnan(wanted[odd]) & np.isnan(got[odd]))).all():
@@ -61,9 +59,8 @@ def _require_distinct_samples(name: str, runs: np.ndarray, actual: np.ndarray) -
             continue
         distinct = any(sqnr_db([(wanted[0], row)], _SILENCE) < _DISTINCT_DB for row in wanted[1:])
         if distinct and (got == got[0]).all():
-            raise Malformed(
-                f"output '{name}' is the same for all {len(wanted)} samples, where the graph's differs"
-            )
+            count = len(wanted)
+            raise Malformed(f"output '{name}' is the same for all {count} samples, where the graph's differs")
 
 
 def _similar_floats(where: str, wanted: np.ndarray, got: np.ndarray, needed: float) -> Verdict:

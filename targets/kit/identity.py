@@ -69,11 +69,9 @@ def spec_values(kit: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _values(value: Any) -> Any:
     if hasattr(value, "_asdict"):
-        defaults = value._field_defaults
+        defaults = [(name, _values(item)) for name, item in value._field_defaults.items()]
         fields = ((name, _values(item)) for name, item in value._asdict().items())
-        return {
-            name: item for name, item in fields if name not in defaults or item != _values(defaults[name])
-        }
+        return dict(field for field in fields if field not in defaults)
     return [_values(item) for item in value] if isinstance(value, list | tuple) else value
 
 

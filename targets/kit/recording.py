@@ -54,7 +54,8 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
     except CannotRun as error:
         reason = str(error).replace(str(prepared), "")
         results, uncompared = [{} for _ in feeds], f"there is nothing to compare it with: {reason}"
-    if not uncompared and interface.padding and not interface.padding.rows and _all_zeros(results):
+    all_zeros = not any(array.any() for outputs in results for array in outputs.values())
+    if not uncompared and interface.padding and not interface.padding.rows and all_zeros:
         uncompared = "the graph selects nothing from the recorded inputs, so there was nothing to compare"
     (kit / files.RECORDED).mkdir()
     lists = interface.padding.rows if interface.padding and not head.selects else ()
@@ -78,9 +79,8 @@ def why_unjudged(check: CheckSpec, kit: Path) -> str | None:
     if check.uncompared:
         return check.uncompared
     outputs = [{name: np.load(kit / path) for name, path in run.outputs.items()} for run in check.runs]
-    verdict = compare_engine(
-        [(each, each) for each in outputs], check.limits, check.score_threshold, check.rows
-    )
+    pairs = [(each, each) for each in outputs]
+    verdict = compare_engine(pairs, check.limits, check.score_threshold, check.rows)
     return None if verdict.status == "passed" else "the graph finds nothing in generated inputs"
 
 
@@ -99,10 +99,6 @@ def limits_for(precision: str, accuracy: Accuracy) -> Limits:
     if precision == "fp32":
         return _LIMITS["fp32"]._replace(sqnr_db=max(limits.sqnr_db, _LIMITS["fp32"].sqnr_db))
     return limits
-
-
-def _all_zeros(results: list[Arrays]) -> bool:
-    return not any(array.any() for outputs in results for array in outputs.values())
 
 
 def _saved(arrays: Arrays, kit: Path, stem: str) -> dict[str, str]:

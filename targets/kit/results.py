@@ -29,7 +29,7 @@ class Binding(Record):
 
 
 class Measured(Record):
-    """What may differ between two builds of one kit."""
+    """These figures may differ between two builds of one kit."""
 
     seconds: float
     bytes: int
@@ -42,7 +42,7 @@ class Measured(Record):
 
 
 class EngineRecord(Record):
-    """engine.json"""
+    """This is engine.json, which describes a built engine."""
 
     format: Literal[1]
     identity: str
@@ -58,7 +58,7 @@ class EngineRecord(Record):
 
 
 class CheckRecord(Record):
-    """check.json"""
+    """This is check.json, which says how an engine did on its device."""
 
     format: Literal[1] = 1
     identity: str

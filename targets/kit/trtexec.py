@@ -11,15 +11,9 @@ _DEFAULT_WORKSPACE_MIB = 1024
 
 def trtexec_line(spec: BuildSpec) -> str:
     version = RTX_API if spec.rtx else (*parse_version(spec.tensorrt or ""), 0)
-    words = [
-        "tensorrt_rtx" if spec.rtx else "trtexec",
-        f"--onnx={files.MODEL}",
-        f"--saveEngine={files.ENGINE}",
-    ]
-    words += (
-        _shapes(spec, version) + _precision(spec, version) + _tuning(spec, version) + _device(spec, version)
-    )
-    return shlex.join(words)
+    program = "tensorrt_rtx" if spec.rtx else "trtexec"
+    flags = [flag for part in (_shapes, _precision, _tuning, _device) for flag in part(spec, version)]
+    return shlex.join([program, f"--onnx={files.MODEL}", f"--saveEngine={files.ENGINE}", *flags])
 
 
 def trtexec_gaps(spec: BuildSpec) -> list[str]:
@@ -28,19 +22,15 @@ def trtexec_gaps(spec: BuildSpec) -> list[str]:
     if spec.int8 == "cache":
         gaps.append("If trtexec rejects the cache, it calibrates on random data and says nothing.")
     if spec.constraints and not _names_layers(spec, parse_version(spec.tensorrt or "")):
-        gaps.append(
-            f"This trtexec cannot keep the {len(spec.constraints)} chosen layers in a higher precision."
-        )
+        count = len(spec.constraints)
+        gaps.append(f"This trtexec cannot keep the {count} chosen layers in a higher precision.")
     return gaps
 
 
 def _shapes(spec: BuildSpec, version: Version) -> list[str]:
     words = ["--explicitBatch"] if version < (8,) else []
     for size in ("min", "opt", "max") if spec.profiles else ():
-        shapes = (
-            f"{_quoted(profile.name)}:{'x'.join(map(str, getattr(profile, size)))}"
-            for profile in spec.profiles
-        )
+        shapes = (f"{_quoted(each.name)}:{'x'.join(map(str, getattr(each, size)))}" for each in spec.profiles)
         words.append(f"--{size}Shapes={','.join(shapes)}")
     return words
 
@@ -64,12 +54,9 @@ def _precision(spec: BuildSpec, version: Version) -> list[str]:
         words.append(f"--calib={files.CALIBRATION}")
     if spec.constraints and _names_layers(spec, version):
         # `obey` fails on a plugin with integer outputs, and trtexec would not try again.
+        words.append("--precisionConstraints=prefer")
         layers = ",".join(f"{_quoted(kept.node)}:{kept.precision}" for kept in spec.constraints)
-        words += [
-            "--precisionConstraints=prefer",
-            f"--layerPrecisions={layers}",
-            f"--layerOutputTypes={layers}",
-        ]
+        words += [f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
     return words
 
 

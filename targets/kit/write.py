@@ -80,11 +80,10 @@ def write_kit(prepared: Path, settings: KitSettings, out: Path, for_release: boo
 
 def _copy_builder(kit: Path) -> None:
     """The predictor goes inside the builder, whose files the check's identity covers."""
+    (kit / files.SCRIPT / "predictor").mkdir(parents=True, exist_ok=True)
     for name, module in _BUILDER.items():
-        (kit / name).parent.mkdir(parents=True, exist_ok=True)
-        (kit / name).write_bytes(
-            module.read_bytes().replace(b"from converters.predictor.", b"from .predictor.")
-        )
+        source = module.read_bytes()
+        (kit / name).write_bytes(source.replace(b"from converters.predictor.", b"from .predictor."))
     (kit / files.LAUNCHER).write_bytes(_LAUNCHER.encode())
 
 

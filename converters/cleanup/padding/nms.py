@@ -32,8 +32,8 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
         passing = build.op("And", passing, pad.real(shape, 2))
     limits = Limits(classes, bound(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
-    found = best_boxes(build, corners, scores, passing, limits)
-    rows, total = _rows(build, found.picks, found.counts, limits)
+    picks, counts = best_boxes(build, corners, scores, passing, limits)
+    rows, total = _rows(build, picks, counts, limits)
     pad.rankings[node] = pad.select(node, total, classes * kept)
     pad.replace(node, rows, [pad.rankings[node], 3])
 

@@ -24,8 +24,12 @@ FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 @dataclass(frozen=True)
 class Crowd:
+    """A crowd is all the boxes of an image, with the limits on how many are kept."""
+
     classes: int
     anchors: int
+    corners: Sequence[ir.Value]
+    """Each is [N,1,A] or [N,C,A]."""
     iou: float
     room: int
     """How many boxes of a class are listed."""
@@ -47,17 +51,12 @@ def sort_keys(build: Builder, values: ir.Value, wanted: ir.Value) -> ir.Value:
 
 
 def keep_the_best(
-    build: Builder,
-    corners: Sequence[ir.Value],
-    scores: ir.Value,
-    live: ir.Value,
-    crowd: Crowd,
-    listed: ir.Value | None = None,
+    build: Builder, crowd: Crowd, scores: ir.Value, live: ir.Value, listed: ir.Value | None = None
 ) -> ir.Value:
     """The places of the kept boxes, best first and then -1, as int32 [N,lists,room].
 
-    `scores` and the flags `live` are [N,C,A]. The corners are [N,1,A] or [N,C,A], as are the flags `listed`:
-    a box without one suppresses others and takes up a round, but is left out of the result.
+    `scores` and the flags `live` are [N,C,A]. The flags `listed` have the corners' shape: a box without one
+    suppresses others and takes up a round, but is left out of the result.
     """
     shapes = ([crowd.classes, crowd.anchors], [crowd.lists, 1], [crowd.lists, crowd.room])
     # Counts and places are carried as integers, which no builder may round to FP16.
@@ -69,7 +68,7 @@ def keep_the_best(
     turn = ir.val(build.name("round"), ir.DataType.INT64, [])
     keys = build.op("Max", scores, LOWEST)
     body = build.subgraph(BODY, [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), *states])
-    again, *results = _round(body, states, corners, keys, listed, crowd)
+    again, *results = _round(body, crowd, keys, listed)
     again.dtype, again.shape = ir.DataType.BOOL, ir.Shape([])
     for result, state in zip(results, states, strict=True):
         result.type, result.shape = state.type, state.shape
@@ -81,16 +80,9 @@ def keep_the_best(
     return build.node("Loop", crowd.rounds, True, live, count, places, body=body.graph, outputs=3).outputs[2]
 
 
-def _round(
-    build: Builder,
-    states: Sequence[ir.Value],
-    corners: Sequence[ir.Value],
-    keys: ir.Value,
-    listed: ir.Value | None,
-    crowd: Crowd,
-) -> list[ir.Value]:
+def _round(build: Builder, crowd: Crowd, keys: ir.Value, listed: ir.Value | None) -> list[ir.Value]:
     """Whether to go on, and the new states. A round after the last that was needed changes no place."""
-    live, count, places = states
+    live, count, places = build.graph.inputs[2:]
     axes, rows = ([1, 2], crowd.classes) if crowd.across_classes else ([2], 1)
     size = rows * crowd.anchors
     order = build.constant(np.arange(size, dtype=np.float32).reshape(1, rows, crowd.anchors))
@@ -111,7 +103,7 @@ def _round(
     def picked(value: ir.Value) -> ir.Value:
         return reduced("ReduceSum", build.op("Where", chosen, value, 0.0))
 
-    beaten = overlapping(build, [picked(corner) for corner in corners], corners, crowd.iou)
+    beaten = overlapping(build, [picked(corner) for corner in crowd.corners], crowd.corners, crowd.iou)
     live = build.op("Where", chosen, 0.0, build.op("Mul", live, build.op("Sub", 1.0, beaten)))
 
     written = found if listed is None else build.op("Mul", found, picked(listed))

@@ -45,13 +45,11 @@ def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
 
 def _candidates(scores: np.ndarray, nms: Nms) -> tuple[np.ndarray, np.ndarray]:
     """The anchors and columns of the scores that pass, best first."""
-    columns = [column for column in range(scores.shape[1]) if column != nms.background_class]
     passing = np.zeros(scores.T.shape, bool)
-    for column in columns:
+    for column in set(range(scores.shape[1])) - {nms.background_class}:
         anchors = np.flatnonzero(scores[:, column] > np.float32(nms.score_threshold))
-        if nms.candidates_per_class:
-            anchors = anchors[np.argsort(-scores[anchors, column], kind="stable")[: nms.candidates_per_class]]
-        passing[column, anchors] = True
+        ranked = anchors[np.argsort(-scores[anchors, column], kind="stable")]
+        passing[column, ranked[: nms.candidates_per_class or None]] = True
     column_of, anchor_of = np.nonzero(passing)
     best = np.argsort(-scores[anchor_of, column_of], kind="stable")
     return anchor_of[best], column_of[best]

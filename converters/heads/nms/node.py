@@ -3,13 +3,14 @@
 The node calls a function of the model, made of plain operators, which is how ONNX Runtime runs it.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.graph.editing import Builder, replace_value, unique_name
+from converters.graph.editing import Builder, replace_value, required, unique_name
 from converters.graph.interface import BATCH
+from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.crowds import MOST_RIVALS
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.heads.nms.suppression import suppress
@@ -21,8 +22,7 @@ LOWEST_OPSET = 11
 _FUNCTIONS_SINCE_IR = 8
 
 
-@dataclass(frozen=True)
-class NmsNode:
+class NmsNode(NamedTuple):
     node: ir.Node
     nms: Nms
     boxes: ir.Value
@@ -41,8 +41,7 @@ def append_nms(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> 
         if name in DETECTION_OUTPUTS:
             value.name = unique_name(f"{name}_raw", build.taken)
     node = build.node(OP_TYPE, boxes, scores, outputs=4, domain=DOMAIN, rules=nms.model_dump_json())
-    assert scores.shape is not None
-    batch, kept = scores.shape[0] if isinstance(scores.shape[0], int) else BATCH, nms.max_detections
+    batch, kept = fixed_sizes(scores)[0] or BATCH, nms.max_detections
     shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1])
     for value, name, shape in zip(node.outputs, DETECTION_OUTPUTS, shapes, strict=True):
         value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
@@ -54,9 +53,8 @@ def append_nms(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> 
 def find_nms(model: ir.Model) -> NmsNode | None:
     for node in reversed(model.graph):
         if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
-            boxes, scores = node.inputs
-            assert boxes is not None and scores is not None
-            return NmsNode(node, Nms.model_validate_json(node.attributes["rules"].as_string()), boxes, scores)
+            nms = Nms.model_validate_json(node.attributes["rules"].as_string())
+            return NmsNode(node, nms, required(node, 0), required(node, 1))
     return None
 
 
@@ -64,8 +62,8 @@ def define_nms(model: ir.Model) -> None:
     """Writes the NMS node's function in the model's present opset. Call it again after changing that."""
     if not (found := find_nms(model)):
         return
-    boxes, scores = ir.Value(name="boxes"), ir.Value(name="scores")
-    boxes.shape, scores.shape = found.boxes.shape, found.scores.shape
+    boxes = ir.Value(name="boxes", shape=found.boxes.shape)
+    scores = ir.Value(name="scores", shape=found.scores.shape)
     body = ir.Graph([boxes, scores], [], nodes=[], opset_imports={"": model.opset_imports[""]})
     body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms))
     for value in (boxes, scores, *(result for node in body for result in node.outputs)):

@@ -1,4 +1,4 @@
-"""These nodes compare boxes. A box is four tensors: its two low ends, then their high ends."""
+"""These nodes compare and rank boxes. A box is four tensors: its two low ends, then their high ends."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,10 @@ def area_of(build: Builder, corners: Sequence[ir.Value]) -> ir.Value:
 
 def flags(build: Builder, comparison: str, left: Operand, right: Operand) -> ir.Value:
     return build.cast(build.op(comparison, left, right), ir.DataType.FLOAT)
+
+
+def top_k(build: Builder, values: ir.Value, count: int, axis: int) -> Sequence[ir.Value]:
+    return build.node("TopK", values, [count], axis=axis, outputs=2).outputs
 
 
 def as_column(build: Builder, value: ir.Value) -> ir.Value:

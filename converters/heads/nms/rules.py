@@ -11,7 +11,7 @@ TOPK_LIMIT = 3840
 
 
 class Nms(Record):
-    """Rows of the outputs past `num_detections` are all zeros, whatever the class offset."""
+    """These rules define one NMS. Its rows past `num_detections` are all zeros, whatever the class offset."""
 
     score_threshold: float
     """Only scores above it are kept."""

@@ -8,52 +8,59 @@ box in order of score, so its fixed point is exactly the greedy result; it takes
 An image whose M best scores all pass, and still leave room in the outputs, gets the result of `crowds`.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
+from converters.graph.shapes import fixed_sizes, rank_of
 from converters.heads.nms import crowds
-from converters.heads.nms.overlap import area_of, as_column, as_row, flags, overlapping
+from converters.heads.nms.overlap import area_of, as_column, as_row, flags, overlapping, top_k
 from converters.heads.nms.rules import Nms
 
-FLOAT = ir.DataType.FLOAT
+FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _BODY = "settle_survivors"
 
 
-@dataclass(frozen=True)
 class _Table:
-    """A score's place is its class's position in `columns`, times `anchors`, plus its anchor."""
+    """The table holds boxes and scores class by class, which orders equal scores as TensorFlow and Caffe do.
 
-    boxes: ir.Value
-    """[N,A,4], or with a box for each class [N,C×A,4]."""
-    scores: ir.Value
-    """[N,C,A]: class by class, so that equal scores fall in the order that TensorFlow and Caffe give them."""
-    columns: list[int]
-    anchors: int
-    shares_boxes: bool
+    `scores` is [N,C,A]. `boxes` is [N,A,4], or with a box for each class [N,C×A,4]. A score's place is its
+    class's position in `columns`, times `anchors`, plus its anchor.
+    """
 
-    def boxes_at(self, build: Builder, places: ir.Value) -> ir.Value:
+    def __init__(self, build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> None:
+        self._build = build
+        self.anchors, width = (size or 0 for size in fixed_sizes(scores)[1:])
+        self.columns = [column for column in range(width) if column != nms.background_class]
+        self.starts = np.arange(len(self.columns))[None, :, None] * self.anchors
+        self.shares_boxes = rank_of(boxes) == 3
+
+        def turned(value: ir.Value, *order: int) -> ir.Value:
+            value = build.op("Transpose", value, perm=list(order))
+            return build.op("Gather", value, self.columns, axis=1) if len(self.columns) < width else value
+
+        if not self.shares_boxes:
+            boxes = build.op("Reshape", turned(boxes, 0, 2, 1, 3), [0, len(self.columns) * self.anchors, 4])
+        self.boxes = _clipped(build, boxes) if nms.clip == "before" else boxes
+        self.scores = turned(scores, 0, 2, 1)
+
+    def boxes_at(self, places: ir.Value) -> ir.Value:
+        build = self._build
         if self.shares_boxes:
-            places = build.op("Sub", places, build.op("Mul", self.slots_at(build, places), self.anchors))
+            places = build.op("Sub", places, build.op("Mul", self.slots_at(places), self.anchors))
         index = build.op("Expand", as_column(build, places), [1, 1, 4])
         return build.op("GatherElements", self.boxes, index, axis=1)
 
-    def scores_at(self, build: Builder, places: ir.Value) -> ir.Value:
-        return build.op("GatherElements", _flat(build, self.scores), places, axis=1)
+    def scores_at(self, places: ir.Value) -> ir.Value:
+        return self._build.op("GatherElements", _flat(self._build, self.scores), places, axis=1)
 
-    def slots_at(self, build: Builder, places: ir.Value) -> ir.Value:
-        return build.op("Div", places, self.anchors)
-
-    @property
-    def starts(self) -> np.ndarray:
-        return np.arange(len(self.columns))[None, :, None] * self.anchors
+    def slots_at(self, places: ir.Value) -> ir.Value:
+        return self._build.op("Div", places, self.anchors)
 
 
 def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
     """The four detection outputs. Both inputs need their shapes."""
-    table = _by_class(build, boxes, scores, nms)
+    table = _Table(build, boxes, scores, nms)
     count = nms.candidate_count(table.anchors, len(table.columns))
     possible = len(table.columns) * min(table.anchors, nms.candidates_per_class or table.anchors)
     size = min(nms.max_detections, possible)
@@ -62,7 +69,7 @@ def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> lis
     kept = _kept(build, table, candidates, passed, count, nms)
 
     priority = build.op("Mul", kept, np.arange(count, 0, -1, dtype=np.float32)[None])
-    ranks, index = build.node("TopK", priority, [size], axis=1, outputs=2).outputs
+    ranks, index = top_k(build, priority, size, axis=1)
     places, real = build.op("GatherElements", candidates, index, axis=1), flags(build, "Greater", ranks, 0.5)
     if count < possible:
         has_room = build.op("Sub", 1.0, build.slice(real, 1, size - 1, size))
@@ -74,32 +81,15 @@ def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> lis
     return _outputs(build, table, places, real, nms.max_detections - size, nms)
 
 
-def _by_class(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> _Table:
-    assert boxes.shape is not None and scores.shape is not None
-    anchors, width = (int(size) for size in scores.shape.dims[1:])  # type: ignore[arg-type]
-    columns = [column for column in range(width) if column != nms.background_class]
-
-    def turned(value: ir.Value, *order: int) -> ir.Value:
-        value = build.op("Transpose", value, perm=list(order))
-        return build.op("Gather", value, columns, axis=1) if len(columns) < width else value
-
-    if not (shares_boxes := len(boxes.shape) == 3):
-        boxes = build.op("Reshape", turned(boxes, 0, 2, 1, 3), [0, len(columns) * anchors, 4])
-    if nms.clip == "before":
-        boxes = _clipped(build, boxes)
-    return _Table(boxes, turned(scores, 0, 2, 1), columns, anchors, shares_boxes)
-
-
 def _best_candidates(build: Builder, table: _Table, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
     """The scores and places of each image's M best, best first."""
     scores, shortlist = table.scores, None
     if nms.candidates_per_class and nms.candidates_per_class < min(table.anchors, count):
-        scores, shortlist = build.node("TopK", scores, [nms.candidates_per_class], axis=2, outputs=2).outputs
-    best, places = build.node("TopK", _flat(build, scores), [count], axis=1, outputs=2).outputs
+        scores, shortlist = top_k(build, scores, nms.candidates_per_class, axis=2)
+    best, places = top_k(build, _flat(build, scores), count, axis=1)
     if shortlist is not None:
-        places = build.op(
-            "GatherElements", _flat(build, build.op("Add", shortlist, table.starts)), places, axis=1
-        )
+        shortlist = _flat(build, build.op("Add", shortlist, table.starts))
+        places = build.op("GatherElements", shortlist, places, axis=1)
     return best, places
 
 
@@ -107,13 +97,13 @@ def _kept(
     build: Builder, table: _Table, places: ir.Value, passed: ir.Value, count: int, nms: Nms
 ) -> ir.Value:
     """[N,M]: 1 for each candidate that is a detection."""
-    boxes = table.boxes_at(build, places)
+    boxes = table.boxes_at(places)
     filled = _filled(build, boxes, nms)
     if filled is not None and nms.clip != "after":
         passed = build.op("Mul", passed, filled)
     ahead = stronger(build, count)
     if not nms.class_agnostic:
-        ids = build.cast(table.slots_at(build, places), ir.DataType.INT32)
+        ids = build.cast(table.slots_at(places), ir.DataType.INT32)
         ahead = build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
     rivals = build.op("Mul", ahead, each_with_each(build, _corners(build, boxes), nms.iou_threshold))
     kept = survivors(build, as_row(build, passed), rivals, count)
@@ -142,23 +132,18 @@ def _in_a_crowd(
     rivals = anchors * (classes if nms.class_agnostic else 1)
     best = nms.candidates_per_class if (nms.candidates_per_class or rivals) < rivals else None
     rounds = min(best or rivals, nms.max_per_class or rivals, size if listed is None else rivals)
-    room = max(
-        min(size, rounds), size if nms.class_agnostic else -(-size // classes)
-    )  # the TopK needs `size`
-    crowd = crowds.Crowd(classes, anchors, nms.iou_threshold, room, rounds, nms.class_agnostic, best)
+    # The lists together must hold the `size` that the TopK takes.
+    room = max(min(size, rounds), size if nms.class_agnostic else -(-size // classes))
     corners = [by_class(corner) for corner in _corners(build, table.boxes)]
-    found = crowds.keep_the_best(build, corners, table.scores, live, crowd, listed)
+    crowd = crowds.Crowd(classes, anchors, corners, nms.iou_threshold, room, rounds, nms.class_agnostic, best)
+    found = crowds.keep_the_best(build, crowd, table.scores, live, listed)
 
-    places = build.cast(
-        build.op("Where", build.op("Less", found, np.int32(0)), np.int32(0), found), ir.DataType.INT64
-    )
-    places = _flat(build, build.op("Add", places, table.starts[:, : crowd.lists]))
+    places = build.op("Where", build.op("Less", found, np.int32(0)), np.int32(0), found)
+    places = _flat(build, build.op("Add", build.cast(places, INT64), table.starts[:, : crowd.lists]))
     real = build.op("Greater", _flat(build, found), np.int32(-1))
-    keys = crowds.sort_keys(build, table.scores_at(build, places), real)
-    keys, index = build.node("TopK", keys, [size], axis=1, outputs=2).outputs
-    return build.op("GatherElements", places, index, axis=1), flags(
-        build, "Greater", keys, 1.5 * crowds.LOWEST
-    )
+    keys, index = top_k(build, crowds.sort_keys(build, table.scores_at(places), real), size, axis=1)
+    places = build.op("GatherElements", places, index, axis=1)
+    return places, flags(build, "Greater", keys, 1.5 * crowds.LOWEST)
 
 
 def each_with_each(build: Builder, corners: list[ir.Value], threshold: float) -> ir.Value:
@@ -183,7 +168,7 @@ def is_nms_loop(node: ir.Node) -> bool:
 def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> ir.Value:
     """Of `valid` [N,1,M], those that no survivor suppresses. In `rivals` [N,M,M] the row suppresses."""
     state = ir.val(build.name("kept"), FLOAT, [None, 1, count])
-    turn = ir.val(build.name("round"), ir.DataType.INT64, [])
+    turn = ir.val(build.name("round"), INT64, [])
     body = build.subgraph(_BODY, [turn, ir.val(build.name("again"), ir.DataType.BOOL, []), state])
     kept = body.op("Mul", valid, flags(body, "Less", body.op("MatMul", state, rivals), 0.5))
     moved = body.along("ReduceMax", body.op("Abs", body.op("Sub", kept, state)), [0, 1, 2], keepdims=0)
@@ -198,18 +183,14 @@ def _outputs(
     build: Builder, table: _Table, places: ir.Value, real: ir.Value, spare: int, nms: Nms
 ) -> list[ir.Value]:
     """What is at these places, and zeros where they are not `real` and in `spare` more rows."""
-    boxes = table.boxes_at(build, places)
+    boxes = table.boxes_at(places)
     ids = np.array(table.columns, np.float32) + nms.class_offset
     shown = build.op("Greater", real, 0.5)
+    has_box = build.op("Greater", as_column(build, real), 0.5)
     results = [
-        build.op(
-            "Where",
-            build.op("Greater", as_column(build, real), 0.5),
-            _clipped(build, boxes) if nms.clip == "after" else boxes,
-            0.0,
-        ),
-        build.op("Where", shown, table.scores_at(build, places), 0.0),
-        build.op("Where", shown, build.op("Gather", ids, table.slots_at(build, places)), 0.0),
+        build.op("Where", has_box, _clipped(build, boxes) if nms.clip == "after" else boxes, 0.0),
+        build.op("Where", shown, table.scores_at(places), 0.0),
+        build.op("Where", shown, build.op("Gather", ids, table.slots_at(places)), 0.0),
     ]
     if spare:
         pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])

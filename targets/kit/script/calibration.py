@@ -17,7 +17,7 @@ def header_number(version: Version) -> int:
 
 
 class CacheReader:
-    """Its calibrator has no data to give, so TensorRT can never calibrate on made-up values."""
+    """The reader's calibrator has no data to give, so TensorRT can never calibrate on made-up values."""
 
     def __init__(self, machine: Machine, cache: Path, network: Any) -> None:
         header, _, scales = cache.read_bytes().partition(b"\n")

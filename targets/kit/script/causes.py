@@ -30,7 +30,7 @@ _PARSER_REFUSED = re.compile(r"While parsing node number|In node -?\d+ ")
 
 
 class Shortfall(NamedTuple):
-    """A build that failed for want of workspace."""
+    """A shortfall is the sign that a build failed for want of workspace."""
 
     sign: Match[str]
     request: Optional[int]

@@ -40,9 +40,8 @@ def check_engine(
         # The last is how the bindings refuse to make a runtime.
         except (Failure, EngineError, CudaError, TypeError) as error:
             if any(_OLD_DRIVER in line for line in machine.log.errors):
-                record.update(
-                    status="not_run", detail=f"the driver (CUDA {machine.gpu.cuda}) is too old to run it"
-                )
+                reason = f"the driver (CUDA {machine.gpu.cuda}) is too old to run it"
+                record.update(status="not_run", detail=reason)
             else:
                 logged = machine.log.errors[-1:] if isinstance(error, EngineError) else []
                 record.update(status="failed", detail=": ".join([str(error), *logged]))
@@ -78,15 +77,15 @@ def _run(machine: Machine, gpu: Gpu, spec: BuildSpec, kit: Path, plan: Path) -> 
     engine = _deserialize(machine, runtime, spec, plan)
     runner = EngineRunner(machine.trt, machine.version, gpu, engine)
     pairs = [(load(run.outputs), runner.run(load(run.inputs))) for run in wanted.runs]
-    memory = {"activations": _activation_bytes(machine, engine), "total": max(free - gpu.memory()[0], 0)}
+    activations = engine.device_memory_size_v2 if machine.version >= (10, 1) else engine.device_memory_size
+    memory = {"activations": int(activations), "total": max(free - gpu.memory()[0], 0)}
     if wanted.uncompared:
         verdict = Verdict("not_run", f"the engine ran, but {wanted.uncompared}", {})
     else:
         verdict = compare_engine(pairs, wanted.limits, wanted.score_threshold, wanted.rows)
     # The largest recorded inputs, cut down to the shapes that the engine is tuned for.
-    largest = max(
-        (load(run.inputs) for run in wanted.runs), key=lambda feeds: sum(a.size for a in feeds.values())
-    )
+    inputs = (load(run.inputs) for run in wanted.runs)
+    largest = max(inputs, key=lambda feeds: sum(array.size for array in feeds.values()))
     tuned = {name: array[tuple(map(slice, wanted.timed_shapes[name]))] for name, array in largest.items()}
     result = dict(verdict._asdict(), memory=memory, **_speed(runner, tuned, wanted))
     layers = engine_layers(machine, engine, runner.context)
@@ -94,10 +93,9 @@ def _run(machine: Machine, gpu: Gpu, spec: BuildSpec, kit: Path, plan: Path) -> 
 
 
 def _deserialize(machine: Machine, runtime: Any, spec: BuildSpec, plan: Path) -> Any:
-    version = machine.version
-    if version >= (8,) and spec.dla is not None:
+    if machine.version >= (8,) and spec.dla is not None:
         runtime.DLA_core = spec.dla
-    if version >= (8, 6) and spec.version_compatible:
+    if machine.version >= (8, 6) and spec.version_compatible:
         runtime.engine_host_code_allowed = True  # such an engine carries its own runtime
     machine.log.clear()
     engine = runtime.deserialize_cuda_engine(plan.read_bytes())
@@ -106,15 +104,8 @@ def _deserialize(machine: Machine, runtime: Any, spec: BuildSpec, plan: Path) ->
     return engine
 
 
-def _activation_bytes(machine: Machine, engine: Any) -> int:
-    version = machine.version
-    return int(engine.device_memory_size_v2 if version >= (10, 1) else engine.device_memory_size)
-
-
 def _speed(runner: Any, feeds: Dict[str, Any], wanted: CheckSpec) -> Dict[str, Any]:
     times: List[float] = sorted(runner.latencies(feeds))
-    latency = {
-        name: round(times[int(share * len(times))], 4) for name, share in (("median", 0.5), ("p99", 0.99))
-    }
+    latency = {"median": round(times[len(times) // 2], 4), "p99": round(times[int(0.99 * len(times))], 4)}
     throughput = wanted.batch * runner.runs_per_second(max(len(times) // 2, 10))
     return {"batch": wanted.batch, "latency_ms": latency, "throughput": round(throughput, 1)}

@@ -21,9 +21,8 @@ def configure(machine: Machine, builder: Any, network: Any, spec: BuildSpec) -> 
 
 
 def set_workspace(machine: Machine, config: Any, size: int) -> None:
-    trt, version = machine.trt, machine.version
-    if version >= (8, 4):
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, size)
+    if machine.version >= (8, 4):
+        config.set_memory_pool_limit(machine.trt.MemoryPoolType.WORKSPACE, size)
     else:
         config.max_workspace_size = size
 
@@ -31,12 +30,11 @@ def set_workspace(machine: Machine, config: Any, size: int) -> None:
 def _set_shapes(machine: Machine, builder: Any, config: Any, spec: BuildSpec) -> None:
     if not spec.profiles:
         return
-    version = machine.version
     profile = builder.create_optimization_profile()
     for shapes in spec.profiles:
         profile.set_shape(shapes.name, shapes.min, shapes.opt, shapes.max)
     config.add_optimization_profile(profile)
-    if (7, 1) <= version < (11,) and spec.int8 == "cache":
+    if (7, 1) <= machine.version < (11,) and spec.int8 == "cache":
         calibration = builder.create_optimization_profile()
         for shapes in spec.profiles:
             calibration.set_shape(shapes.name, shapes.opt, shapes.opt, shapes.opt)

@@ -58,9 +58,8 @@ def _layers_of(constraint: Constraint, by_name: Dict[str, Any], producers: Dict[
             found[layer.name] = layer
             inputs = (layer.get_input(index) for index in range(layer.num_inputs))
             names = (tensor.name for tensor in inputs if tensor is not None)
-            pending += [
-                producers[name] for name in names if name.startswith(_PARSERS_OWN) and name in producers
-            ]
+            inner = (name for name in names if name.startswith(_PARSERS_OWN))
+            pending += [producers[name] for name in inner if name in producers]
     return list(found.values())
 
 

@@ -24,14 +24,13 @@ def build_engine(machine: Machine, spec: BuildSpec, kit: Path, out: Path, identi
     builder = trt.Builder(machine.log.logger)
     network, parser = _parse(machine, builder, spec, kit / files.MODEL)
     config = configure(machine, builder, network, spec)
-    cache = None
+    cache = timing_cache = None
     if version < (11,) and spec.int8 == "cache":
         cache = CacheReader(machine, kit / files.CALIBRATION, network)
         config.int8_calibrator = cache.calibrator
     # RTX times nothing while it builds, and 7 cannot save what it timed.
-    timing_cache = (
-        _TimingCache(machine, config, out / files.TIMING_CACHE) if version >= (8,) and not spec.rtx else None
-    )
+    if version >= (8,) and not spec.rtx:
+        timing_cache = _TimingCache(machine, config, out / files.TIMING_CACHE)
     try:
         plan, tried, warnings = _build_until_it_fits(machine, builder, network, config, spec, cache)
     finally:
@@ -73,9 +72,8 @@ def _parse(machine: Machine, builder: Any, spec: BuildSpec, model: Path) -> Tupl
     network = builder.create_network(flags)
     parser = trt.OnnxParser(network, machine.log.logger)
     if (8, 6) <= version < (10,) and (spec.version_compatible or spec.hardware_compatibility):
-        parser.set_flag(
-            trt.OnnxParserFlag.NATIVE_INSTANCENORM
-        )  # the plugin needs cuDNN, which is not portable
+        # The plugin needs cuDNN, which is not portable.
+        parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
     if version >= (11, 4) and spec.dla is not None:
         parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
     with machine.log.listening():
@@ -95,8 +93,8 @@ def _build_until_it_fits(
 ) -> Tuple[Any, List[int], List[str]]:
     """The engine's bytes, every workspace that was tried on the way to them, and what had to be given up."""
     log = machine.log
-    room = workspace.room(machine.gpu, spec.workspace, spec.workspace_max)
-    tried = [room.first]
+    first, most = workspace.room(machine.gpu, spec.workspace, spec.workspace_max)
+    tried = [first]
     warnings: List[str] = []
     while True:
         print(TRYING + workspace.in_mib(tried[-1]), flush=True)
@@ -108,7 +106,7 @@ def _build_until_it_fits(
             cache.require_accepted(built=plan is not None)
         if plan is not None:
             return plan, tried, warnings
-        larger = workspace.enlarged(tried[-1], room.most, log.errors, log.notes, spec.rtx)
+        larger = workspace.enlarged(tried[-1], most, log.errors, log.notes, spec.rtx)
         reason = first_cause(log.errors) or "it gave no reason"
         if larger:
             tried.append(larger)
@@ -119,8 +117,7 @@ def _build_until_it_fits(
 
 
 def _serialized(machine: Machine, builder: Any, network: Any, config: Any) -> Any:
-    version = machine.version
-    if version >= (8,):
+    if machine.version >= (8,):
         return builder.build_serialized_network(network, config)
     engine = builder.build_engine(network, config)
     return None if engine is None else engine.serialize()
@@ -132,7 +129,7 @@ def _tensor(tensor: Any) -> Dict[str, Any]:
 
 
 class _TimingCache:
-    """The timing cache. It is only a hint: one that is damaged or another device's is replaced."""
+    """The timing cache is only a hint: one that is damaged or another device's is replaced."""
 
     def __init__(self, machine: Machine, config: Any, path: Path) -> None:
         self._log, self._config, self._path = machine.log, config, path

@@ -8,7 +8,7 @@ ABANDONED = 6
 
 
 class Failure(Exception):
-    """Why no engine came out. Without a fix, the caller looks for one in TensorRT's log."""
+    """A failure says why no engine came out. Without a fix, the caller looks for one in TensorRT's log."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(cause)

@@ -18,7 +18,7 @@ _LOGGED_TYPE = re.compile(r"[\[(](Int8|Half|BFloat16|Float|FP8)[\[(]")
 
 
 class Layer(NamedTuple):
-    """A layer of the engine, which may be several of the graph's, fused."""
+    """A layer of the engine may be several of the graph's, fused."""
 
     name: str
     type: str
@@ -27,22 +27,17 @@ class Layer(NamedTuple):
 
 def engine_layers(machine: Machine, engine: Any, context: Any) -> List[Layer]:
     """Empty if the engine doesn't tell."""
-    trt, version = machine.trt, machine.version
-    if version >= (8, 2):
-        inspector = engine.create_engine_inspector()
-        inspector.execution_context = context  # without it, dynamic shapes hide every tensor's type
-        layers = _inspected_layers(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
-        if any(found.precision != "other" for found in layers):
-            return layers
-    return []
-
-
-def _inspected_layers(information: str) -> List[Layer]:
+    if machine.version < (8, 2):
+        return []
+    inspector = engine.create_engine_inspector()
+    inspector.execution_context = context  # without it, dynamic shapes hide every tensor's type
+    information = inspector.get_engine_information(machine.trt.LayerInformationFormat.JSON)
     try:
-        layers = json.loads(information, strict=False).get("Layers", [])
+        entries = json.loads(information, strict=False).get("Layers", [])
     except ValueError:  # TensorRT doesn't escape every name
         return []
-    return [_inspected(entry if isinstance(entry, dict) else {"Name": entry}) for entry in layers]
+    layers = [_inspected(entry if isinstance(entry, dict) else {"Name": entry}) for entry in entries]
+    return layers if any(found.precision != "other" for found in layers) else []
 
 
 def _inspected(entry: Any) -> Layer:

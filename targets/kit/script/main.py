@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 from converters.predictor.cuda import CudaError
@@ -26,44 +27,33 @@ def main(kit: Path) -> int:
     if platform.machine() == "aarch64":
         os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")  # or numpy 1.19.5 crashes on import on a Jetson
     options.out.mkdir(parents=True, exist_ok=True)
-    stale = [files.FAILURE, files.CHECK_RECORD] + (
-        [] if options.check_only else [files.ENGINE_RECORD, files.ENGINE]
-    )
-    for name in stale:
+    built = [] if options.check_only else [files.ENGINE_RECORD, files.ENGINE]
+    for name in (files.FAILURE, files.CHECK_RECORD, *built):
         if (options.out / name).exists():
             (options.out / name).unlink()
-    return supervise(
-        lambda: _reported(kit, options), options.out / files.LOG, options.timeout, options.lifeline
-    )
+    log = options.out / files.LOG
+    return supervise(lambda: _reported(kit, options), log, options.timeout, options.lifeline)
 
 
 def _parser(kit: Path) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=__doc__)
     add = arguments.add_argument
-    add(
-        "--out", type=Path, default=kit / files.RESULT, help="the folder for the results and the timing cache"
-    )
+    add_seconds = partial(add, type=float, metavar="SECONDS")
+    add_folder = partial(add, type=Path, metavar="FOLDER")
+    add_folder("--out", default=kit / files.RESULT, help="the folder for the results and the timing cache")
     add("--check-only", action="store_true", help="check the engine that is in that folder")
     add("--gpu", help="the GPU's number in nvidia-smi, where there are several")
-    add("--timeout", type=float, metavar="SECONDS", help="stop after this long")
-    add(
-        "--lifeline",
-        type=float,
-        metavar="SECONDS",
-        help="stop if standard input closes or is silent this long",
-    )
-    add(
-        "--locks", type=Path, metavar="FOLDER", help=f"where builds take turns (default: {LOCKS}, with a GPU)"
-    )
+    add_seconds("--timeout", help="stop after this long")
+    add_seconds("--lifeline", help="stop if standard input closes or is silent this long")
+    add_folder("--locks", help=f"where builds take turns (default: {LOCKS}, with a GPU)")
     add("--verbose", action="store_true", help="print TensorRT's verbose log")
     return arguments
 
 
 def _reported(kit: Path, options: argparse.Namespace) -> int:
     # A board's locale is often ASCII, which must not make a node's name fatal.
-    sys.stdout = sys.stderr = os.fdopen(
-        1, "w", encoding="utf-8", errors="replace", buffering=1, closefd=False
-    )
+    sys.stdout = os.fdopen(1, "w", encoding="utf-8", errors="replace", buffering=1, closefd=False)
+    sys.stderr = sys.stdout
     try:
         return _run(kit, options)
     except Failure as error:
@@ -92,9 +82,8 @@ def _run(kit: Path, options: argparse.Namespace) -> int:
     if options.check_only:
         digest = files.sha256(options.out / files.ENGINE)
     else:
-        digest = build_engine(
-            machine, spec, kit, options.out, files.engine_identity(hashes, files.checker(kit))
-        )
+        identity = files.engine_identity(hashes, files.checker(kit))
+        digest = build_engine(machine, spec, kit, options.out, identity)
         print(f"Built {options.out / files.ENGINE}")
     print(f"{CHECKING} on {read_check_spec(kit).inputs}")
     check = check_engine(machine, spec, kit, options.out, files.check_identity(hashes), digest)

@@ -14,7 +14,7 @@ GENERATED = "generated inputs"
 
 
 class Profile(NamedTuple):
-    """The shapes of one dynamic input."""
+    """A profile holds the shapes of one dynamic input."""
 
     name: str
     min: List[int]
@@ -23,7 +23,7 @@ class Profile(NamedTuple):
 
 
 class Constraint(NamedTuple):
-    """A node that must compute in a higher precision than the rest."""
+    """A constraint names a node that must compute in a higher precision than the rest."""
 
     node: str
     outputs: List[str]
@@ -54,7 +54,7 @@ class BuildSpec(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One recorded inference: the files of its inputs and of the graph's outputs, by tensor name."""
+    """A run is one recorded inference: the files of its inputs and of the graph's outputs, by tensor name."""
 
     inputs: dict
     outputs: dict
@@ -110,21 +110,16 @@ def require_support(spec: BuildSpec, version: Version) -> None:
     """Refuses a setting that this release doesn't have. A version such as `8` stands for its last release."""
     padded = (*version, 99, 99)
     level = spec.hardware_compatibility
-    needs = [
+    compatible_since = (8, 6) if level == "ampere_plus" else (10, 9)
+    for setting, used, first in (
         ("tactic_sources", spec.tactic_sources is not None, (7, 2)),
         ("optimization_level", spec.optimization_level is not None, (8, 6)),
         ("version_compatible", spec.version_compatible, (8, 6)),
-        (
-            f"hardware_compatibility: {level}",
-            level is not None,
-            (8, 6) if level == "ampere_plus" else (10, 9),
-        ),
-    ]
-    for setting, used, first in needs:
+        (f"hardware_compatibility: {level}", level is not None, compatible_since),
+    ):
         if used and padded < first:
-            raise Failure(
-                f"'{setting}' needs TensorRT {first[0]}.{first[1]} or later.", "Remove it from this target."
-            )
+            cause = f"'{setting}' needs TensorRT {first[0]}.{first[1]} or later."
+            raise Failure(cause, "Remove it from this target.")
     valid = [name for name, (first, gone) in TACTIC_SOURCES.items() if first <= padded < gone]
     for source in spec.tactic_sources or ():
         if source not in valid:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import List, NamedTuple, Optional
+from typing import List, Optional, Tuple
 
 from converters.predictor.cuda import Gpu
 
@@ -15,12 +15,7 @@ MEMINFO = Path("/proc/meminfo")
 _SCRATCH = re.compile(r"Scratch Memory: (\d+)")
 
 
-class Room(NamedTuple):
-    first: int
-    most: int
-
-
-def room(gpu: Optional[Gpu], workspace: Optional[int], workspace_max: Optional[int]) -> Room:
+def room(gpu: Optional[Gpu], workspace: Optional[int], workspace_max: Optional[int]) -> Tuple[int, int]:
     """The size to try first and the size not to pass: the settings, or else shares of the free memory."""
     if gpu is None:
         # RTX reserves nothing while it builds. The first size suits the smallest GPUs that it runs on.
@@ -33,7 +28,7 @@ def room(gpu: Optional[Gpu], workspace: Optional[int], workspace_max: Optional[i
         free = gpu.memory()[0]
         first, most = _power_of_two(free * 3 // 4), free
     most = workspace_max or max(most, workspace or 0)
-    return Room(workspace or min(first, most), most)
+    return workspace or min(first, most), most
 
 
 def _available_to_both(gpu: Gpu) -> int:

@@ -78,6 +78,8 @@ def test_yolov5_feature_maps(as_conv, tmp_path):
     np.testing.assert_allclose(boxes, [[20 / 32, 32 / 64, 28 / 32, 48 / 64]], atol=1e-5)
     with pytest.raises(EngineryError, match="2 feature maps"):
         clean(source, detection={"head": "yolov5"})
+    with pytest.raises(EngineryError, match="as many anchors as"):
+        clean(source, detection={"head": "yolov5", "anchors": [[1, 2] * 5] * 2})
 
 
 def test_boxes_and_scores_with_a_softmax_have_a_background(tmp_path):

@@ -95,7 +95,7 @@ class _Reader:
             decisive = isinstance(test.op, ast.Or)
             parts = [self._decide(value) for value in test.values]
             return decisive if decisive in parts else None if None in parts else not decisive
-        text = ast.unparse(test).replace("self._version", "version")
+        text = ast.unparse(test).replace("self._version", "version").replace("machine.version", "version")
         if text in ("spec.rtx", "not spec.rtx"):
             return self.rtx == (text == "spec.rtx")
         if {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)} == {"version"}:
