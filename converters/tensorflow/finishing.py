@@ -21,7 +21,7 @@ from converters.tensorflow.canonical import make_canonical
 from converters.tensorflow.flatten import absorb_flatten_transposes
 from converters.tensorflow.messages import Conversion
 from converters.tensorflow.planning import Planner, as_converted
-from converters.tensorflow.ssd.head import take_pixels
+from converters.tensorflow.ssd.head import name_as_tensorflow, take_pixels
 from converters.tensorflow.ssd.repair import finish_ssd
 
 
@@ -79,7 +79,10 @@ def _settle(model: ir.Model, conversion: Conversion, plan: InputPlan) -> dict[st
     found = {layer: values[tensor] for layer, tensor in (conversion.layers or {}).items() if tensor in values}
     if conversion.ssd:
         resizer = conversion.ssd.resizer
-        found = {label(node): node.outputs[0] for node in take_pixels(model, resizer)} | found
+        added = take_pixels(model, resizer)
+        if conversion.layers is not None:
+            name_as_tensorflow(added)
+            found = {label(node): node.outputs[0] for node in added} | found
         shape = (BATCH, len(resizer.gain), *resizer.size)
         inputs = (Input(name=inputs[0].name, dtype="float32", shape=shape, layout="nchw"),)
     remove_unused(model)

@@ -88,7 +88,10 @@ class OnnxSsd:
             if (node := values[name].producer()) and node.op_type == "Reshape":
                 node.replace_input_with(1, build.at(node).constant([-1, *result.shape[1:]]))
         # Copies, since one tensor may be both the logits and the scores.
-        results = [build.op("Identity", values[name]) for name in self._names(ssd.backbone_outputs.values())]
+        ends = zip(ssd.backbone_outputs, self._names(ssd.backbone_outputs.values()), strict=True)
+        results = [
+            Builder(model.graph, role, taken=build.taken).op("Identity", values[end]) for role, end in ends
+        ]
         try:
             return extract(model, self._names([entry]), results)
         except ValueError as error:

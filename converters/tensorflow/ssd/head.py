@@ -1,5 +1,6 @@
 """This module builds what stands for an SSD's loops: its normalisation, its decoder and one batched NMS."""
 
+from collections import Counter
 from itertools import takewhile
 
 import numpy as np
@@ -12,6 +13,8 @@ from converters.heads.nms.rules import Nms
 from converters.tensorflow.ssd.cut_points import BOXES
 from converters.tensorflow.ssd.facts import SsdFacts
 from converters.tensorflow.ssd.resizer import Resizer
+
+_TENSORFLOW_NAMES = {"Conv": "Conv2D", "Mul": "mul", "Add": "add", "Pad": "Pad"}
 
 
 def take_pixels(backbone: ir.Model, resizer: Resizer) -> list[ir.Node]:
@@ -38,6 +41,15 @@ def take_pixels(backbone: ir.Model, resizer: Resizer) -> list[ir.Node]:
     graph.inputs[0].replace_all_uses_with(picture)
     graph.inputs[0] = pixels
     return [node for node in takewhile(lambda node: node is not first, graph) if node.op_type != "Constant"]
+
+
+def name_as_tensorflow(nodes: list[ir.Node]) -> None:
+    """Gives those nodes and their tensors the names that configs know them by, as in `normalise/add_1`."""
+    earlier: Counter[str] = Counter()
+    for node in nodes:
+        number = f"_{earlier[node.op_type]}" if earlier[node.op_type] else ""
+        node.name = node.outputs[0].name = f"normalise/{_TENSORFLOW_NAMES[node.op_type]}{number}"
+        earlier[node.op_type] += 1
 
 
 def decode(model: ir.Model, encodings: ir.Value, facts: SsdFacts) -> ir.Value:

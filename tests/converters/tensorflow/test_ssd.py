@@ -85,6 +85,7 @@ def test_only_a_plain_backbone_goes_round_tf2onnx(export, worker, ssd, branches,
     assert load_graph(result.path).producer_name == producer
     assert result.proved and matches_tensorflow(worker, model, result)
     assert {"Conv2D_2", "depthwise", "Relu"} <= set(result.interface.layers)
+    assert all(result.interface.layers[name] == name for name in ("normalise/mul", "normalise/add"))
 
 
 def test_a_plain_backbone_takes_nhwc_and_gives_its_feature_maps(export, ssd):
@@ -202,6 +203,7 @@ def test_repairs_what_tf2onnx_has_converted(export, worker, ssd, tmp_path, desig
     result = export(tmp_path / "ssd.onnx", batch={"max": 4}, inputs=inputs)
     assert result.proved and result.findings.facts["ssd"] == export(model).findings.facts["ssd"]
     assert "Loop" not in result.ops and matches_tensorflow(worker, model, result)
+    assert {"normalise/Add", "ssd/scores/Identity"} <= set(result.interface.layers)
     assert FRONTENDS["onnx"].describe(Source(path=tmp_path / "ssd.onnx"))[0][0].shape == ("?", 3, 48, 64)
 
 
