@@ -28,12 +28,8 @@ def export_with_caffe2onnx(settings: ExportSettings, out: Path) -> Findings:
         raise EngineryError("source.weights is missing.", "Name the network's .caffemodel in it.")
     check_file(source.weights, "source.weights")
     with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
-        theirs = Path(folder, "caffe2onnx.onnx")
-        arguments = {
-            "prototxt": utf8_copy(source.file, Path(folder)),
-            "weights": source.weights,
-            "out": theirs,
-        }
+        theirs, prototxt = Path(folder, "caffe2onnx.onnx"), utf8_copy(source.file, Path(folder))
+        arguments = {"prototxt": prototxt, "weights": source.weights, "out": theirs}
         call_isolated("converters.caffe.child:run_caffe2onnx", arguments, source.python)
         passed = export_onnx(settings.model_copy(update={"source": Source(path=theirs)}), out)
     if faults := [check.detail for check in passed.checks if check.status != "passed"]:
@@ -61,11 +57,8 @@ def _agreement(settings: ExportSettings, graph: Path, interface: Interface) -> C
         feeds = probe(interface)
         if [spec.shape[1:] for spec in ours.plan.native] != [spec.shape[1:] for spec in interface.inputs]:
             return Check.not_run(AGREEMENT, "the two graphs take different inputs")
-        same = {
-            spec.name: array.astype(spec.dtype)
-            for spec, array in zip(ours.plan.native, feeds.values(), strict=True)
-        }
-        expected = Session(ours.imported.model).run(same)
+        pairs = zip(ours.plan.native, feeds.values(), strict=True)
+        expected = Session(ours.imported.model).run({spec.name: x.astype(spec.dtype) for spec, x in pairs})
     except ForeignWeights:
         raise
     except EngineryError as error:

@@ -98,9 +98,8 @@ def _blob(data: wire.Buffer, blob: wire.Field, layer: str) -> np.ndarray:
     if any(legacy.values()):
         shape = [legacy.get(number, 0) for number in _LEGACY_SHAPE]
     if values.size != math.prod(shape):
-        raise wire.Malformed(
-            f"a blob of layer '{layer}' has the shape {shape}, but {values.size} float values"
-        )
+        fault = f"a blob of layer '{layer}' has the shape {shape}, but {values.size} float values"
+        raise wire.Malformed(fault)
     return values.reshape(shape)
 
 

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from converters.errors import EngineryError
 
@@ -12,22 +12,16 @@ Place = Tuple[str, str]
 """A layer, and a blob as that layer leaves it."""
 
 
-class Run(NamedTuple):
-    """This is a network whose inputs have the shapes of these feeds."""
-
-    prototxt: Path
-    feeds: List[Any]
-
-
-def run_caffe(weights: Optional[Path], runs: List[Run], wanted: List[Place]) -> List[Dict[Place, Any]]:
+def run_caffe(weights: Optional[Path], runs: Dict[Path, Any], wanted: List[Place]) -> List[Dict[Place, Any]]:
+    """`runs` has the feeds of each prototxt, whose inputs have their shapes."""
     os.environ.setdefault("GLOG_minloglevel", "2")
     caffe = _imported("caffe", "Name the interpreter of a pycaffe, or remove source.python.")
     results = []
-    for run in runs:
-        net = caffe.Net(str(run.prototxt), caffe.TEST)
+    for prototxt, feeds in runs.items():
+        net = caffe.Net(str(prototxt), caffe.TEST)
         if weights:
             net.copy_from(str(weights))
-        for name, feed in zip(net.inputs, run.feeds):
+        for name, feed in zip(net.inputs, feeds):
             net.blobs[name].data[...] = feed
         blobs = {}
         # One layer at a time, since a later one may overwrite a blob in place.
@@ -45,9 +39,8 @@ def run_caffe2onnx(prototxt: Path, weights: Path, out: Path) -> None:
     files = _imported("caffe2onnx.src.load_save_model", fix)
     converter = _imported("caffe2onnx.src.caffe2onnx", fix)
     try:
-        model = converter.Caffe2Onnx(
-            *files.loadcaffemodel(str(prototxt), str(weights)), out.name
-        ).createOnnxModel()
+        network = files.loadcaffemodel(str(prototxt), str(weights))
+        model = converter.Caffe2Onnx(*network, out.name).createOnnxModel()
     except (Exception, SystemExit) as error:
         raise EngineryError(
             f"caffe2onnx cannot convert the network: {type(error).__name__}: {error}",
@@ -60,7 +53,5 @@ def _imported(module: str, fix: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, TypeError) as error:  # protobuf refuses old generated code with a TypeError
-        reason = str(error).splitlines()[0]
-        raise EngineryError(
-            f"{sys.executable} cannot import {module.split('.')[0]}: {reason}", fix
-        ) from error
+        package, reason = module.split(".")[0], str(error).splitlines()[0]
+        raise EngineryError(f"{sys.executable} cannot import {package}: {reason}", fix) from error

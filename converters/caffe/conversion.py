@@ -17,8 +17,8 @@ from converters.caffe.weights import Weights
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Session
-from converters.frontends.inputs import InputPlan, known_name, plan_inputs, shown
-from converters.graph.interface import BATCH, Size, Tensor
+from converters.frontends.inputs import InputPlan, asked_inputs, plan_inputs, shown
+from converters.graph.interface import BATCH, Tensor
 from converters.progress import report
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
@@ -30,10 +30,11 @@ Attempt = Callable[[InputPlan], Imported]
 
 @dataclass(frozen=True)
 class Conversion:
+    """This is a network, its graph, and the inputs that the graph takes."""
+
     network: Network
     imported: Imported
     plan: InputPlan
-    file_batch: int
 
 
 def convert(settings: ExportSettings) -> Conversion:
@@ -43,11 +44,10 @@ def convert(settings: ExportSettings) -> Conversion:
     network = wire_network(read_definition(source.file), settings.outputs, types)
     calls = bind_layers(network, types, source.ignore_fields)
     blobs = read_blobs(source.weights) if source.weights else {}
-    batch = file_batch(network)
 
     def attempt(plan: InputPlan) -> Imported:
         weights = Weights(source.weights.name if source.weights else None, blobs, network.definition.layers)
-        imported = import_network(network, calls, weights, _shapes(plan), batch)
+        imported = import_network(network, calls, weights, _shapes(plan))
         if source.weights:
             weights.refuse_skipped(source.weights, source.ignore_weights)
         for value, spec in zip(imported.model.graph.inputs, plan.native, strict=True):
@@ -55,19 +55,20 @@ def convert(settings: ExportSettings) -> Conversion:
         return imported
 
     plan, warnings = _plan(network, settings), []
+    tuned = plan.sides("opt")
     try:
-        imported = attempt(_at(plan, "opt"))
+        imported = attempt(plan.with_sizes(tuned))
     except EngineryError as error:
         # A fault that has nothing to do with the batch is raised again here, with the file's own sizes.
-        plan = plan.with_batch(batch)
-        imported = _at_the_asked_size(_at(plan, "opt"), network, attempt)
-        warnings.append(f"{_where(error)} ties the network to the file's batch of {batch}.")
+        plan = plan.with_batch(network.batch)
+        imported = _at_the_asked_size(plan.with_sizes(tuned), network, attempt)
+        warnings.append(f"{_where(error)} ties the network to the file's batch of {network.batch}.")
     if len(plan.axes) > 1:
         imported = _with_dynamic_sides(plan, attempt)
     imported.findings.warnings += warnings
     if source.layers:
         _check_user_layers(imported)
-    return Conversion(network, imported, plan, batch)
+    return Conversion(network, imported, plan)
 
 
 def _at_the_asked_size(plan: InputPlan, network: Network, attempt: Attempt) -> Imported:
@@ -80,22 +81,18 @@ def _at_the_asked_size(plan: InputPlan, network: Network, attempt: Attempt) -> I
             for spec, feed in zip(plan.native, network.feeds, strict=True)
         )
         stated = all(spec.shape and "?" not in spec.shape for spec in own)
-        if own == plan.native or not stated or not _converts(replace(plan, native=own), attempt):
+        if own == plan.native or not stated:
             raise
+        try:
+            attempt(replace(plan, native=own))
+        except EngineryError:
+            raise error from error.__cause__
         sizes = ", ".join(f"'{spec.name}' {shown(spec.shape[1:])}" for spec in own)
         fault = error.cause.splitlines()[-1].strip()
         raise EngineryError(
             f"The network takes {sizes}, but not the size in the config: {fault}",
             "Keep the file's size, or end the network before that layer with `outputs`.",
         ) from error
-
-
-def _converts(plan: InputPlan, attempt: Attempt) -> bool:
-    try:
-        attempt(plan)
-    except EngineryError:
-        return False
-    return True
 
 
 def _with_dynamic_sides(plan: InputPlan, attempt: Attempt) -> Imported:
@@ -124,34 +121,19 @@ def _with_dynamic_sides(plan: InputPlan, attempt: Attempt) -> Imported:
     return imported
 
 
-def _at(plan: InputPlan, size: Size) -> InputPlan:
-    return plan.with_sizes(plan.sides(size))
-
-
 def _where(error: EngineryError) -> str:
     return error.cause.partition(" (")[0]
 
 
-def file_batch(network: Network) -> int:
-    return next((feed.shape[0] for feed in network.feeds if feed.shape and isinstance(feed.shape[0], int)), 1)
-
-
 def declared_inputs(network: Network) -> list[Tensor]:
     """The file's batch binds nothing, so an axis of that size in first place is the batch."""
-    batch = file_batch(network)
-    return [
-        Tensor(
-            name=feed.name,
-            dtype="float32",
-            shape=(BATCH, *feed.shape[1:]) if feed.shape[:1] == (batch,) else feed.shape,
-        )
-        for feed in network.feeds
-    ]
+    shapes = {feed.name: feed.shape for feed in network.feeds}
+    shapes |= {name: (BATCH, *shape[1:]) for name, shape in shapes.items() if shape[:1] == (network.batch,)}
+    return [Tensor(name=name, dtype="float32", shape=shape) for name, shape in shapes.items()]
 
 
 def _plan(network: Network, settings: ExportSettings) -> InputPlan:
-    names = [feed.name for feed in network.feeds]
-    given = {known_name(name, names, "inputs"): asked for name, asked in settings.inputs.items()}
+    given = asked_inputs(settings, [feed.name for feed in network.feeds])
     for feed in network.feeds:
         asked = given.get(feed.name, InputSettings())
         if not feed.shape and asked.shape is None:
@@ -160,9 +142,8 @@ def _plan(network: Network, settings: ExportSettings) -> InputPlan:
                 f"Give it without the batch, as in inputs: {{{feed.name}: {{shape: [3, 224, 224]}}}}.",
             )
         given[feed.name] = asked.model_copy(update={"range": asked.range or _index_range(network, feed)})
-    plan = plan_inputs(
-        declared_inputs(network), settings.model_copy(update={"inputs": given}), resizable=True
-    )
+    settings = settings.model_copy(update={"inputs": given})
+    plan = plan_inputs(declared_inputs(network), settings, resizable=True)
     return plan.with_sizes({name: span.max for name, span in settings.axes.items() if span.min == span.max})
 
 

@@ -8,9 +8,8 @@ from converters.caffe.prototxt import Field, Message, read_prototxt
 from converters.errors import EngineryError
 
 # The other V1 names are the present ones in capitals: INNER_PRODUCT is InnerProduct.
-_V1_TYPES = {
-    name.upper(): name for name in ("AbsVal", "ArgMax", "BNLL", "LRN", "MVN", "ReLU", "PReLU", "TanH")
-}
+_IRREGULAR = ("AbsVal", "ArgMax", "BNLL", "LRN", "MVN", "ReLU", "PReLU", "TanH")
+_V1_TYPES = {name.upper(): name for name in _IRREGULAR}
 _V1_TYPES |= {"SOFTMAX_LOSS": "SoftmaxWithLoss", "HDF5_DATA": "HDF5Data", "HDF5_OUTPUT": "HDF5Output"}
 _RULE_VALUES = {"phase": "TRAIN|TEST|0|1", "stage": ".*", "not_stage": ".*"}
 _RULE_VALUES |= dict.fromkeys(("level", "min_level", "max_level"), r"-?\d+")
@@ -73,10 +72,8 @@ def _layer(field: Field) -> LayerText:
     kind = body.text("type")
     if field.name == "layers":
         kind = _V1_TYPES.get(kind) or "".join(word.capitalize() for word in kind.split("_"))
-    tops = tuple(body.texts("top"))
-    return LayerText(
-        body.text("name", "".join(tops[:1])), kind, field.line, tuple(body.texts("bottom")), tops, body
-    )
+    bottoms, tops = tuple(body.texts("bottom")), tuple(body.texts("top"))
+    return LayerText(body.text("name", "".join(tops[:1])), kind, field.line, bottoms, tops, body)
 
 
 def _runs(layer: Message, state: Message) -> bool:

@@ -76,17 +76,15 @@ def _lost_transform(feed: Feed) -> str:
 def _check_with_caffe(conversion: Conversion, graph: Path, weights: Path | None, python: str) -> None:
     findings, plan = conversion.imported.findings, conversion.plan
     if findings.repairs:  # Caffe would take the Reshape's batch literally
-        plan = plan.with_batch(conversion.file_batch)
+        plan = plan.with_batch(conversion.network.batch)
     feeds = plan.probes()
     found = find_nms(conversion.imported.model)
+    nms, native = found.nms if found else None, [plan.to_native(arrays) for arrays in feeds]
     try:
-        native = [plan.to_native(arrays) for arrays in feeds]
-        results = caffe_results(
-            conversion.network, weights, native, python, found.nms.max_detections if found else 0
-        )
+        results = caffe_results(conversion.network, weights, native, python, nms.max_detections if nms else 0)
     except Crashed:
         reason = "the Caffe in source.python aborted, as it does on another fork's layers and fields"
         findings.checks.append(Check.not_run(PARITY, reason))
         findings.warnings.append(f"Source parity was not run: {reason}.")
         return
-    check_parity(graph, zip(feeds, results, strict=True), findings, nms=found.nms if found else None)
+    check_parity(graph, zip(feeds, results, strict=True), findings, nms=nms)

@@ -33,14 +33,9 @@ def find_feeds(definition: Definition, constant_types: Collection[str]) -> list[
         feeds = _legacy(definition) + [feed for layer in layers for feed in _of_layer(layer)]
     except (ValueError, KeyError) as error:
         line = layers[0].line if layers else 1
-        raise definition.error(
-            line, f"an input has a value of the wrong type ({error})", "Correct it."
-        ) from error
+        cause = f"an input has a value of the wrong type ({error})"
+        raise definition.error(line, cause, "Correct it.") from error
     return list({feed.name: feed for feed in feeds}.values())
-
-
-def _dims(shape: Message) -> tuple[int | str, ...]:
-    return _sizes(shape.texts("dim"))
 
 
 def _sizes(texts: list[str]) -> tuple[int | str, ...]:
@@ -50,7 +45,7 @@ def _sizes(texts: list[str]) -> tuple[int | str, ...]:
 def _legacy(definition: Definition) -> list[Feed]:
     body = definition.body
     names, sizes = body.texts("input"), _sizes(body.texts("input_dim"))
-    shapes = [_dims(shape) for shape in body.blocks("input_shape")]
+    shapes = [_sizes(shape.texts("dim")) for shape in body.blocks("input_shape")]
     shapes = shapes or [sizes[at : at + 4] for at in range(0, len(sizes), 4)]
     if shapes and len(shapes) != len(names):
         raise definition.error(
@@ -65,7 +60,7 @@ def _of_layer(layer: LayerText) -> list[Feed]:
     if layer.type in ("Input", "DummyData"):
         block = layer.body.block("input_param", "dummy_data_param")
         old = zip(*(_sizes(block.texts(key)) for key in ("num", "channels", "height", "width")), strict=False)
-        shapes = [_dims(shape) for shape in block.blocks("shape")] or list(old) or [()]
+        shapes = [_sizes(shape.texts("dim")) for shape in block.blocks("shape")] or list(old) or [()]
         return [
             Feed(top, shapes[min(at, len(shapes) - 1)], layer, is_label=at > 0 and layer.type != "Input")
             for at, top in enumerate(layer.tops)
@@ -73,9 +68,8 @@ def _of_layer(layer: LayerText) -> list[Feed]:
     block = layer.body.block(*_DATA_BLOCKS, "transform_param")
     mean = tuple(scalar(float, text) for text in block.texts("mean_value"))
     scale, mean_file = scalar(float, block.text("scale", "1")), block.text("mean_file")
-    first = [
-        Feed(top, _picture(block, len(mean)), layer, False, mean, scale, mean_file) for top in layer.tops[:1]
-    ]
+    shape = _picture(block, len(mean))
+    first = [Feed(top, shape, layer, False, mean, scale, mean_file) for top in layer.tops[:1]]
     return first + [Feed(top, (), layer, is_label=True) for top in layer.tops[1:]]
 
 

@@ -24,9 +24,8 @@ class CaffeFrontend(Frontend):
         if ".caffemodel" not in file.suffixes:
             return Companions(file, nearest_in_name(file, files_beside(file, ".caffemodel")))
         definitions = [each for each in files_beside(file, ".prototxt") if "solver" not in each.name]
-        prototxt = nearest_in_name(
-            file, [each for each in definitions if "deploy" in each.name] or definitions
-        )
+        deployed = [each for each in definitions if "deploy" in each.name]
+        prototxt = nearest_in_name(file, deployed or definitions)
         if prototxt is None:
             raise EngineryError(f"There is no .prototxt beside '{file.name}'.", "Name the prototxt instead.")
         return Companions(prototxt, file)

@@ -28,20 +28,12 @@ class Imported:
 
 
 def import_network(
-    network: Network,
-    calls: Mapping[LayerText, Call],
-    weights: Weights,
-    shapes: Mapping[str, Shape],
-    file_batch: int,
+    network: Network, calls: Mapping[LayerText, Call], weights: Weights, shapes: Mapping[str, Shape]
 ) -> Imported:
-    blobs = {
-        Top(name): Blob(ir.val(name, ir.DataType.FLOAT, onnx_shape(shape)), shape)
-        for name, shape in shapes.items()
-    }
-    inputs = [blob.value for blob in blobs.values()]
-    graph = ir.Graph(
-        inputs, [], nodes=[], opset_imports={"": OPSET}, name=network.definition.body.text("name") or "caffe"
-    )
+    inputs = {name: ir.val(name, ir.DataType.FLOAT, onnx_shape(shape)) for name, shape in shapes.items()}
+    blobs = {Top(name): Blob(value, shapes[name]) for name, value in inputs.items()}
+    title = network.definition.body.text("name") or "caffe"
+    graph = ir.Graph(list(inputs.values()), [], nodes=[], opset_imports={"": OPSET}, name=title)
     model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="enginery")
     names = _tensor_names(network)
     taken = set(names.values())
@@ -49,7 +41,7 @@ def import_network(
     layers = {feed.layer.name: feed.name for feed in reversed(network.feeds) if feed.layer}
     layer_names, findings = set(layers), Findings()
     for text, bottoms in network.steps.items():
-        layer = Layer(text, model, Builder(graph, text.name, taken=taken), weights, findings, file_batch)
+        layer = Layer(text, model, Builder(graph, text.name, taken=taken), weights, findings, network.batch)
         try:
             results = _convert(layer, calls[text], [blobs[top] for top in bottoms])
         except Unsupported as refusal:
@@ -62,13 +54,11 @@ def import_network(
         if node := first.producer():
             node.name = name
     weights.require_fit()
-    if weights.filled:
+    if filled := ", ".join(weights.filled):
+        findings.warnings.append(f"Not in the weights, so made by their fillers: {filled}.")
+    if weights.strangers:
         findings.warnings.append(
-            f"Not in the weights, so made by their fillers: {', '.join(weights.filled)}."
-        )
-    if strangers := weights.strangers:
-        findings.warnings.append(
-            f"'{weights.file}' also holds layers that the prototxt lacks: {first_few(strangers, 8)}. "
+            f"'{weights.file}' also holds layers that the prototxt lacks: {first_few(weights.strangers, 8)}. "
             "Unless they served only in training, the weights belong to a deeper network."
         )
     for blob in (blobs[output] for output in network.outputs.values()):
@@ -92,16 +82,14 @@ def _tensor_names(network: Network) -> dict[Top, str]:
 
 
 def _convert(layer: Layer, call: Call, bottoms: Sequence[Blob]) -> list[Blob]:
-    require(
-        not any(isinstance(blob.origin, Detections) for blob in bottoms),
-        "reads the rows of a DetectionOutput",
-    )
+    if any(isinstance(blob.origin, Detections) for blob in bottoms):
+        raise Unsupported("reads the rows of a DetectionOutput")
     try:
-        inspect.signature(call.kind.convert).bind(layer, *bottoms, **call.arguments)
+        inspect.signature(call).bind(layer, *bottoms)
     except TypeError as error:
         raise Unsupported(f"cannot take {len(bottoms)} bottoms") from error
     try:
-        result = call.kind.convert(layer, *bottoms, **call.arguments)
+        result = call(layer, *bottoms)
     except (Unsupported, EngineryError):
         raise
     except Exception as error:  # a user's converter, or values that Caffe would abort on too

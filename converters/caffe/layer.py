@@ -13,6 +13,7 @@ from converters.caffe.weights import Weights
 from converters.errors import Unsupported
 from converters.findings import Findings
 from converters.graph.editing import Builder
+from converters.graph.initializers import add_initializer
 from converters.graph.interface import BATCH
 
 # Sizes that vary stand in shapes as large primes, so that Caffe's own shape arithmetic works on them
@@ -50,6 +51,8 @@ def require(condition: object, otherwise: str) -> None:
 
 @dataclass(frozen=True)
 class Blob:
+    """This is a tensor of the graph, with its shape as Caffe has it."""
+
     value: ir.Value
     shape: Shape
     constant: np.ndarray | None = None
@@ -121,10 +124,7 @@ class Layer:
         if not isinstance(item, np.ndarray):
             return item.value if isinstance(item, Blob) else item
         array = item.astype(np.float32, copy=False) if item.dtype.kind == "f" else item
-        name = self.build.name("weights")
-        value = ir.val(name, const_value=ir.tensor(array, name=name))
-        self.model.graph.register_initializer(value)
-        return value
+        return add_initializer(self.model.graph, self.build.name("weights"), array)
 
     def weights(self, *shape: int) -> np.ndarray:
         """The layer's next blob from the .caffemodel, which must have this shape."""
@@ -138,9 +138,8 @@ class Layer:
         return Blob(self.op("Identity", array, shape=array.shape).value, array.shape, array)
 
     def reshape(self, x: Blob, shape: Sequence[int]) -> Blob:
-        require(
-            math.prod(shape) == math.prod(x.shape), f"cannot give {list(x.shape)} the shape {list(shape)}"
-        )
+        if math.prod(shape) != math.prod(x.shape):
+            raise Unsupported(f"cannot give {list(x.shape)} the shape {list(shape)}")
         if x.constant is not None:
             return self.constant(x.constant.reshape(shape))
         target = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from converters.caffe.definition import Definition, LayerText
 from converters.caffe.feeds import Feed, find_feeds
 from converters.errors import EngineryError, suggest
-from converters.frontends.ends import wrong_output
+from converters.frontends.declared import wrong_output
 from converters.predictor.outputs import DETECTION_OUTPUTS
 
 
@@ -21,6 +21,8 @@ class Top(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """This is the part of a definition that leads from the feeds to the outputs."""
+
     definition: Definition
     feeds: tuple[Feed, ...]
     steps: dict[LayerText, tuple[Top, ...]]
@@ -28,6 +30,11 @@ class Network:
     outputs: dict[str, Top]
     dropped: tuple[LayerText, ...]
     """Losses and the like."""
+
+    @property
+    def batch(self) -> int:
+        """The batch that the file states."""
+        return next((size for feed in self.feeds for size in feed.shape[:1] if isinstance(size, int)), 1)
 
 
 def wire_network(

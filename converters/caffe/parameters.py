@@ -26,8 +26,7 @@ class BlobShape:
     dim: Ints = ()
 
 
-@dataclasses.dataclass(frozen=True, order=True)
-class Problem:
+class Problem(typing.NamedTuple):
     line: int
     text: str
 

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.caffe.child import Run
 from converters.caffe.network import Network
 from converters.caffe.prototxt import Field, Message
-from converters.evaluate.runtime import Arrays
 from converters.isolation.call import call_isolated
 from converters.predictor.outputs import DETECTION_OUTPUTS
+from converters.predictor.runner import Arrays
 
 
 def caffe_results(
@@ -20,22 +19,20 @@ def caffe_results(
     """The outputs for each set of feeds, with a DetectionOutput's rows as the four detection tensors."""
     tops = {name: (top.layer, top.blob) for name, top in network.outputs.items() if top.layer}
     with tempfile.TemporaryDirectory(prefix="enginery-") as folder:
-        asked = [Run(Path(folder, f"{at}.prototxt"), list(feeds.values())) for at, feeds in enumerate(runs)]
-        for run, feeds in zip(asked, runs, strict=True):
-            run.prototxt.write_text(str(_deployed(network, feeds)), "utf-8")
+        asked = {Path(folder, f"{at}.prototxt"): list(feeds.values()) for at, feeds in enumerate(runs)}
+        for prototxt, feeds in zip(asked, runs, strict=True):
+            prototxt.write_text(str(_deployed(network, feeds)), "utf-8")
         wanted = [(layer.name, blob) for layer, blob in tops.values()]
         arguments = {"weights": weights, "runs": asked, "wanted": wanted}
         given = call_isolated("converters.caffe.child:run_caffe", arguments, python)
     results = []
-    for blobs, run in zip(given, asked, strict=True):
+    for blobs, arrays in zip(given, asked.values(), strict=True):
         outputs: Arrays = {}
         for name, (layer, blob) in tops.items():
-            array, batch = blobs[layer.name, blob], len(run.feeds[0])
-            outputs |= (
-                as_detections(array, batch, detections_kept)
-                if layer.type == "DetectionOutput"
-                else {name: array}
-            )
+            if layer.type == "DetectionOutput":
+                outputs |= as_detections(blobs[layer.name, blob], len(arrays[0]), detections_kept)
+            else:
+                outputs[name] = blobs[layer.name, blob]
         results.append(outputs)
     return results
 
@@ -48,9 +45,8 @@ def as_detections(rows: np.ndarray, batch: int, kept: int) -> Arrays:
         own = rows[(rows[:, 0] == image) & (rows[:, 1] >= 0) & rows[:, 1:].any(axis=1)]
         own = own[np.argsort(-own[:, 2], kind="stable")][:kept]
         table[image, : len(own)], counts[image] = own, len(own)
-    return dict(
-        zip(DETECTION_OUTPUTS, (table[..., [4, 3, 6, 5]], table[..., 2], table[..., 1], counts), strict=True)
-    )
+    columns = table[..., [4, 3, 6, 5]], table[..., 2], table[..., 1], counts
+    return dict(zip(DETECTION_OUTPUTS, columns, strict=True))
 
 
 def _deployed(network: Network, feeds: Arrays) -> Message:

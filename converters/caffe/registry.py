@@ -2,8 +2,8 @@
 
 import runpy
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,50 +27,25 @@ from converters.frontends.files import check_file
 
 _MODULES = (activations, arithmetic, constants, convolution, normalization, pooling, resizing, shaping, ssd)
 _RECURRENT = ("LSTM", "RNN", "LSTMUnit")
-_NET_FIELDS = (
-    "name",
-    "input",
-    "input_dim",
-    "input_shape",
-    "layer",
-    "layers",
-    "state",
-    "force_backward",
-    "debug_info",
-)
-_WIRING = (
-    "name",
-    "type",
-    "bottom",
-    "top",
-    "include",
-    "exclude",
-    "phase",
-    "param",
-    "blobs",
-    "blob_share_mode",
-)
+_INPUTS = ("input", "input_dim", "input_shape")
+_NET_FIELDS = ("name", *_INPUTS, "layer", "layers", "state", "force_backward", "debug_info")
+_WIRING = ("name", "type", "bottom", "top", "include", "exclude", "phase")
+_WEIGHTS = ("param", "blobs", "blob_share_mode")
 _TRAINING = ("loss_weight", "propagate_down", "blobs_lr", "weight_decay", "transform_param", "loss_param")
 _EMPTY_BLOCKS = ("sigmoid_param", "tanh_param")
 
-
-@dataclass(frozen=True)
-class Call:
-    kind: LayerType
-    arguments: Mapping[str, Any]
+Call = Callable[..., Any]
+"""A converter that has been given its layer's fields."""
 
 
 def layer_types(user_files: Sequence[Path] = ()) -> dict[str, LayerType]:
     """Ours, then the user's, which may replace them."""
-    types: dict[str, LayerType] = {}
-    for namespace in [*map(vars, _MODULES), *map(_run, user_files)]:
-        types |= _marked(namespace)
-    return types
+    return _marked(*map(vars, _MODULES), *map(_run, user_files))
 
 
-def _marked(namespace: Mapping[str, Any]) -> dict[str, LayerType]:
-    marks = [getattr(value, "caffe_types", {}) for value in namespace.values() if callable(value)]
-    return {name: kind for mark in marks for name, kind in mark.items()}
+def _marked(*namespaces: Mapping[str, Any]) -> dict[str, LayerType]:
+    functions = (value for namespace in namespaces for value in namespace.values() if callable(value))
+    return {name: kind for each in functions for name, kind in getattr(each, "caffe_types", {}).items()}
 
 
 def _run(path: Path) -> dict[str, Any]:
@@ -98,32 +73,26 @@ def bind_layers(
 ) -> dict[LayerText, Call]:
     """Each layer's converter with its arguments, or one error for everything that is unknown."""
     # Caffe passes over the block of another type of layer.
-    harmless = {
-        *_WIRING,
-        *_TRAINING,
-        *_EMPTY_BLOCKS,
-        *ignored,
-        *(b for kind in types.values() for b in kind.blocks),
-    }
-    problems = [
-        Problem(field.line, f"unknown field '{field.name}'")
-        for field in network.definition.body.fields
-        if field.name not in (*_NET_FIELDS, *ignored)
+    blocks = {block for kind in types.values() for block in kind.blocks}
+    harmless = {*_WIRING, *_WEIGHTS, *_TRAINING, *_EMPTY_BLOCKS, *ignored, *blocks}
+    unknown = [
+        field for field in network.definition.body.fields if field.name not in (*_NET_FIELDS, *ignored)
     ]
-    calls = {}
+    problems = [Problem(field.line, f"unknown field '{field.name}'") for field in unknown]
+    calls: dict[LayerText, Call] = {}
     for layer in network.steps:
-        name = _type_name(layer)
+        name, naming_fields = layer.type, []
+        if name == "Python":  # which is known by its class
+            name = f"Python:{layer.body.block('python_param').text('layer')}"
+            naming_fields = ["module", "layer"]
         if name not in types:
             what = "is recurrent, which is not supported" if name in _RECURRENT else "is of an unknown type"
             problems.append(Problem(layer.line, f"layer '{layer.name}' ({name}) {what}"))
             continue
         kind = types[name]
-        reader = ParameterReader(
-            {*ignored, *kind.no_effect, *(("module", "layer") if layer.type == "Python" else ())}, problems
-        )
-        calls[layer] = Call(
-            kind, reader.arguments(kind.convert, layer.body.block(*kind.blocks), layer.line, str(layer))
-        )
+        reader = ParameterReader({*ignored, *kind.no_effect, *naming_fields}, problems)
+        arguments = reader.arguments(kind.convert, layer.body.block(*kind.blocks), layer.line, str(layer))
+        calls[layer] = partial(kind.convert, **arguments)
         unknown = [field for field in layer.body.fields if field.name not in harmless]
         problems += [Problem(field.line, f"unknown field '{field.name}' in {layer}") for field in unknown]
     if problems:
@@ -135,10 +104,3 @@ def bind_layers(
             "that changes the network.",
         )
     return calls
-
-
-def _type_name(layer: LayerText) -> str:
-    """A Python layer is known by its class."""
-    return (
-        f"Python:{layer.body.block('python_param').text('layer')}" if layer.type == "Python" else layer.type
-    )

@@ -22,6 +22,8 @@ class ForeignWeights(EngineryError):
 
 
 class Weights:
+    """These are the blobs of a .caffemodel and of the prototxt, and what has become of them."""
+
     def __init__(self, file: str | None, blobs: Blobs, layers: Sequence[LayerText]) -> None:
         self.file = file
         self.blobs = {layer.name: inline for layer in layers if (inline := _inline(layer))} | blobs

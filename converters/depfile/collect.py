@@ -137,11 +137,8 @@ def _libraries(files: list[str]) -> Iterator[str]:
         tops = {module.partition("/")[0].partition(".")[0] for module in modules}
         for distribution in distributions(path=[folder.rstrip("/")]):
             # `Distribution.files` would take seconds over a framework's tens of thousands.
-            recorded = (
-                line.partition(",")[0] for line in (distribution.read_text("RECORD") or "").split("\n")
-            )
-            if distribution.read_text("RECORD"):
-                is_used = not modules.isdisjoint(recorded)
+            if record := distribution.read_text("RECORD"):
+                is_used = not modules.isdisjoint(line.partition(",")[0] for line in record.split("\n"))
             else:
                 is_used = not tops.isdisjoint((distribution.read_text("top_level.txt") or "").split())
             if is_used and distribution.name:

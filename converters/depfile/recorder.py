@@ -11,16 +11,8 @@ import threading
 from types import FrameType
 from typing import Any, Callable
 
-from converters.depfile.callers import (
-    asker_of,
-    asks_only_whether_it_exists,
-    counts_as_library_file,
-    glob_pattern,
-    is_search_for_code,
-    open_counts,
-    owner_of,
-    variable_counts,
-)
+from converters.depfile import callers
+from converters.depfile.callers import asker_of, owner_of
 from converters.depfile.native import may_read, may_write
 from converters.depfile.state import ON_PATH, Recording, state_of
 
@@ -127,18 +119,18 @@ class Recorder:
 
     def _on_stat(self, frame: FrameType, path: Any) -> None:
         """Code that asks for a size or a date, to take the latest checkpoint, depends on the content."""
-        if not is_search_for_code(frame):
+        if not callers.is_search_for_code(frame):
             is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path)
-            self._on_use(
-                "file" if is_file and not asks_only_whether_it_exists(frame) else "path", frame, path
-            )
+            kind = "file" if is_file and not callers.asks_only_whether_it_exists(frame) else "path"
+            self._on_use(kind, frame, path)
 
     def _on_listing(self, frame: FrameType | None, path: Any) -> None:
-        if not isinstance(path, int) and not is_search_for_code(frame):
-            self._on_use("listing", frame, os.path.join(os.fsdecode(path or "."), glob_pattern(frame)))
+        if not isinstance(path, int) and not callers.is_search_for_code(frame):
+            pattern = os.path.join(os.fsdecode(path or "."), callers.glob_pattern(frame))
+            self._on_use("listing", frame, pattern)
 
     def _on_variable(self, frame: FrameType, environment: Any, name: Any) -> None:
-        if isinstance(name, (str, bytes)) and variable_counts(frame, os.fsdecode(name)):
+        if isinstance(name, (str, bytes)) and callers.variable_counts(frame, os.fsdecode(name)):
             self._variables.add(os.fsdecode(name))
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
@@ -154,7 +146,7 @@ class Recorder:
                 self._written.add(os.path.abspath(path))
             if event == "open" and may_read(details[2]):
                 self._opened.add(os.path.abspath(path))
-                if "__pycache__" not in path and open_counts(frame, path):
+                if "__pycache__" not in path and callers.open_counts(frame, path):
                     self._note("file", path)
 
     def _on_call(self, frame: FrameType, event: str, result: Any) -> None:
@@ -182,7 +174,7 @@ class Recorder:
         loader.get_code = get_code
 
     def _on_code(self, frame: FrameType, file: str) -> None:
-        is_library = owner_of(file) == "library" and counts_as_library_file(file)
+        is_library = owner_of(file) == "library" and callers.counts_as_library_file(file)
         if owner_of(file) == "user" or (is_library and asker_of(frame)[0] != "exporter"):
             self._note_code(file)
 

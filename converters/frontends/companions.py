@@ -17,6 +17,5 @@ def files_beside(file: Path, *endings: str) -> list[Path]:
 
 
 def nearest_in_name(file: Path, candidates: Sequence[Path]) -> Path | None:
-    return max(
-        candidates, key=lambda each: difflib.SequenceMatcher(None, file.stem, each.stem).ratio(), default=None
-    )
+    likeness = {each: difflib.SequenceMatcher(None, file.stem, each.stem).ratio() for each in candidates}
+    return max(candidates, key=likeness.__getitem__, default=None)

@@ -1,8 +1,10 @@
-"""This module has the form in which a child process describes a tensor. It keeps to Python 3.7."""
+"""This module has what a child process needs to speak of a model's ends. It keeps to Python 3.7."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
+
+from converters.errors import EngineryError, suggest
 
 
 class Declared(NamedTuple):
@@ -12,3 +14,8 @@ class Declared(NamedTuple):
     dtype: str
     shape: Sequence[int | None] | None
     """None stands for an open axis, or for a shape whose rank is not known."""
+
+
+def wrong_output(name: str, own: Iterable[str], every: Iterable[str], kind: str = "tensor") -> EngineryError:
+    cause = f"outputs: the model has no {kind} '{name}'. Its own outputs are {', '.join(own)}."
+    return EngineryError(cause, suggest(name, dict.fromkeys(every)))

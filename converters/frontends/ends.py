@@ -1,56 +1,51 @@
 """This module gives a graph the inputs and outputs that the config asks for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx.defs
 import onnx_ir as ir
 
-from converters.errors import EngineryError, suggest
+from converters.errors import EngineryError
+from converters.frontends.declared import wrong_output
 from converters.frontends.inputs import FROM_OTHER_LAYOUT, InputPlan
 from converters.graph.cutting import remove_unused_inputs, set_outputs
 from converters.graph.files import ir_dtype
 from converters.graph.interface import BATCH, Input
+from converters.graph.names import name_of
 from converters.graph.shapes import infer_shapes
 
 
-def find_outputs(
-    model: ir.Model, names: Sequence[str], aliases: Mapping[str, str] | None = None
-) -> dict[str, ir.Value]:
+def find_outputs(model: ir.Model, names: Sequence[str], aliases: Mapping[str, str]) -> dict[str, ir.Value]:
     """The tensors that `outputs` names. An alias, such as a layer's name, stands for a tensor's name."""
     if repeated := [name for name in names if names.count(name) > 1]:
         raise EngineryError(f"outputs lists '{repeated[0]}' twice.", "List it once.")
-    values = {value.name: value for node in model.graph for value in node.outputs if value.name}
-    values |= {value.name: value for value in model.graph.outputs if value.name}
-    values = {alias: values[name] for alias, name in (aliases or {}).items() if name in values} | values
+    results = (value for node in model.graph for value in node.outputs)
+    values = {value.name: value for value in (*results, *model.graph.outputs) if value.name}
+    values = {alias: values[name] for alias, name in aliases.items() if name in values} | values
     found = {}
     for name in names:
         spelling = next((s for s in (name, name.removesuffix(":0"), name + ":0") if s in values), None)
         if spelling is None:
-            raise wrong_output(name, [value.name or "" for value in model.graph.outputs], values)
+            raise wrong_output(name, map(name_of, model.graph.outputs), values)
         found[spelling] = values[spelling]
     return found
 
 
-def wrong_output(name: str, own: Sequence[str], every: Collection[str]) -> EngineryError:
-    return EngineryError(
-        f"outputs: the model has no tensor '{name}'. Its own outputs are {', '.join(own)}.",
-        suggest(name, every),
-    )
-
-
-def choose_outputs(model: ir.Model, names: Sequence[str], aliases: Mapping[str, str] | None = None) -> None:
+def choose_outputs(model: ir.Model, names: Sequence[str], aliases: Mapping[str, str]) -> None:
     """Makes these tensors the outputs, in this order, and drops all that they don't need, inputs too."""
     outputs = []
     for name, value in find_outputs(model, names, aliases).items():
         if value.name != name:
-            copy = ir.node(
-                "Identity", [value], outputs=[ir.Value(name=name, type=value.type, shape=value.shape)]
-            )
-            model.graph.append(copy)
-            value = copy.outputs[0]
+            value = named_copy(model.graph, value, name)
         outputs.append(value)
     set_outputs(model, outputs)
     remove_unused_inputs(model.graph)
+
+
+def named_copy(graph: ir.Graph, value: ir.Value, name: str, node_name: str | None = None) -> ir.Value:
+    copy = ir.Value(name=name, type=value.type, shape=value.shape)
+    graph.append(ir.node("Identity", [value], outputs=[copy], name=node_name))
+    return copy
 
 
 def adapt_inputs(model: ir.Model, plan: InputPlan) -> None:
@@ -74,9 +69,8 @@ def _adapter(graph: ir.Graph, old: ir.Value, native: Input, engine: Input) -> ir
     first = graph[0]
     for op, attributes in steps:
         name = adapter_name(engine.name, op)
-        node = ir.node(op, [last], attributes, outputs=[ir.Value(name=name)], name=name)
-        graph.insert_before(first, node)
-        last = node.outputs[0]
+        before, last = last, ir.Value(name=name)
+        graph.insert_before(first, ir.node(op, [before], attributes, outputs=[last], name=name))
     last.type, last.shape = old.type, ir.Shape(native.shape)
     old.replace_all_uses_with(last, replace_graph_outputs=True)
     return new

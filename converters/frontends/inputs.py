@@ -8,9 +8,9 @@ import numpy as np
 
 from converters.data.generated import probe
 from converters.errors import EngineryError, suggest
-from converters.evaluate.runtime import Arrays
 from converters.frontends.declared import Declared
 from converters.graph.interface import BATCH, Input, Interface, Size, Tensor
+from converters.predictor.runner import Arrays
 from converters.settings.shapes import InputSettings, Span, size_problem
 from converters.settings.source import ExportSettings
 
@@ -72,10 +72,8 @@ class InputPlan:
 
     def only(self, names: Collection[str]) -> "InputPlan":
         """The plan for a graph that takes no other inputs than these."""
-        native, engine = (
-            tuple(spec for spec in side if spec.name in names) for side in (self.native, self.engine)
-        )
-        return InputPlan(native, engine, self.axes)
+        native = tuple(spec for spec in self.native if spec.name in names)
+        return InputPlan(native, tuple(spec for spec in self.engine if spec.name in names), self.axes)
 
     def to_native(self, feeds: Arrays) -> Arrays:
         """The same feeds, for the source."""
@@ -96,8 +94,7 @@ def plan_inputs(
     In `declared`, any text is an open axis, and an empty shape may be an unknown rank. `usual` is the
     framework's layout. `resizable` lets the config override a size that the model states.
     """
-    names = [tensor.name for tensor in declared]
-    given = {known_name(name, names, "inputs"): value for name, value in settings.inputs.items()}
+    given = asked_inputs(settings, [tensor.name for tensor in declared])
     if BATCH in settings.axes:
         raise EngineryError(f"axes.{BATCH} is the batch.", "Give its sizes in the model's `batch` key.")
     native, engine = [], []
@@ -122,12 +119,17 @@ def plan_inputs(
     return InputPlan(tuple(native), tuple(engine), {BATCH: settings.batch} | settings.axes)
 
 
-def known_name(name: str, valid: Sequence[str], key: str) -> str:
+def asked_inputs(settings: ExportSettings, names: Sequence[str]) -> dict[str, InputSettings]:
+    """What the config says of each input, by the model's own names."""
+    return {known_name(name, names): asked for name, asked in settings.inputs.items()}
+
+
+def known_name(name: str, valid: Sequence[str]) -> str:
     """The model's own spelling of a name in the config. TensorFlow's `:0` may be there or not."""
     for spelling in (name, name.removesuffix(":0"), name + ":0"):
         if spelling in valid:
             return spelling
-    raise EngineryError(f"{key}: the model has no {key.removesuffix('s')} '{name}'.", suggest(name, valid))
+    raise EngineryError(f"inputs: the model has no input '{name}'.", suggest(name, valid))
 
 
 def infer_layout(shape: Shape, dtype: str, usual: Layout = "nchw") -> Layout | None:

@@ -7,12 +7,13 @@ from typing import Literal
 import onnx_ir as ir
 
 from converters.evaluate.compare import TOLERANCE, compare
-from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check, Findings
 from converters.frontends.inputs import InputPlan
 from converters.graph.files import describe, save_graph
 from converters.graph.interface import Interface
 from converters.heads.nms.rules import Nms
+from converters.predictor.runner import Arrays
 from converters.progress import report
 
 EXPORTED = "exported.onnx"
@@ -58,7 +59,7 @@ def check_parity(
     try:
         session = Session(graph)
     except CannotRun as error:
-        findings.checks.append(Check.not_run(PARITY, error.cause.replace(str(graph), graph.name)))
+        findings.checks.append(Check.not_run(PARITY, error.cause))
         return
     try:
         check = compare(PARITY, ((expected, session.run(feeds)) for feeds, expected in runs), tolerance, nms)

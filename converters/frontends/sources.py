@@ -23,9 +23,8 @@ def frontend_of(source: StoredSource) -> Frontend:
     if source.get("framework"):
         return FRONTENDS[source["framework"]]
     if not any(source.get(key) for key in ("path", "module", "factory")):
-        raise EngineryError(
-            "source names no model.", "Give source.path, or source.module and source.factory."
-        )
+        fix = "Give source.path, or source.module and source.factory."
+        raise EngineryError("source names no model.", fix)
     if claimant := next((each for each in FRONTENDS.values() if each.claims(source)), None):
         return claimant
     path = Path(source["path"])
@@ -38,10 +37,6 @@ def frontend_of(source: StoredSource) -> Frontend:
         f"The name '{path.name}' does not tell which framework the model is from.",
         f"Set source.framework to {', '.join(others)} or {last}.",
     )
-
-
-def framework_of(source: StoredSource) -> str:
-    return frontend_of(source).name
 
 
 def runs_user_code(source: StoredSource) -> bool:

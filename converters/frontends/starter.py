@@ -13,15 +13,7 @@ from converters.settings.source import Source
 
 _PICTURE_SIDE = 224
 _OTHER_SIZE = 64
-_NAMES_THAT_SAY_NOTHING = (
-    "deploy",
-    "model",
-    "frozen",
-    "frozen_inference_graph",
-    "saved_model",
-    "weights",
-    "best",
-)
+_GENERIC_NAMES = ("deploy", "model", "frozen", "frozen_inference_graph", "saved_model", "weights", "best")
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 _OWN_PREPROCESS = "# It takes RGB pixels of 0..255 and normalises them itself, so it needs no `preprocess`."
@@ -60,7 +52,7 @@ def _text(value: str) -> str:
 
 def _model_name(file: Path) -> str:
     stem = file.name.split(".")[0]
-    name = file.parent.name if stem.lower() in _NAMES_THAT_SAY_NOTHING else stem
+    name = file.parent.name if stem.lower() in _GENERIC_NAMES else stem
     return _text(re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-") or "model")
 
 
@@ -81,17 +73,15 @@ def _source_lines(source: Source, folder: Path) -> Iterator[str]:
 
 def _input_lines(inputs: Sequence[Input], stated: bool) -> Iterator[str]:
     open_inputs = [each for each in inputs if not stated or not each.shape or not _fixed(each.shape[1:])]
-    for each in inputs:
-        if each not in open_inputs:
-            yield f"# Input {_described(each)}"
-    if open_inputs:
-        yield "inputs:  # without the batch. The model doesn't state these sizes, so they are GUESSES"
+    yield from (f"# Input {_described(each)}" for each in inputs if each not in open_inputs)
+    if not open_inputs:
+        return
+    yield "inputs:  # without the batch. The model doesn't state these sizes, so they are GUESSES"
     for each in open_inputs:
         dtype = "" if stated or each.dtype == "float32" else f", dtype: {each.dtype}"
         yield f"  {_text(each.name)}: {{shape: {shown(_guessed(each))}{dtype}}}"
-    if open_inputs:
-        yield "# For a size that varies, write a name in the shape, and give its sizes:"
-        yield "# axes: {length: {min: 8, opt: 64, max: 256}}"
+    yield "# For a size that varies, write a name in the shape, and give its sizes:"
+    yield "# axes: {length: {min: 8, opt: 64, max: 256}}"
 
 
 def _fixed(shape: Sequence[int | str]) -> bool:
@@ -102,10 +92,8 @@ def _guessed(spec: Input) -> list[int]:
     if not spec.shape:
         return [3, _PICTURE_SIDE, _PICTURE_SIDE]
     is_picture = len(spec.shape) == 4
-    sizes = [
-        dim if isinstance(dim, int) else _PICTURE_SIDE if is_picture else _OTHER_SIZE
-        for dim in spec.shape[1:]
-    ]
+    guess = _PICTURE_SIDE if is_picture else _OTHER_SIZE
+    sizes = [dim if isinstance(dim, int) else guess for dim in spec.shape[1:]]
     if is_picture and not spec.layout and not isinstance(spec.shape[1], int):
         sizes[0] = 3
     return sizes

@@ -49,7 +49,9 @@ class Child:
                 "Give the path of the environment's interpreter, such as .venv/bin/python.",
             )
         self._depfile, self._resources = depfile, ExitStack()
-        ours, theirs, our_opens, their_opens = map(self._resources.enter_context, _socket_pairs(2))
+        ours, theirs, our_opens, their_opens = ends = (*socket.socketpair(), *socket.socketpair())
+        for end in map(self._resources.enter_context, ends):
+            end.setblocking(True)  # whatever default timeout the user's program has set
         self.channel = Channel(ours)
         self._resources.callback(self.channel.close)
         passed = [their_opens.fileno()] if depfile else []
@@ -104,13 +106,6 @@ class Child:
             return self._process.wait()
         finally:
             their_end.shutdown(socket.SHUT_RDWR)
-
-
-def _socket_pairs(count: int) -> list[socket.socket]:
-    ends = [end for _ in range(count) for end in socket.socketpair()]
-    for end in ends:
-        end.setblocking(True)  # whatever default timeout the user's program has set
-    return ends
 
 
 def ending(status: int) -> str:

@@ -9,18 +9,20 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from converters.errors import EngineryError, Unsupported
-from converters.evaluate.runtime import Arrays, CannotRun, Session
+from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check, Findings
 from converters.frontends.ends import adapt_inputs, choose_outputs, find_outputs, refresh_shapes
 from converters.frontends.frontend import Description
-from converters.frontends.inputs import InputPlan, as_input, as_tensor, known_name, plan_inputs
+from converters.frontends.inputs import InputPlan, as_input, as_tensor, asked_inputs, plan_inputs
 from converters.frontends.result import PARITY, check_parity, node_layers, write_export
-from converters.graph.cutting import set_outputs
+from converters.graph.cutting import remove_unused_inputs, set_outputs
 from converters.graph.files import describe
-from converters.onnx.data_files import external_data
+from converters.graph.names import name_of
 from converters.onnx.external import is_linked
+from converters.onnx.frontend import external_data
 from converters.onnx.reading import read_model
 from converters.onnx.ssd.graph import OnnxSsd, may_be_ssd
+from converters.predictor.runner import Arrays
 from converters.progress import report
 from converters.settings.source import ExportSettings, Source
 from converters.tensorflow.finishing import finish
@@ -29,14 +31,7 @@ from converters.tensorflow.ssd.cut_points import not_repaired
 from converters.tensorflow.wiring import short_name
 
 _FOLDERS = re.compile(r"""(?<![^\s'"=])(?:[A-Za-z]:)?[/\\][^\s'"]+[/\\]""")
-_RANDOM = {
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-}
+_RANDOM = re.compile(r"Random(Normal|Uniform)(Like)?|Multinomial|Bernoulli")
 
 
 def export(settings: ExportSettings, out: Path, depfile: None = None) -> Findings:
@@ -57,6 +52,10 @@ def export(settings: ExportSettings, out: Path, depfile: None = None) -> Finding
         raise EngineryError(f"{error.cause} {declined}", error.fix, error.findings) from error
 
 
+def _input_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for value in model.graph.inputs]
+
+
 def _drop_paths(model: ir.Model) -> None:
     """Exporters attach stack traces and data sets' paths, which a release would pass on."""
     common.ClearMetadataAndDocStringPass()(model)
@@ -66,8 +65,7 @@ def _drop_paths(model: ir.Model) -> None:
 
 def _as_repaired_ssd(model: ir.Model, settings: ExportSettings, out: Path) -> Findings:
     """Raises `Unsupported`, having written and changed nothing, for a graph that is no such SSD."""
-    names = [value.name or "" for value in model.graph.inputs]
-    given = {short_name(known_name(name, names, "inputs")): asked for name, asked in settings.inputs.items()}
+    given = {short_name(name): asked for name, asked in asked_inputs(settings, _input_names(model)).items()}
     report("measuring the SSD")
     graph = OnnxSsd(model, next((asked.shape for asked in given.values()), None))
     for output in settings.outputs or ():
@@ -80,10 +78,9 @@ def _as_repaired_ssd(model: ir.Model, settings: ExportSettings, out: Path) -> Fi
 def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out: Path) -> Findings:
     layers = node_layers(model)
     if settings.outputs:
-        names = [value.name or "" for value in model.graph.inputs]
-        given = {known_name(name, names, "inputs"): value for name, value in settings.inputs.items()}
+        given = asked_inputs(settings, _input_names(model))
         choose_outputs(model, settings.outputs, layers)
-        kept = {value.name: given[value.name] for value in model.graph.inputs if value.name in given}
+        kept = {name: given[name] for name in _input_names(model) if name in given}
         settings = settings.model_copy(update={"inputs": kept})
     plan = plan_inputs([describe(value) for value in model.graph.inputs], settings)
     for value, spec in zip(model.graph.inputs, plan.native, strict=True):
@@ -95,7 +92,7 @@ def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out
     refresh_shapes(model, plan.native)
     adapt_inputs(model, plan)
     graph = write_export(model, plan, "onnx", layers, out)
-    if random := sorted(_RANDOM & {node.op_type for node in model.graph.all_nodes()}):
+    if random := sorted(node.op_type for node in model.graph.all_nodes() if _RANDOM.fullmatch(node.op_type)):
         findings.checks.append(Check.not_run(PARITY, f"{random[0]} gives other numbers on every run"))
     elif runs := _source_runs(settings, plan, findings):
         check_parity(graph, runs, findings)
@@ -120,7 +117,7 @@ def _source_runs(
     path = settings.source.file
     runs = []
     try:
-        session, tensors = _source_session(path, settings.outputs, [spec.name for spec in plan.native])
+        session, tensors = _source_session(path, settings.outputs)
         for feeds in plan.probes():
             results = session.run(plan.to_native(feeds), list(tensors.values()))
             runs.append((feeds, {name: results[tensor] for name, tensor in tensors.items()}))
@@ -133,9 +130,7 @@ def _source_runs(
     return runs
 
 
-def _source_session(
-    path: Path, outputs: Sequence[str] | None, fed: Sequence[str]
-) -> tuple[Session, dict[str, str]]:
+def _source_session(path: Path, outputs: Sequence[str] | None) -> tuple[Session, dict[str, str]]:
     """The source, loaded, and its tensor for each of the export's outputs."""
     if not outputs:
         # ONNX Runtime refuses linked weights, so it gets a copy of such a model.
@@ -144,5 +139,5 @@ def _source_session(
     model = read_model(path)
     found = find_outputs(model, outputs, node_layers(model))
     set_outputs(model, found.values())
-    model.graph.inputs[:] = [value for value in model.graph.inputs if value.name in fed]
-    return Session(model), {name: value.name or "" for name, value in found.items()}
+    remove_unused_inputs(model.graph)
+    return Session(model), {name: name_of(value) for name, value in found.items()}

@@ -15,7 +15,6 @@ from converters.errors import EngineryError
 from converters.frontends.files import check_file, truncated
 
 _CONTENT_HASH = re.compile(r"[0-9a-f]{30}")
-
 Replace = Callable[[ir.TensorProtocol], None]
 
 
@@ -30,12 +29,8 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
     linked = {location: file.resolve() for location, file in files.items() if is_linked(file)}
     for tensor, replace in tensors:
         if real := linked.get(str(tensor.location)):
-            name = tensor.name or ""
-            replace(
-                ir.ExternalTensor(
-                    real, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=name
-                )
-            )
+            layout = tensor.offset, tensor.length, tensor.dtype
+            replace(ir.ExternalTensor(real, *layout, shape=tensor.shape, name=tensor.name or ""))
 
 
 def is_linked(file: Path) -> bool:

@@ -59,9 +59,8 @@ def _parsed(path: Path) -> ir.Model:
 
 
 def _check_connections(model: ir.Model, path: Path) -> None:
-    needed = [
-        (f"node '{node.name or node.op_type}'", v) for node in model.graph.all_nodes() for v in node.inputs
-    ]
+    nodes = model.graph.all_nodes()
+    needed = [(f"node '{node.name or node.op_type}'", value) for node in nodes for value in node.inputs]
     for reader, value in needed + [("its list of outputs", value) for value in model.graph.outputs]:
         if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
             raise EngineryError(

@@ -86,8 +86,5 @@ def _candidates(example: Sizes, spans: Mapping[str, Sequence[int]]) -> Iterator[
 
 
 def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    return (
-        [items[(2 * n + 1) * len(items) // (2 * most)] for n in range(most)]
-        if len(items) > most
-        else [*items]
-    )
+    count = min(len(items), most)
+    return [items[(2 * n + 1) * len(items) // (2 * count)] for n in range(count)]

@@ -82,9 +82,8 @@ class Flat(torch.nn.Module):
             if name in self.asked
         ]
         try:
-            result = (
-                self.model(**dict(zip(self.keywords, tensors))) if self.keywords else self.model(*tensors)
-            )
+            named = dict(zip(self.keywords, tensors))
+            result = self.model(**named) if named else self.model(*tensors)
         finally:
             for hook in hooks:
                 hook.remove()

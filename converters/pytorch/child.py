@@ -51,9 +51,8 @@ def export(
                 if not (expected := _record(flat, plan, is_last=plan is plans[-1])):
                     continue
             try:
-                exported = export_graph(
-                    Job(flat, _tensors(plan.example), plan.dynamic, folder), source.exporter
-                )
+                job = Job(flat, _tensors(plan.example), plan.dynamic, folder)
+                exported = export_graph(job, source.exporter)
                 break
             except FixedAxis:
                 if chosen == len(plans) - 1:

@@ -1,16 +1,28 @@
-"""This module pairs a network's Python file with its weights, and finds its factory without running it."""
+"""This module tells PyTorch's files apart, pairs code with weights, and finds a factory by reading it."""
 
 import ast
+import zipfile
 from pathlib import Path
+from typing import Literal
 
 from converters.errors import EngineryError
 from converters.frontends.companions import files_beside, nearest_in_name
 from converters.frontends.files import check_file
 from converters.frontends.frontend import Companions
-from converters.pytorch.formats import file_format
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
 _MAKERS = ("build", "create", "make", "get_", "load_model", "model", "net")
+
+
+def file_format(path: Path) -> Literal["program", "script", "pickle"]:
+    """By content, since all are often .pt. `program` is torch.export's, and `script` is TorchScript."""
+    if not zipfile.is_zipfile(path):
+        return "pickle"
+    with zipfile.ZipFile(path) as archive:
+        names = {name.rsplit("/", 1)[-1] for name in archive.namelist()}
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return "program"
+    return "script" if "constants.pkl" in names else "pickle"
 
 
 def find_companions(file: Path) -> Companions:
@@ -64,11 +76,8 @@ def _called(node: ast.expr | None) -> str:
 
 def _required(function: ast.FunctionDef) -> int:
     arguments = function.args
-    return (
-        len(arguments.posonlyargs + arguments.args)
-        - len(arguments.defaults)
-        + arguments.kw_defaults.count(None)
-    )
+    positional = len(arguments.posonlyargs + arguments.args) - len(arguments.defaults)
+    return positional + arguments.kw_defaults.count(None)
 
 
 def _is_plain_module(node: ast.ClassDef) -> bool:

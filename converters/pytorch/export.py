@@ -12,7 +12,6 @@ from onnx_ir.passes import common
 
 from converters.depfile.collect import Depfile
 from converters.errors import EngineryError, first_few
-from converters.evaluate.runtime import Arrays
 from converters.findings import Findings
 from converters.frontends.ends import adapt_inputs, refresh_shapes
 from converters.frontends.files import check_file
@@ -23,8 +22,9 @@ from converters.graph.cutting import remove_unused_inputs
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH, Tensor
 from converters.isolation.call import call_isolated
+from converters.predictor.runner import Arrays
 from converters.progress import report
-from converters.pytorch.formats import file_format
+from converters.pytorch.companions import file_format
 from converters.pytorch.layers import module_layers
 from converters.pytorch.messages import Conversion, Model, Plan
 from converters.settings.shapes import Span
@@ -59,27 +59,25 @@ def _for_child(source: Source) -> Model:
     model = Model(format="factory", roots=[], **source.model_dump(mode="json", include=set(Model._fields)))
     if source.weights:
         check_file(source.weights, "source.weights")
-    if source.module or source.factory or source.file.suffix == ".py":
-        if not source.factory:
-            raise EngineryError(
-                "source.factory is missing.", "Name the function or class that makes the network."
-            )
-        if source.path or not source.module:
-            check_file(source.file)
-            if source.file.suffix != ".py":
-                raise EngineryError(
-                    f"With source.factory, source.path must be a Python file, not '{source.file.name}'.",
-                    "Weights go in source.weights.",
-                )
-            module, roots = _import_plan(source.file, source.module)
-            return model._replace(module=module, roots=roots)
+    if not (source.module or source.factory or source.file.suffix == ".py"):
+        check_file(source.file)
+        kind = file_format(source.file)
+        if kind == "program" and source.weights:
+            raise EngineryError(f"'{source.file.name}' holds its own weights.", "Remove source.weights.")
+        only = {"program": "dynamo", "script": "trace"}.get(kind)
+        return model._replace(format=kind, exporter=only or source.exporter)
+    if not source.factory:
+        raise EngineryError(
+            "source.factory is missing.", "Name the function or class that makes the network."
+        )
+    if source.module and not source.path:
         return model
     check_file(source.file)
-    kind = file_format(source.file)
-    if kind == "program" and source.weights:
-        raise EngineryError(f"'{source.file.name}' holds its own weights.", "Remove source.weights.")
-    only = {"program": "dynamo", "script": "trace"}.get(kind)
-    return model._replace(format=kind, exporter=only or source.exporter)
+    if source.file.suffix != ".py":
+        cause = f"With source.factory, source.path must be a Python file, not '{source.file.name}'."
+        raise EngineryError(cause, "Weights go in source.weights.")
+    module, roots = _import_plan(source.file, source.module)
+    return model._replace(module=module, roots=roots)
 
 
 def _described(source: Source, model: Model) -> list[Tensor]:
@@ -98,14 +96,10 @@ def _declared(settings: ExportSettings, source: Model) -> list[Tensor]:
             f"A PyTorch network does not state the shape of its input '{name}'.",
             f"Give it without the batch, as in inputs: {{{name}: {{shape: [3, 224, 224]}}}}.",
         )
-    return [
-        Tensor(name=name, dtype=_own_dtype(given.dtype), shape=()) for name, given in settings.inputs.items()
-    ]
-
-
-def _own_dtype(asked: str | None) -> str:
-    """The network runs in float32, so an input of another float type is cast on its way in."""
-    return "float32" if asked is None or asked.startswith("float") else asked
+    # The network runs in float32, so an input of another float type is cast on its way in.
+    asked = {name: given.dtype or "float32" for name, given in settings.inputs.items()}
+    own = {name: "float32" if dtype.startswith("float") else dtype for name, dtype in asked.items()}
+    return [Tensor(name=name, dtype=dtype, shape=()) for name, dtype in own.items()]
 
 
 def _plans(plan: InputPlan) -> list[InputPlan]:
@@ -119,11 +113,8 @@ def _export(
     settings: ExportSettings, source: Model, plans: Sequence[InputPlan], out: Path, depfile: Depfile | None
 ) -> Findings:
     report("exporting from PyTorch")
-    network = {
-        "source": source,
-        "inputs": [spec.name for spec in plans[0].native],
-        "outputs": settings.outputs,
-    }
+    inputs = [spec.name for spec in plans[0].native]
+    network = {"source": source, "inputs": inputs, "outputs": settings.outputs}
 
     def in_child(function: str, **arguments: Any) -> Any:
         return call_isolated(f"{_CHILD}:{function}", network | arguments, settings.source.python, depfile)
@@ -183,9 +174,7 @@ def _plan_for_child(plan: InputPlan, feeds: Sequence[Arrays]) -> Plan:
     }
     example = replace(plan, axes={name: Span(min=size, opt=size, max=size) for name, size in sizes.items()})
     *native, traced = (list(plan.to_native(each).values()) for each in [*feeds, example.probe("opt", seed=2)])
-    varying = {
-        name for name, span in plan.axes.items() if span.max > span.min or (name == BATCH and span.max > 1)
-    }
+    varying = {name for name, span in plan.axes.items() if span.max > (1 if name == BATCH else span.min)}
     dynamic = [{at: str(dim) for at, dim in enumerate(spec.shape) if dim in varying} for spec in plan.native]
     used = sorted({axis for axes in dynamic for axis in axes.values()})
     spans = {axis: (plan.axes[axis].min, plan.axes[axis].max) for axis in used}
@@ -200,11 +189,8 @@ def _cut(largest: Arrays, plan: InputPlan, sizes: dict[str, int]) -> Arrays:
 def _without_unused(plan: InputPlan, model: ir.Model, findings: Findings) -> InputPlan:
     remove_unused_inputs(model.graph)
     used = [value.name or "" for value in model.graph.inputs]
-    for spec in plan.native:
-        if spec.name not in used:
-            findings.warnings.append(
-                f"No output depends on the input '{spec.name}', so the graph does not take it."
-            )
+    for name in (spec.name for spec in plan.native if spec.name not in used):
+        findings.warnings.append(f"No output depends on the input '{name}', so the graph does not take it.")
     return plan.only(used)
 
 

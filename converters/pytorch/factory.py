@@ -86,9 +86,7 @@ def _from_file(path: str) -> ModuleType:
 def _attribute(owner: Any, dotted: str) -> Any:
     for name in dotted.split("."):
         if not hasattr(owner, name):
-            public = [
-                key for key, value in vars(owner).items() if callable(value) and not key.startswith("_")
-            ]
+            public = [key for key, value in vars(owner).items() if callable(value) and key[:1] != "_"]
             raise EngineryError(f"source.factory: '{owner.__name__}' has no '{name}'.", suggest(name, public))
         owner = getattr(owner, name)
     return owner

@@ -20,9 +20,8 @@ def module_layers(model: ir.Model, modules: Sequence[str], fed_by: Mapping[str, 
     computed = set(model.graph.inputs)
     found: dict[str, str] = {}
     for node in model.graph:
-        if node.op_type == "Shape" or not (
-            computed.intersection(node.inputs) or node.op_type in ("If", "Loop")
-        ):
+        reads_input = computed.intersection(node.inputs) or node.op_type in ("If", "Loop")
+        if node.op_type == "Shape" or not reads_input:
             continue
         computed.update(node.outputs)
         path = _recorded_path(node) or _traced_path(node.name or "", by_last_name)

@@ -22,9 +22,8 @@ _WAS_TRAINING = "The model was saved in training mode. Its dropout and batch nor
 def load_script(path: Path) -> tuple[Any, list[str]]:
     """The module, and warnings."""
     module = torch.jit.load(str(path), map_location="cpu").eval()
-    graphs = [
-        each._c._get_method(name).graph for each in module.modules() for name in each._c._method_names()
-    ]
+    compiled = [each._c for each in module.modules()]
+    graphs = [each._get_method(name).graph for each in compiled for name in each._method_names()]
     switched = [_switch_script_node(graph, node) for graph in graphs for node in _script_nodes(graph)]
     return module, [_WAS_TRAINING] if any(switched) else []
 
@@ -75,9 +74,8 @@ class Program(torch.nn.Module):
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
         self.constants = {at: spec.value for at, spec in enumerate(specs) if hasattr(spec, "value")}
-        self.inputs = [
-            _described(spec.name, examples[spec.name]) for spec in specs if not hasattr(spec, "value")
-        ]
+        names = [spec.name for spec in specs if not hasattr(spec, "value")]
+        self.inputs = [_described(name, examples[name]) for name in names]
         given = [examples[spec.arg.name] for spec in program.graph_signature.input_specs]
         _to_float32(self.graph_module, {each.dtype for each in given if _is_other_float(each)})
         self.warnings = [_WAS_TRAINING] if _switch_graph(self.graph_module) else []
@@ -125,28 +123,24 @@ def _to_float32(module: Any, dtypes: set[Any]) -> None:
 
 
 def _switch_graph(module: Any) -> bool:
-    switched = False
-    for each in module.modules():
-        if isinstance(each, torch.fx.GraphModule):
-            changes = [_switch_graph_node(node) for node in list(each.graph.nodes)]
-            if any(changes):
-                each.recompile()
-                switched = True
-    return switched
+    graphs = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    switched = {each for each in graphs for node in list(each.graph.nodes) if _switch_graph_node(node)}
+    for each in switched:
+        each.recompile()
+    return bool(switched)
 
 
 def _switch_graph_node(node: Any) -> bool:
     if not hasattr(node.target, "_schema"):
         return False
-    if "add_" in str(node.target) and str(getattr(node.args[0], "target", "")).endswith(
-        "num_batches_tracked"
-    ):
+    operator = str(node.target)
+    if "add_" in operator and str(getattr(node.args[0], "target", "")).endswith("num_batches_tracked"):
         node.replace_all_uses_with(node.args[0])
         node.graph.erase_node(node)
         return True
     names = [argument.name for argument in node.target._schema.arguments]
     given = {**dict(zip(names, node.args)), **node.kwargs}
-    switches = _switches("norm" in str(node.target) and given.get("running_mean") is None, str(node.target))
+    switches = _switches("norm" in operator and given.get("running_mean") is None, operator)
     wrong = [name for name in switches if given.get(name)]
     for name in wrong:
         if name in node.kwargs:

@@ -7,6 +7,7 @@ import fnmatch
 from typing import Any, Dict, Iterator, Mapping, Sequence
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from converters.errors import EngineryError, first_few, suggest
 
@@ -43,13 +44,13 @@ def load_weights(
     _require_match(state, wanted, file)
     network.load_state_dict(state, strict=False)
     warnings = []
-    if others := [name for name in best if name != chosen]:
+    if others := first_few([name for name in best if name != chosen], 4):
         warnings.append(
-            f"'{file}' holds several sets of weights that fit. '{chosen}' was used, not {_some(others)}; "
+            f"'{file}' holds several sets of weights that fit. '{chosen}' was used, not {others}; "
             "source.weights_key chooses."
         )
-    if outside:
-        warnings.append(f"'{file}' holds tensors outside the network, which were left out: {_some(outside)}.")
+    if left_out := first_few(outside, 4):
+        warnings.append(f"'{file}' holds tensors outside the network, which were left out: {left_out}.")
     return warnings
 
 
@@ -60,9 +61,8 @@ def _state_dicts(value: Any, key: str) -> Iterator[tuple[str, State]]:
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
         return
-    if tensors := {
-        name: item for name, item in value.items() if isinstance(name, str) and torch.is_tensor(item)
-    }:
+    tensors = {name: item for name, item in value.items() if isinstance(name, str) and torch.is_tensor(item)}
+    if tensors:
         yield key, tensors
     for name, item in value.items():
         if not str(name).startswith("optim"):
@@ -86,7 +86,7 @@ def _aligned(state: State, wanted: State) -> tuple[State, list[str]]:
     (prefix, most), *rest = votes.most_common()
     if prefix and most == len(own) and (rivals := [other for other, count in rest if count == most]):
         raise EngineryError(
-            f"The weights hold this network more than once, under {_some([prefix, *rivals])}.",
+            f"The weights hold this network more than once, under {first_few([prefix, *rivals], 4)}.",
             "Save the one that you want alone, or let the factory build the module that holds them all.",
         )
     inside = {name[len(prefix) :]: tensor for name, tensor in bare.items() if name.startswith(prefix)}
@@ -95,7 +95,7 @@ def _aligned(state: State, wanted: State) -> tuple[State, list[str]]:
 
 
 def _same_shape(given: Any, own: Any) -> bool:
-    return torch.nn.parameter.is_lazy(own) or given.shape == own.shape
+    return is_lazy(own) or given.shape == own.shape
 
 
 def _fit(state: State, wanted: State) -> int:
@@ -106,33 +106,18 @@ def _require_match(state: State, wanted: State, file: str) -> None:
     """Left-over weights fail too: those of a ResNet-34 fill a ResNet-18 without a gap."""
     tensors = {name: own for name, own in wanted.items() if torch.is_tensor(own)}
     # safetensors stores tied weights once.
-    filled = {
-        id(own) if torch.nn.parameter.is_lazy(own) else own.data_ptr()
-        for n, own in tensors.items()
-        if n in state
-    }
-    missing = [
-        name
-        for name, own in tensors.items()
-        if name not in state
-        and not name.endswith("num_batches_tracked")
-        and (torch.nn.parameter.is_lazy(own) or own.data_ptr() not in filled)
-    ]
+    places = {name: id(own) if is_lazy(own) else own.data_ptr() for name, own in tensors.items()}
+    filled = {places[name] for name in tensors if name in state}
+    unfilled = [name for name in tensors if places[name] not in filled]
+    missing = [name for name in unfilled if not name.endswith("num_batches_tracked")]
     unlike = [
         f"{name} ({list(state[name].shape)} in the file, {list(own.shape)} in the network)"
         for name, own in tensors.items()
         if name in state and not _same_shape(state[name], own)
     ]
     extra = [name for name in state if name not in wanted]
-    faults = [
-        f"{len(names)} {what}: {_some(names)}"
-        for names, what in (
-            (unlike, "of another shape"),
-            (missing, "missing"),
-            (extra, "with no place in it"),
-        )
-        if names
-    ]
+    kinds = {"of another shape": unlike, "missing": missing, "with no place in it": extra}
+    faults = [f"{len(names)} {what}: {first_few(names, 4)}" for what, names in kinds.items() if names]
     if not faults:
         return
     fix = "Check source.weights, and that source.factory and source.args build the network that was trained."
@@ -141,7 +126,3 @@ def _require_match(state: State, wanted: State, file: str) -> None:
     raise EngineryError(
         f"The weights in '{file}' belong to another network. Tensors " + "; ".join(faults) + ".", fix
     )
-
-
-def _some(names: Sequence[str]) -> str:
-    return first_few(names, 4)

@@ -60,9 +60,7 @@ def _request(settings: ExportSettings, folder: Path) -> Request:
         kind,
         utf8_copy(graph, folder) if graph.suffix == ".pbtxt" else graph,
         weights,
-        inputs={
-            name: AskedInput(each.shape, each.layout, each.dtype) for name, each in settings.inputs.items()
-        },
+        inputs={name: AskedInput(it.shape, it.layout, it.dtype) for name, it in settings.inputs.items()},
         outputs=settings.outputs or (),
         most_bytes=GRAPH_WEIGHTS_LIMIT,
         **settings.source.model_dump(mode="json", include=keys),

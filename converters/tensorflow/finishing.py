@@ -14,15 +14,15 @@ from converters.frontends.inputs import InputPlan
 from converters.frontends.result import PARITY, Framework, check_parity, node_layers, write_export
 from converters.graph.cutting import remove_unused
 from converters.graph.files import load_graph
+from converters.graph.initializers import add_initializer
 from converters.graph.interface import BATCH, Input
 from converters.graph.names import label, name_of, tensors_of
-from converters.predictor.runner import Arrays
 from converters.tensorflow.canonical import make_canonical
 from converters.tensorflow.flatten import absorb_flatten_transposes
 from converters.tensorflow.messages import Conversion
 from converters.tensorflow.planning import Planner, as_converted
 from converters.tensorflow.ssd.head import name_as_tensorflow, take_pixels
-from converters.tensorflow.ssd.repair import finish_ssd
+from converters.tensorflow.ssd.repair import Runs, finish_ssd
 
 
 def load_converted(folder: Path, plan: InputPlan) -> ir.Model:
@@ -33,8 +33,7 @@ def load_converted(folder: Path, plan: InputPlan) -> ir.Model:
     graph.inputs[:] = list(graph.inputs)[: len(plan.native)]
     for position, value in enumerate(weights):
         array = np.load(folder / f"weight{position}.npy", mmap_mode="r")
-        value.const_value = ir.tensor(array, name=value.name)
-        graph.register_initializer(value)
+        value.replace_all_uses_with(add_initializer(graph, name_of(value), array), replace_graph_outputs=True)
     return model
 
 
@@ -58,9 +57,7 @@ def finish(
     return findings
 
 
-def _check_parity(
-    model: ir.Model, graph: Path, runs: list[tuple[Arrays, Arrays]], findings: Findings
-) -> None:
+def _check_parity(model: ir.Model, graph: Path, runs: Runs, findings: Findings) -> None:
     try:
         check_parity(graph, runs, findings)
     except EngineryError as error:
@@ -95,7 +92,7 @@ def _settle(model: ir.Model, conversion: Conversion, plan: InputPlan) -> dict[st
     return layers
 
 
-def _name_open_axes(model: ir.Model, plan: InputPlan, runs: list[tuple[Arrays, Arrays]]) -> None:
+def _name_open_axes(model: ir.Model, plan: InputPlan, runs: Runs) -> None:
     """Shape inference loses the batch at a Reshape with -1, but the source's own results show it."""
     batches = [plan.axes[BATCH].min, plan.axes[BATCH].max]
     for value in model.graph.outputs:
@@ -112,8 +109,8 @@ def _findings(conversion: Conversion, model: ir.Model) -> Findings:
     findings = Findings(facts={"opset": model.opset_imports[""]})
     for pin in conversion.pins:
         value = "its default" if pin.value is None else json.dumps(pin.value)
-        detail = f"Fixed '{pin.name}' at {value}, {pin.reason}."
-        findings.repairs.append(Repair(name="pin", detail=detail, nodes=(pin.name,)))
+        detail = f"Fixed '{pin.tensor}' at {value}, {pin.reason}."
+        findings.repairs.append(Repair(name="pin", detail=detail, nodes=(pin.tensor,)))
     if conversion.widened:
         detail = "Exported the layers of mixed precision in float32. `precision` sets the engine's own."
         findings.repairs.append(Repair(name="mixed_precision", detail=detail, nodes=conversion.widened))

@@ -60,9 +60,7 @@ def _files(path: Path, weights: Path | None) -> ModelFiles:
         _check_protobuf(path)
         variables = path.parent / "variables" / "variables"
         has_variables = any(variables.parent.glob("variables.*"))
-        return ModelFiles(
-            kind="saved_model", graph=path, weights=_bundle(variables) if has_variables else None
-        )
+        return ModelFiles("saved_model", path, _bundle(variables) if has_variables else None)
     with path.open("rb") as file:
         head = file.read(len(_HDF5))
     if head.startswith((_HDF5, b"PK")) or path.suffix.lower() in (".keras", ".h5", ".hdf5", ".json"):
@@ -70,22 +68,16 @@ def _files(path: Path, weights: Path | None) -> ModelFiles:
             check_file(weights, "source.weights")
         return ModelFiles(kind="keras", graph=path, weights=weights)
     if head[4:] == b"TFL3":
-        raise EngineryError(
-            f"'{path.name}' is a TensorFlow Lite model.", "Give the SavedModel that it was made from."
-        )
+        fix = "Give the SavedModel that it was made from."
+        raise EngineryError(f"'{path.name}' is a TensorFlow Lite model.", fix)
     _check_protobuf(path)
     return ModelFiles(kind="frozen_graph", graph=path)
 
 
 def _model_in(folder: Path) -> Path:
     """Also looks one level down, where the model zoo and TensorFlow Serving keep a SavedModel."""
-    searches = (
-        SAVED_MODEL,
-        [f"*/{name}" for name in SAVED_MODEL],
-        ["*.meta"],
-        ["*.pb", "*.keras", "*.h*5"],
-    )
-    for patterns in searches:
+    nested = [f"*/{name}" for name in SAVED_MODEL]
+    for patterns in (SAVED_MODEL, nested, ["*.meta"], ["*.pb", "*.keras", "*.h*5"]):
         found = sorted(file for pattern in patterns for file in folder.glob(pattern))
         if len(found) == 1:
             return found[0]
@@ -133,8 +125,7 @@ def _check_protobuf(path: Path) -> None:
     if path.suffix == ".pbtxt" or re.match(rb"\s*(#.*\s+)*(node|versions|library) *\{", data[:4096]):
         return
     try:
-        for _ in wire.fields(data):
-            pass
+        list(wire.fields(data))
     except wire.Malformed as error:
         if isinstance(error, wire.Truncated) and data[:1] in (b"\x08", b"\x0a", b"\x12"):
             raise truncated(path, str(error)) from error

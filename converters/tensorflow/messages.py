@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from converters.frontends.declared import Declared
-    from converters.tensorflow.ssd.facts import SsdFacts
+    from converters.tensorflow.ssd.measuring import SsdFacts
 
 
 class AskedInput(NamedTuple):
@@ -60,11 +60,12 @@ class SettledInputs(NamedTuple):
     """Those of the checks, as the source takes them."""
 
 
-class Pinned(NamedTuple):
+class Pin(NamedTuple):
     """This is a placeholder that has become a constant."""
 
-    name: str
+    tensor: str
     value: Any
+    """None for a placeholder's own default, where that is large or computed."""
     reason: str
 
 
@@ -82,6 +83,6 @@ class Conversion(NamedTuple):
     """With these, the graph is an SSD's backbone, and its one input is NCHW."""
     declined: str = ""
     """Why a graph with an NMS was not repaired."""
-    pins: Sequence[Pinned] = ()
+    pins: Sequence[Pin] = ()
     batch_statistics: Sequence[str] = ()
     widened: tuple[str, ...] = ()

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from converters.errors import EngineryError
-from converters.evaluate.runtime import Arrays
 from converters.frontends.inputs import InputPlan, as_tensor, plan_inputs
 from converters.graph.interface import Input
+from converters.predictor.runner import Arrays
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings
@@ -46,9 +46,8 @@ def _plan(found: FoundInputs, settings: ExportSettings) -> InputPlan:
         # The engine takes pixels as they are, and NCHW unless the config says otherwise.
         ((name, asked),) = inputs.items()
         inputs[name] = asked.model_copy(update={"layout": asked.layout or "nchw", "range": None})
-    plan = plan_inputs(
-        list(map(as_tensor, found.inputs)), settings.model_copy(update={"inputs": inputs}), "nhwc"
-    )
+    declared = [as_tensor(each) for each in found.inputs]
+    plan = plan_inputs(declared, settings.model_copy(update={"inputs": inputs}), "nhwc")
     if not found.is_ssd:
         return plan
     pixels = Preprocess(color="gray" if plan.native[0].shape[3] == 1 else "rgb")

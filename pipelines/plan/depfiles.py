@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from converters.depfile.state import IN_CWD, ON_PATH, find_on_path, state_of
 from converters.errors import EngineryError
-from converters.frontends.sources import framework_of, home_folder
+from converters.frontends.sources import frontend_of, home_folder
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import READS, Ingredients, Plan, Reads, Step
 from pipelines.plan.tools import Installed
@@ -28,7 +28,7 @@ class Reader:
     def __init__(self, step: Step, memo: Memo) -> None:
         source = step.settings["source"]
         self._home = os.path.realpath(home_folder(source))
-        python = framework_of(source) != "caffe" and source["python"]  # Caffe's layer files run in ours
+        python = frontend_of(source).name != "caffe" and source["python"]  # Caffe's layer files run in ours
         self._installed = Installed.of(python or sys.executable, memo)
         self._memo = memo
         self._values: dict[str, str | None] = {}

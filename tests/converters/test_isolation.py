@@ -18,9 +18,7 @@ def test_a_result_comes_back_and_our_front_ends_hide_no_library():
 
 def test_a_users_error_keeps_its_fix_and_any_other_its_type():
     with pytest.raises(EngineryError, match="Valid names"):
-        call_isolated(
-            "converters.frontends.inputs:known_name", {"name": "a", "valid": ["b"], "key": "inputs"}
-        )
+        call_isolated("converters.frontends.inputs:known_name", {"name": "a", "valid": ["b"]})
     with pytest.raises(EngineryError, match="JSONDecodeError"):
         call_isolated("json:loads", {"s": "["})
 

@@ -4,6 +4,8 @@ import math
 
 from converters.caffe.layer import Blob, Layer, caffe_layer, require
 
+_WITHOUT_SETTINGS = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "AbsVal": "Abs", "BNLL": "Softplus"}
+
 
 @caffe_layer("ReLU", block="relu_param")
 def relu(layer: Layer, x: Blob, *, negative_slope: float = 0.0) -> Blob:
@@ -27,11 +29,9 @@ def elu(layer: Layer, x: Blob, *, alpha: float = 1.0) -> Blob:
     return layer.op("Elu", x, alpha=alpha)
 
 
-@caffe_layer("Sigmoid", "TanH", "AbsVal", "BNLL")
+@caffe_layer(*_WITHOUT_SETTINGS)
 def without_settings(layer: Layer, x: Blob) -> Blob:
-    return layer.op(
-        {"Sigmoid": "Sigmoid", "TanH": "Tanh", "AbsVal": "Abs", "BNLL": "Softplus"}[layer.text.type], x
-    )
+    return layer.op(_WITHOUT_SETTINGS[layer.text.type], x)
 
 
 @caffe_layer("Swish", block="swish_param")

@@ -80,10 +80,8 @@ def _span(x: Blob, other: Blob | None, axis: int, num_axes: int) -> tuple[Shape,
     count = other.rank if other else x.rank - axis if num_axes == -1 else num_axes
     shape = x.shape[axis : axis + count]
     require(len(shape) == count, f"spans {count} axes from axis {axis} of a blob of shape {list(x.shape)}")
-    if other:
-        require(
-            other.shape == shape, f"needs a second bottom of shape {list(shape)}, not {list(other.shape)}"
-        )
+    given = other.shape if other else shape
+    require(given == shape, f"needs a second bottom of shape {list(shape)}, not {list(given)}")
     return shape, shape + (1,) * (x.rank - axis - count)
 
 
@@ -105,9 +103,8 @@ def axpy(layer: Layer, gate: Blob, x: Blob, y: Blob) -> Blob:
     """SENet's `gate * x + y`, with one gate for each sample and channel."""
     require(x.shape == y.shape and gate.shape[:2] == x.shape[:2], "has bottoms whose shapes do not match")
     spread = x.shape[:2] + (1,) * (x.rank - 2)
-    return layer.op(
-        "Add", layer.op("Mul", x, gate if gate.shape == spread else layer.reshape(gate, spread)), y
-    )
+    gate = gate if gate.shape == spread else layer.reshape(gate, spread)
+    return layer.op("Add", layer.op("Mul", x, gate), y)
 
 
 @caffe_layer("Reduction", block="reduction_param")

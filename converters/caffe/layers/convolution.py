@@ -9,6 +9,7 @@ from converters.caffe.layer import Blob, Layer, Shape, caffe_layer, require, var
 from converters.caffe.parameters import Ints
 
 _DEPTHWISE = ("ConvolutionDepthwise", "ConvolutionDepthWise", "DepthwiseConvolution")
+_TYPES = ("Convolution", "Deconvolution", "Im2col", *_DEPTHWISE)
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,8 @@ def per_axis(
 ) -> Shape:
     """A setting that is given once, once for each axis, or as `name_h` and `name_w`."""
     if height is not None or width is not None:
-        require(
-            axes == 2 and not values, f"has {name}_h or {name}_w, which need 2-D data and no other {name}"
-        )
+        fault = f"has {name}_h or {name}_w, which need 2-D data and no other {name}"
+        require(axes == 2 and not values, fault)
         values = (height or 0, width or 0)
     require(len(values) in (0, 1, axes), f"has {len(values)} values of {name} for {axes} spatial axes")
     sizes = values if len(values) == axes else (values or (default,)) * axes
@@ -44,14 +44,7 @@ def per_axis(
     return sizes
 
 
-@caffe_layer(
-    "Convolution",
-    "Deconvolution",
-    "Im2col",
-    *_DEPTHWISE,
-    block="convolution_param",
-    no_effect=["force_nd_im2col"],
-)
+@caffe_layer(*_TYPES, block="convolution_param", no_effect=["force_nd_im2col"])
 def convolution(
     layer: Layer,
     x: Blob,
@@ -83,9 +76,9 @@ def convolution(
         per_axis("dilation", dilation, None, None, axes, 1),
     )
     if layer.text.type == "Im2col":
-        group, taps = channels, math.prod(window.kernel)
-        num_output = channels * taps
-        weights = [np.tile(np.eye(taps), (channels, 1)).reshape(num_output, 1, *window.kernel)]
+        group, area = channels, math.prod(window.kernel)
+        num_output = channels * area
+        weights = [np.tile(np.eye(area), (channels, 1)).reshape(num_output, 1, *window.kernel)]
     else:
         if layer.text.type in _DEPTHWISE:
             group, num_output = group if group and group > 1 else channels, num_output or channels

@@ -87,7 +87,6 @@ def _reduced(x: Blob, axes: list[int]) -> list[int]:
 
 def _moments(layer: Layer, x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
     """The values less their mean, and their variance."""
-    centred = layer.op("Sub", x, layer.op("ReduceMean", x, axes=axes, shape=_reduced(x, axes)))
-    return centred, layer.op(
-        "ReduceMean", layer.op("Mul", centred, centred), axes=axes, shape=_reduced(x, axes)
-    )
+    shape = _reduced(x, axes)
+    centred = layer.op("Sub", x, layer.op("ReduceMean", x, axes=axes, shape=shape))
+    return centred, layer.op("ReduceMean", layer.op("Mul", centred, centred), axes=axes, shape=shape)

@@ -56,6 +56,13 @@ class Grid:
             for count, size, kernel, stride, pad in axes
         )
 
+    @property
+    def end_pad(self) -> Shape:
+        return tuple(map(sum, zip(self.pad, self.overhang, strict=True)))
+
+    def reaches_a_kernel(self, margins: Shape) -> bool:
+        return any(margin >= kernel for margin, kernel in zip(margins, self.kernel, strict=True))
+
     def _most_overhang(self, kernel: int, stride: int, pad: int) -> int:
         """With this much more padding, rounding down gives Caffe's count at every size."""
         if not self.round_up:
@@ -119,9 +126,7 @@ def spatial_pyramid(layer: Layer, x: Blob, *, pyramid_height: int, pool: Method 
 
 
 def pooled(layer: Layer, x: Blob, method: Method, grid: Grid) -> Blob:
-    require(
-        all(pad < kernel for pad, kernel in zip(grid.pad, grid.kernel, strict=True)), "pads by a whole kernel"
-    )
+    require(not grid.reaches_a_kernel(grid.pad), "pads by a whole kernel")
     if method is Method.STOCHASTIC:  # at test time, an average that each value weights by itself
         squares, values = (pooled(layer, each, Method.AVE, grid) for each in (layer.op("Mul", x, x), x))
         return layer.op("Div", squares, layer.affine(values, shift=_TINY))
@@ -129,22 +134,18 @@ def pooled(layer: Layer, x: Blob, method: Method, grid: Grid) -> Blob:
     shape = (*x.shape[:2], *grid.counts)
     if grid.kernel == grid.size and not any(grid.pad):
         return layer.op(f"Global{op}", x, shape=shape)
-    before, after = grid.pad, tuple(map(sum, zip(grid.pad, grid.overhang, strict=True)))
+    before, after = grid.pad, grid.end_pad
     none = (0,) * len(before)
     attributes = {"kernel_shape": grid.kernel, "strides": grid.stride}
-    misses_the_input = any(over >= kernel for over, kernel in zip(grid.overhang, grid.kernel, strict=True))
-    require(
-        not (misses_the_input and any(map(varies, grid.size))), "has a window outside its input at some sizes"
-    )
+    outside = grid.reaches_a_kernel(grid.overhang)
+    require(not (outside and any(map(varies, grid.size))), "has a window outside its input at some sizes")
     if method is Method.MAX:
-        if misses_the_input:
+        if outside:
             layer.warn("has a last window that lies outside its input, where Caffe gives -3.4e38")
-        if any(pad >= kernel for pad, kernel in zip(after, grid.kernel, strict=True)):
+        if grid.reaches_a_kernel(after):
             x, before, after = _padded(layer, x, before, after, _LOWEST), none, none
         return layer.op(op, x, shape=shape, pads=before + after, **attributes)
-    require(
-        not misses_the_input, "has a last window that lies outside its input, where Caffe divides by zero"
-    )
+    require(not outside, "has a last window that lies outside its input, where Caffe divides by zero")
     # The divisor counts the padding that the file asks for, but not the overhang.
     if not any(grid.overhang):
         return layer.op(op, x, shape=shape, pads=before * 2, count_include_pad=int(any(before)), **attributes)
@@ -163,15 +164,14 @@ def _mask(layer: Layer, x: Blob, y: Blob, grid: Grid) -> Blob:
     require(x.rank == 4, "has a mask, which needs a 4-D bottom")
     require(not any(map(varies, grid.size)), "has a mask")
     width = x.shape[3]
-    after = tuple(map(sum, zip(grid.pad, grid.overhang, strict=True)))
-    padded = _padded(layer, x, grid.pad, after, _LOWEST) if any(after) else x
+    padded = _padded(layer, x, grid.pad, grid.end_pad, _LOWEST) if any(grid.end_pad) else x
     place = offset = layer.op("Sub", y, y)
     for number, (row, column) in reversed(list(enumerate(itertools.product(*map(range, grid.kernel))))):
-        taps = padded
+        shifted = padded
         for axis, start in enumerate((row, column)):
             end = start + (grid.counts[axis] - 1) * grid.stride[axis] + 1
-            taps = layer.slice(taps, axis + 2, start, end, grid.stride[axis])
-        wins = layer.op("Equal", taps, y)
+            shifted = layer.slice(shifted, axis + 2, start, end, grid.stride[axis])
+        wins = layer.op("Equal", shifted, y)
         place = layer.op("Where", wins, float(number), place)
         offset = layer.op("Where", wins, float(row * width + column), offset)
     rows, columns = (np.arange(grid.counts[axis]) * grid.stride[axis] - grid.pad[axis] for axis in (0, 1))

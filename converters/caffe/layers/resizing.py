@@ -84,29 +84,19 @@ def _side(layer: Layer, x: Blob, axis: int, shrink: int = 1, zoom: int = 1) -> i
 
 def _repeated(layer: Layer, x: Blob, factors: Shape) -> Blob:
     sides = (side if varies(side) else side * by for side, by in zip(x.shape[2:], factors, strict=True))
-    return layer.op(
-        "Resize",
-        x,
-        None,
-        [1.0, 1.0, *map(float, factors)],
-        shape=(*x.shape[:2], *sides),
-        mode="nearest",
-        nearest_mode="floor",
-        coordinate_transformation_mode="asymmetric",
-    )
+    attributes = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    scales = [1.0, 1.0, *map(float, factors)]
+    return layer.op("Resize", x, None, scales, shape=(*x.shape[:2], *sides), **attributes)
 
 
 def _unpooled(layer: Layer, x: Blob, mask: Blob, size: Shape) -> Blob:
     """Spreads each value over its window, and keeps it only in the place that had won."""
     require(isinstance(mask.origin, Winners), "needs the second top of a max pooling as its second bottom")
     winners: Winners = mask.origin
-    kernel = winners.grid.kernel
-    require(
-        kernel == winners.grid.stride and not any(winners.grid.pad),
-        "undoes windows that overlap or are padded",
-    )
+    grid, kernel = winners.grid, winners.grid.kernel
+    require(kernel == grid.stride and not any(grid.pad), "undoes windows that overlap or are padded")
     require(x.shape == mask.shape, f"has bottoms of the shapes {list(x.shape)} and {list(mask.shape)}")
-    require(size == winners.grid.size, f"gives {list(size)}, but its pooling took {list(winners.grid.size)}")
+    require(size == grid.size, f"gives {list(size)}, but its pooling took {list(grid.size)}")
     places = np.tile(np.arange(kernel[0] * kernel[1], dtype=np.float32).reshape(kernel), x.shape[2:])
     won = layer.op("Equal", _repeated(layer, winners.place, kernel), places)
     y = layer.op("Where", won, _repeated(layer, x, kernel), 0.0)

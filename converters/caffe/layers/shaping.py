@@ -17,15 +17,11 @@ def reshape(layer: Layer, x: Blob, *, shape: BlobShape, axis: int = 0, num_axes:
     end = x.rank if num_axes == -1 else start + num_axes
     require(0 <= start <= end <= x.rank, f"has axis and num_axes outside a blob of shape {list(x.shape)}")
     require(0 not in shape.dim[x.rank - start :], f"copies an axis that the shape {list(x.shape)} lacks")
-    require(
-        shape.dim.count(-1) < 2 and min(shape.dim, default=0) >= -1, "may have one dim of -1, and none below"
-    )
+    require([size for size in shape.dim if size < 0] in ([], [-1]), "may have one dim of -1, and none below")
     dims = [size or x.shape[start + at] for at, size in enumerate(shape.dim)]
     if start == 0 < end and x.shape[0] == ANY_BATCH and dims[:1] == [layer.file_batch]:
         dims[0] = ANY_BATCH
-        detail = (
-            f"Reshape's first dim was the file's batch of {layer.file_batch}, and now follows the input's"
-        )
+        detail = f"Reshape's first dim was the file's batch of {shape.dim[0]}, and now follows the input's"
         layer.findings.repairs.append(Repair(name="caffe_batch", detail=detail, nodes=(layer.text.name,)))
     dims = [*x.shape[:start], *dims, *x.shape[end:]]
     dims = [math.prod(x.shape) // -math.prod(dims) if size == -1 else size for size in dims]
@@ -59,13 +55,8 @@ def shuffle_channel(layer: Layer, x: Blob, *, group: int = 1) -> Blob:
 @caffe_layer("Concat", block="concat_param")
 def concat(layer: Layer, x: Blob, *others: Blob, axis: int = 1, concat_dim: int | None = None) -> Blob:
     axis, parts = x.axis(axis if concat_dim is None else concat_dim), (x, *others)
-    require(
-        all(
-            part.rank == x.rank and resized(part.shape, axis, 1) == resized(x.shape, axis, 1)
-            for part in parts
-        ),
-        f"cannot join the shapes {[list(part.shape) for part in parts]} along axis {axis}",
-    )
+    fit = len({(part.rank, resized(part.shape, axis, 1)) for part in parts}) == 1
+    require(fit, f"cannot join the shapes {[list(part.shape) for part in parts]} along axis {axis}")
     total = sum(part.shape[axis] for part in parts)
     require(varies(total) == any(varies(part.shape[axis]) for part in parts), "lengthens an axis that varies")
     constants = [part.constant for part in parts if part.constant is not None]
@@ -115,9 +106,8 @@ def tile(layer: Layer, x: Blob, *, tiles: int, axis: int = 1) -> Blob:
 @caffe_layer("BatchReindex")
 def batch_reindex(layer: Layer, x: Blob, indices: Blob) -> Blob:
     require(indices.rank == 1, "needs a second bottom with one axis")
-    return layer.op(
-        "Gather", x, layer.op("Cast", indices, to=ir.DataType.INT32), shape=indices.shape + x.shape[1:]
-    )
+    whole = layer.op("Cast", indices, to=ir.DataType.INT32)
+    return layer.op("Gather", x, whole, shape=indices.shape + x.shape[1:])
 
 
 @caffe_layer("Filter")

@@ -57,10 +57,8 @@ def prior_box(
     require(features.rank == image.rank == 4, "needs 4-D bottoms")
     require(not any(map(varies, features.shape[2:] + image.shape[2:])), "makes priors for one size")
     require(len(max_size) in (0, len(min_size)), "needs one max_size for each min_size")
-    require(
-        len(variance) in (1, 4) and min(aspect_ratio, default=1) > 0,
-        "needs 1 or 4 variances, and ratios above 0",
-    )
+    lowest_ratio = min(aspect_ratio, default=1)
+    require(len(variance) in (1, 4) and lowest_ratio > 0, "needs 1 or 4 variances, and ratios above 0")
     rows, columns = features.shape[2:]
     height, width = img_h or img_size or image.shape[2], img_w or img_size or image.shape[3]
     xs = (np.arange(columns) + offset) * (step_w or step or width / columns)
@@ -107,21 +105,18 @@ def detection_output(
     confidence_threshold: float = float(np.finfo(np.float32).min),
 ) -> Blob:
     require(nms_param.eta == 1, "has an adaptive NMS (eta below 1), which no TensorRT NMS has")
-    require(
-        priors.constant is not None and priors.shape[:2] == (1, 2), "needs its priors from PriorBox layers"
-    )
+    are_priors = priors.constant is not None and priors.shape[:2] == (1, 2)
+    require(are_priors, "needs its priors from PriorBox layers")
     anchors, variances = np.asarray(priors.constant).reshape(2, -1, 4)[..., _Y_FIRST]
     if variance_encoded_in_target:
         variances = np.ones_like(variances)
     batch, count = locations.shape[0], len(anchors)
-    offsets = layer.reshape(
-        locations, (batch, count, 4) if share_location else (batch, count, num_classes, 4)
-    )
+    per_anchor = (4,) if share_location else (num_classes, 4)
+    offsets = layer.reshape(locations, (batch, count, *per_anchor))
     if not share_location:
         anchors, variances = anchors[:, None], variances[:, None]
-    boxes = _decoded(
-        layer, layer.op("Gather", offsets, _Y_FIRST, axis=offsets.rank - 1), anchors, variances, code_type
-    )
+    offsets = layer.op("Gather", offsets, _Y_FIRST, axis=offsets.rank - 1)
+    boxes = _decoded(layer, offsets, anchors, variances, code_type)
     scores = layer.reshape(confidences, (batch, count, num_classes))
     has_background = 0 <= background_label_id < num_classes
     per_class = nms_param.top_k if nms_param.top_k > 0 else None

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
-from converters.frontends.declared import Declared
 from converters.frontends.inputs import infer_layout
 from converters.graph.cutting import extract, with_outputs
 from converters.graph.editing import Builder
@@ -16,12 +15,12 @@ from converters.graph.names import name_of, tensors_of
 from converters.graph.shapes import forget_shapes
 from converters.heads.nms.node import LOWEST_OPSET
 from converters.onnx.ssd.view import OnnxView
-from converters.tensorflow.messages import Conversion, FoundInputs
+from converters.tensorflow.messages import Conversion
 from converters.tensorflow.planning import Planner
 from converters.tensorflow.ssd.cut_points import SourceGraph
 from converters.tensorflow.ssd.measuring import Ssd
-from converters.tensorflow.ssd.reference import on_crowds, on_pictures
-from converters.tensorflow.ssd.structure import find_cut_points, suppressors_in
+from converters.tensorflow.ssd.reference import run_original
+from converters.tensorflow.ssd.structure import find_cut_points
 from converters.tensorflow.wiring import node_name, short_name
 
 
@@ -51,23 +50,15 @@ class OnnxSsd:
         self._view = view = OnnxView(model)
         cuts = find_cut_points(view, view.tensor(model.graph.inputs[0]))
         self._entry = cuts.entry
-        suppressed = view.downstream((node.name for node in suppressors_in(view)), stop_at=())
-        self._outputs = {short_name(value.name or ""): view.tensor(value) for value in model.graph.outputs}
-        detections = {name: each for name, each in self._outputs.items() if node_name(each) in suppressed}
+        self._outputs = {short_name(name_of(value)): view.tensor(value) for value in model.graph.outputs}
         channels, *size = image.shape[1:] if layout == "nchw" else (image.shape[3], *image.shape[1:3])
-        self.ssd = Ssd(
-            SourceGraph(short_name(image.name), size, int(channels), cuts, detections, self._run), shape
-        )
+        source = SourceGraph(short_name(image.name), size, int(channels), cuts, self._outputs, self._run)
+        self.ssd = Ssd(source, shape)
 
     def convert(self, planner: Planner) -> tuple[ir.Model, Conversion]:
         """Gives what TensorFlow's process would for the graph that this one was made from."""
-        ssd, name = self.ssd, self.ssd.source.name
-        image = Declared(name, "float32", [None, *ssd.resizer.size, ssd.source.channels])
-        feeds = planner.settle(FoundInputs([image], is_ssd=True)).feeds
-        backbone = self._backbone()
-        expected = {run: on_pictures(ssd, each[name], self._observe, []) for run, each in enumerate(feeds)}
-        facts = ssd.facts({}, list(self._outputs), on_crowds(ssd))
-        return backbone, Conversion(list(ssd.backbone_outputs), None, expected, ssd=facts)
+        facts, expected = run_original(self.ssd, planner.settle, self._observe, {}, self._outputs)
+        return self._backbone(), Conversion(list(self.ssd.backbone_outputs), None, expected, ssd=facts)
 
     def _observe(self, picture: np.ndarray, tensors: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
         return self._run(picture, {}, [*tensors, *(self._outputs[name] for name in names)])

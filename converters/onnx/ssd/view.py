@@ -1,8 +1,7 @@
 """This module shows an ONNX graph as a flat TF1 graph, so that one search finds an SSD in both."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -26,8 +25,7 @@ _TENSORFLOW_OPS = {
 _SAME_NUMBER = ("Identity", "Cast", "Enter", "Switch", "ExpandDims", "Squeeze", "Reshape")
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """This is one result of one node, in the manner of a NodeDef."""
 
     name: str
@@ -83,8 +81,7 @@ class OnnxView(Wiring):
                 self._add_nodes(body, inner)
             for position, value in enumerate(node.outputs):
                 # A Loop's body gives its condition first.
-                results = [
-                    self._read(body.outputs[position + (inner == "Enter")], body, inner) for body in bodies
-                ]
+                at = position + (inner == "Enter")
+                results = [self._read(body.outputs[at], body, inner) for body in bodies]
                 op = "Exit" if bodies else _TENSORFLOW_OPS.get(node.op_type, node.op_type)
                 self._add(value, op, results or present)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from converters.errors import Unsupported
-
-T = TypeVar("T")
 
 ENCODINGS = "ssd/encodings"
 BOXES = "ssd/boxes"
@@ -46,6 +43,8 @@ class CutPoints:
     score_function: str
     logits: str | None
     suppression: Suppression
+    suppressed: set[str]
+    """The nodes that come after NMS."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,7 @@ class SourceGraph:
     """The height and width that its input states. Either may be open."""
     channels: int
     cuts: CutPoints
-    detections: dict[str, str]
-    """Name → tensor, for the outputs that come after NMS."""
+    outputs: dict[str, str]
+    """Name → tensor, for the outputs that hold numbers."""
     run: Callable[[np.ndarray, Mapping[str, np.ndarray], Sequence[str]], Sequence[np.ndarray]]
     """Takes one picture, values that replace inner tensors, and the tensors to give."""
-
-
-def the_one(found: set[T], otherwise: str) -> T:
-    if len(found) != 1:
-        raise Unsupported(otherwise)
-    return next(iter(found))

@@ -30,9 +30,8 @@ class Coder:
     def encode(self, boxes: np.ndarray) -> np.ndarray:
         """What each anchor must predict to give its box, or all of them one box."""
         centre, size = _centre_and_size(boxes.reshape(-1, 4))
-        return (
-            np.concatenate([(centre - self.centres) / self.sizes, np.log(size / self.sizes)], 1) * self.scales
-        )
+        steps = np.concatenate([(centre - self.centres) / self.sizes, np.log(size / self.sizes)], 1)
+        return steps * self.scales
 
 
 def measure_coder(decode: Callable[[np.ndarray], np.ndarray], anchors: int) -> Coder:

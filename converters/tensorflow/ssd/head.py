@@ -11,7 +11,7 @@ from converters.graph.interface import BATCH
 from converters.heads.nms.node import append_nms
 from converters.heads.nms.rules import Nms
 from converters.tensorflow.ssd.cut_points import BOXES
-from converters.tensorflow.ssd.facts import SsdFacts
+from converters.tensorflow.ssd.measuring import SsdFacts
 from converters.tensorflow.ssd.resizer import Resizer
 
 _TENSORFLOW_NAMES = {"Conv": "Conv2D", "Mul": "mul", "Add": "add", "Pad": "Pad"}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,39 @@ from converters.errors import Unsupported
 from converters.frontends.declared import Declared
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES, SourceGraph
 from converters.tensorflow.ssd.decoder import Coder, measure_coder
-from converters.tensorflow.ssd.facts import SsdFacts
-from converters.tensorflow.ssd.resizer import check_size, measure_resizer
-from converters.tensorflow.ssd.rules import measure_rules
+from converters.tensorflow.ssd.resizer import Resizer, check_size, measure_resizer
+from converters.tensorflow.ssd.rules import Rules, measure_rules
+from converters.tensorflow.wiring import node_name
 
 _MOST_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class SsdFacts:
+    """This is what was measured on the original graph."""
+
+    resizer: Resizer
+    coder: Coder
+    rules: Rules
+    distorts: bool
+    """Whether the source keeps a picture's aspect ratio, and nobody has said what that is."""
+    columns: int
+    score_function: str
+    cut_at: tuple[str, ...]
+    places: dict[str, str]
+    """Each output that the config asks for → a detection output, `BOXES`, or an output of the backbone."""
+    dropped: list[str]
+    """The source's other outputs."""
+    crowds: dict[str, np.ndarray]
+    """Made-up predictions, and the detections that the original makes of them."""
+
+    @property
+    def anchors(self) -> int:
+        return len(self.coder.centres)
+
+    @property
+    def classes(self) -> int:
+        return self.columns - self.rules.has_background
 
 
 class Ssd:
@@ -23,6 +52,9 @@ class Ssd:
 
     def __init__(self, source: SourceGraph, shape: Sequence[int | str] | None) -> None:
         self.source = source
+        self._detections = {
+            name: each for name, each in source.outputs.items() if node_name(each) in source.cuts.suppressed
+        }
         self._asked_size = _size_in(shape, source.channels)
         stated = _size_in([source.channels, *source.size], source.channels)
         self.resizer = measure_resizer(self._resize, source.channels, self._asked_size, stated)
@@ -48,7 +80,7 @@ class Ssd:
         return [image], [Declared(role, "float32", (None, *shape)) for role, shape in shapes]
 
     def facts(
-        self, places: dict[str, str], outputs: Sequence[str], crowds: dict[str, np.ndarray]
+        self, places: dict[str, str], outputs: Iterable[str], crowds: dict[str, np.ndarray]
     ) -> SsdFacts:
         """`outputs` are all of the source's."""
         return SsdFacts(
@@ -74,7 +106,7 @@ class Ssd:
     def detect(self, encodings: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
         """The original's outputs, by name, had its backbone predicted these for one picture."""
         replaced = {**self._as_predicted(encodings), self.tensors[SCORES]: scores[None]}
-        outputs = self.source.detections
+        outputs = self._detections
         return dict(zip(outputs, self.source.run(self._picture, replaced, list(outputs.values()))))
 
     def _resize(self, picture: np.ndarray) -> np.ndarray:
@@ -110,9 +142,8 @@ class Ssd:
         return {self.tensors[ENCODINGS]: whole}
 
     def _decode(self, encodings: np.ndarray) -> np.ndarray:
-        return self.source.run(self._picture, self._as_predicted(encodings), [self.tensors[BOXES]])[0][
-            0, :, :4
-        ]
+        (boxes,) = self.source.run(self._picture, self._as_predicted(encodings), [self.tensors[BOXES]])
+        return boxes[0, :, :4]
 
     def _detect_one(self, box: np.ndarray, anchor: int, column: int, score: float) -> dict[str, np.ndarray]:
         scores = self.no_scores()

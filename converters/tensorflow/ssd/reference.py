@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from converters.frontends.declared import Declared
+from converters.tensorflow.messages import FoundInputs, SettledInputs
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, SCORES
-from converters.tensorflow.ssd.measuring import Ssd
+from converters.tensorflow.ssd.measuring import Ssd, SsdFacts
 
 _FEW = 40
 _CROWD = 900
@@ -15,17 +17,27 @@ _NEIGHBOURS = 20
 _SPECK = 0.002
 _WHOLE = np.array([0.001, 0.001, 0.999, 0.999])
 
+Observe = Callable[[np.ndarray, Sequence[str], Sequence[str]], Sequence[np.ndarray]]
+"""For a picture, gives the values of some inner tensors and then those of some outputs."""
 
-def on_pictures(
+
+def run_original(
     ssd: Ssd,
-    pictures: np.ndarray,
-    observe: Callable[[np.ndarray, Sequence[str], Sequence[str]], Sequence[np.ndarray]],
-    extra: Sequence[str],
-) -> dict[str, np.ndarray]:
-    """The tensors at the cuts, and the source's outputs. One picture at a time, which every SSD takes.
+    settle: Callable[[FoundInputs], SettledInputs],
+    observe: Observe,
+    places: dict[str, str],
+    outputs: Iterable[str],
+) -> tuple[SsdFacts, dict[int, dict[str, np.ndarray]]]:
+    """Has the input settled, and gives the facts and the results of each feed."""
+    image = Declared(ssd.source.name, "float32", [None, *ssd.resizer.size, ssd.source.channels])
+    feeds = settle(FoundInputs([image], is_ssd=True)).feeds
+    extra = [name for name, place in places.items() if place not in ssd.rules.roles]
+    expected = {run: _on_pictures(ssd, each[image.name], observe, extra) for run, each in enumerate(feeds)}
+    return ssd.facts(places, outputs, _on_crowds(ssd)), expected
 
-    `observe` gives, for a picture, the values of some inner tensors and then those of some outputs.
-    """
+
+def _on_pictures(ssd: Ssd, pictures: np.ndarray, observe: Observe, extra: list[str]) -> dict[str, np.ndarray]:
+    """The tensors at the cuts, and the source's outputs. One picture at a time, which every SSD takes."""
     results = []
     for picture in pictures:
         values = observe(picture, list(ssd.tensors.values()), [*ssd.rules.roles.values(), *extra])
@@ -34,7 +46,7 @@ def on_pictures(
     return _batched(ssd, results)
 
 
-def on_crowds(ssd: Ssd) -> dict[str, np.ndarray]:
+def _on_crowds(ssd: Ssd) -> dict[str, np.ndarray]:
     """Made-up predictions and their detections."""
     results = []
     for encodings, scores in (*_crowds(ssd), *_every_class(ssd)):

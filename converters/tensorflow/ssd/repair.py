@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.evaluate.compare import compare
-from converters.evaluate.runtime import Arrays, Session
+from converters.evaluate.runtime import Session
 from converters.findings import Check, Findings, Repair
+from converters.frontends.ends import named_copy
 from converters.frontends.result import PARITY
 from converters.graph.cutting import set_outputs
 from converters.graph.editing import Builder
@@ -15,11 +16,12 @@ from converters.graph.interface import BATCH
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.predictor.detections import detections_of
 from converters.predictor.outputs import DETECTION_OUTPUTS
+from converters.predictor.runner import Arrays
 from converters.progress import report
 from converters.tensorflow.canonical import tidy_name
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, LOGITS, SCORES
-from converters.tensorflow.ssd.facts import SsdFacts
 from converters.tensorflow.ssd.head import decode, detect
+from converters.tensorflow.ssd.measuring import SsdFacts
 
 HEAD_CHECK = "SSD head"
 BACKBONE_CHECK = "SSD backbone"
@@ -65,7 +67,8 @@ def finish_ssd(model: ir.Model, facts: SsdFacts, runs: Runs, findings: Findings)
     boxes = tensors[BOXES] = decode(model, encodings, facts)
     extra = {name: place for name, place in facts.places.items() if place not in DETECTION_OUTPUTS}
     outputs = [
-        _copy(model, boxes, name) if place == BOXES else tensors[name] for name, place in extra.items()
+        named_copy(model.graph, boxes, name, name) if extra[name] == BOXES else tensors[name]
+        for name in extra
     ]
     if not extra or len(extra) < len(facts.places):
         outputs[:0] = detect(model, boxes, tensors[SCORES], facts, nms)
@@ -89,21 +92,12 @@ def _repair(facts: SsdFacts, nms: Nms) -> Repair:
     return Repair(name="tensorflow_ssd", detail=detail, nodes=tuple(map(tidy_name, facts.cut_at)))
 
 
-def _copy(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
-    node = ir.node(
-        "Identity", [value], outputs=[ir.Value(name=name, type=value.type, shape=value.shape)], name=name
-    )
-    model.graph.append(node)
-    return node.outputs[0]
-
-
 def _check_head(facts: SsdFacts, nms: Nms, opset: int) -> Check:
     """Generated pictures may hold no detection, so the head is also tried alone, on made-up predictions."""
     feeds = {name: facts.crowds[name] for name in (ENCODINGS, SCORES)}
     encodings, scores = (ir.val(name, ir.DataType.FLOAT, [BATCH, *feeds[name].shape[1:]]) for name in feeds)
-    head = ir.Model(
-        ir.Graph([encodings, scores], [], nodes=[], opset_imports={"": opset}, name="head"), ir_version=8
-    )
+    graph = ir.Graph([encodings, scores], [], nodes=[], opset_imports={"": opset}, name="head")
+    head = ir.Model(graph, ir_version=8)
     head.graph.outputs.extend(detect(head, decode(head, encodings, facts), scores, facts, nms))
     expected = {name: facts.crowds[name] for name in DETECTION_OUTPUTS}
     check = compare(HEAD_CHECK, [(expected, Session(head).run(feeds))], nms=nms)
@@ -127,15 +121,12 @@ def _check_whole(model: ir.Model, nms: Nms, runs: Runs) -> list[Check]:
             # So that an error counts against 1, not against a tiny best score.
             side[SCORES] = side[SCORES] + 1
             if _COUNT in side:
-                side[_COUNT] = np.minimum(
-                    side[_COUNT], (side["detection_scores"] > floor).sum(1, keepdims=True)
-                )
+                ranked = (side["detection_scores"] > floor).sum(1, keepdims=True)
+                side[_COUNT] = np.minimum(side[_COUNT], ranked)
         whole.append((expected, actual))
     if not any(np.any(side.get(_COUNT, 0)) for pair in whole for side in pair):
-        whole = [
-            ({name: one[name] for name in one if name not in DETECTION_OUTPUTS}, other)
-            for one, other in whole
-        ]
+        compared = [name for name in whole[0][0] if name not in DETECTION_OUTPUTS]
+        whole = [({name: expected[name] for name in compared}, actual) for expected, actual in whole]
     nms = nms.model_copy(update={"score_threshold": floor})
     return [compare(BACKBONE_CHECK, predicted), compare(PARITY, whole, _TOLERANCE_BEHIND_BACKBONE, nms)]
 

@@ -13,9 +13,9 @@ from converters.tensorflow.ssd.cut_points import Suppression
 Detect = Callable[[np.ndarray, int, int, float], Mapping[str, np.ndarray]]
 """Gives the outputs, by name, where all scores are too low but one: (box, anchor, column, score)."""
 
-_INSIDE, _OVERHANGING, _OUTSIDE = np.array(
-    [[0.1, 0.2, 0.4, 0.6], [-0.2, 0.2, 0.4, 0.6], [1.1, 0.2, 1.4, 0.6]]
-)
+_INSIDE = np.array([0.1, 0.2, 0.4, 0.6])
+_OVERHANGING = np.array([-0.2, 0.2, 0.4, 0.6])
+_OUTSIDE = np.array([1.1, 0.2, 1.4, 0.6])
 
 
 @dataclass(frozen=True)
@@ -58,33 +58,15 @@ def _roles(plain: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray], sco
 
     `other` is the same class at another anchor, which tells the classes from the anchors' indices.
     """
-
-    def is_boxes(name: str) -> bool:
-        return plain[name].shape[::2] == (1, 4) and np.allclose(plain[name][0, 0], _INSIDE, atol=1e-3)
-
-    def is_scores(name: str) -> bool:
-        return plain[name].ndim == 2 and bool(np.isclose(plain[name][0, 0], score))
-
-    def is_classes(name: str) -> bool:
-        first = plain[name].flat[0]
-        return (
-            plain[name].ndim == 2
-            and plain[name].size > 0
-            and bool(round(first) == first == other[name].flat[0])
-        )
-
-    def is_count(name: str) -> bool:
-        return plain[name].shape == (1,) and bool(plain[name] == 1)
-
-    tests = {
-        "detection_boxes": is_boxes,
-        "detection_scores": is_scores,
-        "detection_classes": is_classes,
-        "num_detections": is_count,
+    tests: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+        "detection_boxes": lambda x, _: x.shape[::2] == (1, 4) and np.allclose(x[0, 0], _INSIDE, atol=1e-3),
+        "detection_scores": lambda x, _: x.ndim == 2 and np.isclose(x[0, 0], score),
+        "detection_classes": lambda x, moved: x.ndim == 2 and round(x[0, 0]) == x[0, 0] == moved.flat[0],
+        "num_detections": lambda x, _: x.shape == (1,) and x[0] == 1,
     }
     roles = {}
     for role, test in tests.items():
-        names = [name for name in plain if plain[name].size and test(name)]
+        names = [name for name in plain if plain[name].size and test(plain[name], other[name])]
         if not names:
             raise Unsupported(f"none of its outputs holds what the Object Detection API puts in {role}")
         roles[role] = role if role in names else names[0]

@@ -1,26 +1,19 @@
-"""This module finds, by wiring alone, where an SSD's resizer ends and where its decoder and its NMS begin."""
+"""This module reads from an SSD's nodes where its resizer ends, where its head begins, and its thresholds."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from converters.errors import Unsupported
-from converters.tensorflow.ssd.cut_points import (
-    CutPoints,
-    Suppression,
-    the_one,
-)
-from converters.tensorflow.ssd.thresholds import COMBINED, read_thresholds
-from converters.tensorflow.wiring import (
-    GraphDef,
-    NodeDef,
-    Wiring,
-    every_node,
-    node_name,
-    operands,
-    short_name,
-)
+from converters.tensorflow.ssd.cut_points import CutPoints, Suppression
+from converters.tensorflow.wiring import NodeDef, Wiring, node_name, operands, short_name
 
+T = TypeVar("T")
+
+_COMBINED = "CombinedNonMaxSuppression"
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 
 _PICKS_FROM = {
@@ -34,12 +27,8 @@ _PICKS_FROM = {
 _STEM = ("Identity", "Add", "AddV2", "Sub", "Mul", "RealDiv", "BiasAdd", "Pad", "PadV2", "SpaceToBatchND")
 
 
-def _suppresses(node: NodeDef) -> bool:
-    return bool(node.op.startswith("NonMaxSuppression") or node.op == COMBINED)
-
-
-def has_nms(graph_def: GraphDef) -> bool:
-    return any(map(_suppresses, every_node(graph_def)))
+def suppresses(node: NodeDef) -> bool:
+    return bool(node.op.startswith("NonMaxSuppression") or node.op == _COMBINED)
 
 
 def origin(index: Wiring, tensor: str, through: Sequence[str] = ("Identity",)) -> str:
@@ -50,27 +39,24 @@ def origin(index: Wiring, tensor: str, through: Sequence[str] = ("Identity",)) -
     return origin(index, operands(node)[0], through) if node.op in through else tensor
 
 
-def suppressors_in(index: Wiring) -> list[NodeDef]:
-    return list(filter(_suppresses, index.nodes.values()))
-
-
 def find_cut_points(index: Wiring, image: str) -> CutPoints:
-    suppressors = suppressors_in(index)
+    suppressors = list(filter(suppresses, index.nodes.values()))
     if not suppressors:
         raise Unsupported("no output depends on its NMS")
     after = index.downstream(node.name for node in suppressors)
     for node in index.of_type(*CONVOLUTIONS, "CropAndResize"):
         if node.name in after:
-            raise Unsupported(
-                f"'{short_name(node.name)}' comes after NMS, as in a two-stage detector such as Faster R-CNN"
-            )
+            name = short_name(node.name)
+            raise Unsupported(f"'{name}' comes after NMS, as in a two-stage detector such as Faster R-CNN")
     pictured = index.downstream([image])
     convolutions = [node for node in index.of_type(*CONVOLUTIONS) if node.name in pictured]
     learnt = index.downstream(node.name for node in convolutions)
     first = [node for node in convolutions if node_name(node.input[0]) not in learnt]
 
     paths = [_trace(index, operands(node)[1], lambda node: _picked(index, node)) for node in suppressors]
-    scorer = index.node(the_one({path[0] for path in paths}, "its classes' scores come from several tensors"))
+    scorer = index.node(
+        _the_one({path[0] for path in paths}, "its classes' scores come from several tensors")
+    )
     box_path = _box_path(index, suppressors, learnt)
     looped = index.downstream(node.name for node in box_path if node.op == "Enter")
     scored = index.downstream([scorer.name]) - index.downstream([box_path[0].name])
@@ -83,10 +69,11 @@ def find_cut_points(index: Wiring, image: str) -> CutPoints:
         score_function=scorer.op.lower() if converts else "its own",
         logits=operands(scorer)[0] if converts else None,
         suppression=Suppression(
-            *read_thresholds(index, suppressors, scored),
+            *_read_thresholds(index, suppressors, scored),
             clips_first=any(node.op in ("Minimum", "Maximum") for node in box_path),
             best_class_only=any(index.node(tensor).op == "Max" for tensor in paths[0]),
         ),
+        suppressed=index.downstream((node.name for node in suppressors), stop_at=()),
     )
 
 
@@ -119,7 +106,7 @@ def _entry(index: Wiring, first: Sequence[NodeDef], pictured: set[str]) -> str:
         _trace(index, operands(each)[0], lambda node: _among(node, pictured) if node.op in _STEM else [])[0]
         for each in first
     }
-    return the_one(entries, "its backbone does not start with convolutions of one picture")
+    return _the_one(entries, "its backbone does not start with convolutions of one picture")
 
 
 def _box_path(index: Wiring, suppressors: Sequence[NodeDef], learnt: set[str]) -> list[NodeDef]:
@@ -138,3 +125,45 @@ def _encodings(index: Wiring, exponential: NodeDef, learnt: set[str]) -> list[st
         return _among(node, learnt) if node.op in ("RealDiv", "Div", "Mul") else _picked(index, node)
 
     return _trace(index, operands(exponential)[0], step)
+
+
+def _read_thresholds(
+    index: Wiring, suppressors: Sequence[NodeDef], scored: set[str]
+) -> tuple[float, float, int]:
+    """The lowest score, the IoU, and the most boxes of one class. `scored` are the nodes that hold scores.
+
+    Until 2018 NMS had no score threshold, and the API filtered the scores ahead of it.
+    """
+    ahead = index.upstream(node.name for node in suppressors)
+    filters = [node for node in ahead.values() if node.op == "Greater" and node_name(node.input[0]) in scored]
+    floors = {_number(index, operands(node)[1]) for node in filters} or {-np.inf}
+    found = {_thresholds_of(index, node, floor) for node in suppressors for floor in floors}
+    return _the_one(found, "its classes have different NMS thresholds")
+
+
+def _thresholds_of(index: Wiring, node: NodeDef, floor: float) -> tuple[float, float, int]:
+    most, *rest = operands(node)[2:]
+    if node.op == _COMBINED:
+        del rest[0]  # the total, which the outputs' size tells too
+    given = [_number(index, tensor) for tensor in rest] or [node.attr["iou_threshold"].f]
+    iou, score, sigma = given + [-np.inf, 0][len(given) - 1 :]
+    if sigma:
+        raise Unsupported(f"it uses Soft-NMS (sigma {sigma:g}), which TensorRT has no form of")
+    while index.node(most).op in ("Cast", "ExpandDims"):  # which tf2onnx adds
+        most = operands(index.node(most))[0]
+    if index.node(most).op == "Minimum":  # of the limit and the number of boxes
+        most = next((each for each in operands(index.node(most)) if index.value(each) is not None), most)
+    return max(score, floor), iou, int(_number(index, most))
+
+
+def _number(index: Wiring, tensor: str) -> float:
+    value = index.value(tensor)
+    if value is None or value.size != 1:
+        raise Unsupported(f"the NMS setting '{short_name(tensor)}' is not a constant")
+    return float(str(value.flat[0]))  # 0.6, not 0.6000000238
+
+
+def _the_one(found: set[T], otherwise: str) -> T:
+    if len(found) != 1:
+        raise Unsupported(otherwise)
+    return next(iter(found))

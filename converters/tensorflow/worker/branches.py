@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from converters.tensorflow.wiring import GraphDef, NodeDef, node_name, operands, tensor_name
 from converters.tensorflow.worker.graph_index import GraphIndex, pruned, rewrite
@@ -17,12 +16,11 @@ def without_dead_branches(graph_def: GraphDef, keep: Sequence[str]) -> GraphDef:
     """Repeats until nothing changes, since one branch's result may be another's condition."""
     while True:
         index = GraphIndex(graph_def)
-        taken = _decisions(index)
+        values = {node.name: index.value(condition_of(node)) for node in index.of_type(*SWITCHES, *IFS)}
+        taken = {name: bool(value) for name, value in values.items() if value is not None and value.size == 1}
         if not taken:
             return graph_def
-        _bypass_switches(
-            index, {name: side for name, side in taken.items() if index.nodes[name].op in SWITCHES}
-        )
+        _bypass_switches(index, {name: taken[name] for name in taken if index.nodes[name].op in SWITCHES})
         for node in index.of_type(*IFS):
             if node.name in taken:
                 _call_branch(node, taken[node.name])
@@ -31,13 +29,6 @@ def without_dead_branches(graph_def: GraphDef, keep: Sequence[str]) -> GraphDef:
 
 def condition_of(node: NodeDef) -> str:
     return operands(node)[0 if node.op in IFS else 1]
-
-
-def _decisions(index: GraphIndex) -> dict[str, bool]:
-    values: dict[str, Any] = {
-        node.name: index.value(condition_of(node)) for node in index.of_type(*SWITCHES, *IFS)
-    }
-    return {name: bool(value) for name, value in values.items() if value is not None and value.size == 1}
 
 
 def _bypass_switches(index: GraphIndex, taken: Mapping[str, bool]) -> None:

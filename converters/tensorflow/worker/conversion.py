@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import tensorflow as tf
-from tf2onnx import constants, optimizer, tfonnx
+from tf2onnx import constants, optimizer, tfonnx, utils
 from tf2onnx import graph as tf2onnx_graph
+from tf2onnx.handler import tf_op
 
 from converters.errors import EngineryError
 from converters.tensorflow.wiring import GraphDef, every_node, node_name, operands, short_name
-from converters.tensorflow.worker import spelt_out  # noqa: F401 - registers its handlers
 from converters.tensorflow.worker.graph_index import GraphIndex
 from converters.tensorflow.worker.inlining import optimised
 from converters.tensorflow.worker.network import first_line
@@ -22,13 +23,8 @@ OPSET = min(17, max(constants.OPSET_TO_IR_VERSION))
 _NOT_LAYERS = ("Identity", "IdentityN", "Placeholder", "StopGradient", "Enter", "Exit", "Switch", "Merge")
 
 _FOR_STATIC_GRAPHS = {
-    kind.__name__: kind
-    for kind in (
-        optimizer.TransposeOptimizer,
-        optimizer.ConstFoldOptimizer,
-        optimizer.IdentityOptimizer,
-        optimizer.BackToBackOptimizer,
-    )
+    name: getattr(optimizer, name)
+    for name in ("TransposeOptimizer", "ConstFoldOptimizer", "IdentityOptimizer", "BackToBackOptimizer")
 }
 
 _serials = itertools.count()
@@ -45,6 +41,30 @@ tf2onnx_graph.Node.__hash__ = _serial
 # Its search for functions first translates the whole graph, and throws that away.
 _resolve_functions = tfonnx.resolve_functions
 tfonnx.resolve_functions = lambda graph: _resolve_functions(graph) if graph._functions else []
+
+
+@tf_op(["Erfc", "Expm1", "Log1p"])
+class SpeltOut:
+    """This spells out operations that tf2onnx lacks, such as the Erfc of an exact GELU.
+
+    tf2onnx finds a handler by its decorator, and the method by the lowest opset in its name.
+    """
+
+    @classmethod
+    def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
+        x, dtype = node.input[0], utils.map_onnx_to_numpy_type(graph.get_dtype(node.output[0]))
+        one = graph.make_const(utils.make_name("one"), np.array(1, dtype)).output[0]
+
+        def op(kind: str, *inputs: str) -> str:
+            return str(graph.make_node(kind, list(inputs), op_name_scope=node.name).output[0])
+
+        if node.type == "Erfc":
+            node.type, inputs = "Sub", [one, op("Erf", x)]
+        elif node.type == "Expm1":
+            node.type, inputs = "Sub", [op("Exp", x), one]
+        else:
+            node.type, inputs = "Log", [op("Add", x, one)]
+        graph.replace_inputs(node, inputs)
 
 
 def convert(
@@ -80,11 +100,7 @@ def _translate(
         # An output may be an input too, or be listed under two names.
         copies = [tf.identity(graph.get_tensor_by_name(tensor), "output").name for tensor in outputs]
         translated = tfonnx.process_tf_graph(
-            graph,
-            opset=OPSET,
-            input_names=list(inputs),
-            output_names=copies,
-            inputs_as_nchw=list(nchw),
+            graph, opset=OPSET, input_names=list(inputs), output_names=copies, inputs_as_nchw=list(nchw)
         )
     # Or the optimiser of Transposes folds the kernels' Reshapes, and sorts the whole graph after each.
     return optimizer.ConstFoldOptimizer().optimize(translated, 0)
@@ -127,10 +143,8 @@ def layer_tensors(
         if node.name not in homes and node.op not in _NOT_LAYERS and len(fused_into) == 1:
             homes[node.name] = fused_into[0]
     for node in nodes:
-        copied = [
-            homes[name] for name in map(node_name, operands(node)) if name in homes and name in computed
-        ]
-        if node.name not in homes and copied:
-            homes[node.name] = copied[0]
+        copied = [name for name in map(node_name, operands(node)) if name in homes and name in computed]
+        if copied:
+            homes.setdefault(node.name, homes[copied[0]])
     layers = layers or {short_name(node.name): node.name for node in nodes if node.op not in _NOT_LAYERS}
     return {layer: homes[name] for layer, name in layers.items() if name in homes}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from converters.errors import EngineryError, suggest
+from converters.frontends.declared import wrong_output
 from converters.tensorflow.wiring import SHAPE_READERS, NodeDef, node_name, short_name
 from converters.tensorflow.worker.graph_index import PLACEHOLDERS, GraphIndex
 
@@ -25,9 +26,7 @@ def resolve(name: str, own: Mapping[str, str], index: GraphIndex) -> str | None:
     if short_name(name) in own:
         return own[short_name(name)]
     wanted, _, port = name.partition(":")
-    nodes = (
-        [wanted] if wanted in index.nodes else [each for each in index.nodes if short_name(each) == wanted]
-    )
+    nodes = [wanted] if wanted in index.nodes else [n for n in index.nodes if short_name(n) == wanted]
     return f"{nodes[0]}:{port or 0}" if len(nodes) == 1 and (port or "0").isdigit() else None
 
 
@@ -41,10 +40,7 @@ def chosen_outputs(names: Sequence[str], declared: Mapping[str, str], index: Gra
         if tensor is None:
             own = list(declared) or [node.name for node in _results(index)][:_MOST_NAMED]
             computed = [short_name(node.name) for node in index.nodes.values() if node.op != "Const"]
-            raise EngineryError(
-                f"outputs: the model has no tensor '{name}'. Its own outputs are {', '.join(own)}.",
-                suggest(name, dict.fromkeys(own + computed)),
-            )
+            raise wrong_output(name, own, own + computed)
         if short_name(name) in chosen:
             raise EngineryError(f"outputs lists '{name}' twice.", "List it once.")
         chosen[short_name(name)] = tensor
@@ -52,7 +48,7 @@ def chosen_outputs(names: Sequence[str], declared: Mapping[str, str], index: Gra
 
 
 def named_inputs(
-    names: Sequence[str], declared: Mapping[str, str], index: GraphIndex, key: str
+    names: Iterable[str], declared: Mapping[str, str], index: GraphIndex, key: str
 ) -> dict[str, str]:
     """Name to write → tensor. Any tensor may be named, which cuts off what lies ahead of it."""
     chosen = {}
@@ -66,26 +62,14 @@ def named_inputs(
     return chosen
 
 
-def name_of_input(tensor: str, *namings: Mapping[str, str]) -> str:
-    return next((name for each in namings for name in each if each[name] == tensor), short_name(tensor))
-
-
 def _results(index: GraphIndex) -> list[NodeDef]:
     """What is computed from an input, and read by nothing."""
     # A count comes from a shape alone. So does much that is left over, but nobody gives that a name.
     fed = _fed(index) | (_fed(index, stop_at=()) & {node.name for node in index.of_type("Identity")})
     fed -= index.downstream((node.name for node in index.of_type("Enter")), stop_at=["Exit"])
-    awaited = {
-        node_name(name) for node in index.nodes.values() for name in node.input if name.startswith("^")
-    }
-    return [
-        node
-        for node in index.nodes.values()
-        if node.name in fed
-        and not index.readers[node.name]
-        and node.name not in awaited
-        and _is_result(node, index)
-    ]
+    awaited = {node_name(name) for node in index.nodes.values() for name in node.input if name[:1] == "^"}
+    unread = {name for name in fed - awaited if not index.readers[name]}
+    return [node for node in index.nodes.values() if node.name in unread and _is_result(node, index)]
 
 
 def _fed(index: GraphIndex, stop_at: Sequence[str] = SHAPE_READERS) -> set[str]:
@@ -106,9 +90,7 @@ def _is_result(node: NodeDef, index: GraphIndex) -> bool:
         return False
     if definition is None or not definition.output_arg or node.op in _NEVER_A_RESULT:
         return False
-    return (
-        not definition.is_stateful and not node.op.endswith("Summary") and not definition.output_arg[0].is_ref
-    )
+    return not (definition.is_stateful or node.op.endswith("Summary") or definition.output_arg[0].is_ref)
 
 
 def guessed_outputs(index: GraphIndex) -> list[str]:
@@ -117,9 +99,7 @@ def guessed_outputs(index: GraphIndex) -> list[str]:
         return []
     products = [node.name for node in index.of_type(*_PRODUCTS) if "gradient" not in node.name]
     forward = index.upstream(products)
-    labels = [
-        node.name for node in index.of_type(*PLACEHOLDERS) if node.name not in forward and _holds_data(node)
-    ]
+    labels = {node.name for node in index.of_type(*PLACEHOLDERS) if _holds_data(node)} - forward.keys()
     computed = (index.downstream(products) & _fed(index)) - index.downstream(labels, stop_at=())
     likely = [node for node in index.of_type(*_LIKELY_RESULTS) if node.name in computed]
     # An ArgMax is mostly there for the accuracy.
@@ -132,18 +112,14 @@ def _learns(index: GraphIndex) -> bool:
 
 def _evident_outputs(index: GraphIndex) -> dict[str, str]:
     if _learns(index):
+        fed = _fed(index)
+        likely = [node.name for node in index.of_type(*_LIKELY_RESULTS) if node.name in fed]
+        last_forward = [name for name in likely if "gradients" not in name][-_MOST_NAMED:]
         raise EngineryError(
             "This is a training graph, so its outputs are not evident.",
-            f"Name them in `outputs`. Likely ones: {', '.join(_likely_outputs(index))}.",
+            f"Name them in `outputs`. Likely ones: {', '.join(last_forward)}.",
         )
     results = _results(index)
     if not results:
         raise EngineryError("Nothing in the graph is computed from an input.", "Name `inputs` and `outputs`.")
     return {short_name(node.name): node.name + ":0" for node in results}
-
-
-def _likely_outputs(index: GraphIndex) -> list[str]:
-    """The last few activations of the forward pass."""
-    fed = _fed(index)
-    likely = [node.name for node in index.of_type(*_LIKELY_RESULTS) if node.name in fed]
-    return [name for name in likely if "gradients" not in name][-_MOST_NAMED:]

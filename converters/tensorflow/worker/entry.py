@@ -12,7 +12,6 @@ from converters.frontends.declared import Declared
 from converters.frontends.extras import require_extra
 from converters.tensorflow.messages import Conversion, Request
 
-_GRAPHS = ("saved_model", "frozen_graph", "checkpoint")
 _KERAS_HOOK = "keras.src.optimizers"
 """The module by which TensorFlow loads Keras. It carries on if that cannot be imported."""
 
@@ -41,7 +40,7 @@ def _set_up(kind: str) -> None:
     # Or the log fills with notes on the missing GPU and on deprecated calls.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("tensorflow").addFilter(lambda record: "deprecated" not in record.getMessage())
-    if kind in _GRAPHS and _KERAS_HOOK not in sys.modules:
+    if kind != "keras" and _KERAS_HOOK not in sys.modules:
         _import_without_keras()
 
 

@@ -11,15 +11,14 @@ import tensorflow as tf
 from converters.errors import EngineryError, Unsupported
 from converters.frontends.declared import Declared
 from converters.isolation.channel import ask
-from converters.tensorflow.messages import Conversion, FoundInputs, Pinned, Request, SettledInputs
+from converters.tensorflow.messages import Conversion, FoundInputs, Pin, Request, SettledInputs
 from converters.tensorflow.ssd.cut_points import BOXES, not_repaired
-from converters.tensorflow.ssd.facts import SsdFacts
-from converters.tensorflow.ssd.reference import on_crowds, on_pictures
-from converters.tensorflow.ssd.structure import has_nms
-from converters.tensorflow.wiring import node_name, short_name
+from converters.tensorflow.ssd.reference import run_original
+from converters.tensorflow.ssd.structure import suppresses
+from converters.tensorflow.wiring import every_node, node_name, short_name
 from converters.tensorflow.worker.conversion import convert, layer_tensors
 from converters.tensorflow.worker.endpoints import guessed_outputs
-from converters.tensorflow.worker.graph_files import load_checkpoint, load_frozen_graph, load_saved_model
+from converters.tensorflow.worker.graph_files import LOADERS
 from converters.tensorflow.worker.graph_index import GraphIndex, make_placeholder
 from converters.tensorflow.worker.inference import Inference, Port, prepare
 from converters.tensorflow.worker.network import Network, first_line
@@ -46,9 +45,7 @@ def export_into(folder: Path, request: Request) -> Conversion:
         raise EngineryError(not_repaired(error), "Set source.repair_ssd to false.") from error
     except EngineryError as error:
         raise EngineryError(f"{error.cause} {declined}".strip(), error.fix) from error
-    pins = [
-        Pinned(short_name(pin.tensor), np.asarray(pin.value).tolist(), pin.reason) for pin in inference.pins
-    ]
+    pins = [Pin(short_name(name), np.asarray(value).tolist(), why) for name, value, why in inference.pins]
     in_training = [short_name(node.name) for node in inference.graph_def.node if uses_batch_statistics(node)]
     widened = inference.network.widened
     return result._replace(pins=pins, declined=declined, batch_statistics=in_training, widened=widened)
@@ -65,27 +62,19 @@ def describe_ends(request: Request) -> tuple[list[Declared], list[Declared]]:
 
 
 def _load(request: Request) -> Network:
-    graph, weights = request.graph, request.weights
-    if request.kind == "saved_model":
-        return load_saved_model(graph, weights, request.tags, request.signature)
-    if request.kind == "frozen_graph":
-        return load_frozen_graph(graph, request.outputs)
-    if request.kind == "checkpoint":
-        assert weights
-        return load_checkpoint(graph, weights)
+    if request.kind != "keras":
+        return LOADERS[request.kind](request)
     from converters.tensorflow.worker.keras_files import load_keras_model
     from converters.tensorflow.worker.keras_tracing import trace
 
-    keras, model = load_keras_model(graph, weights, request.layers, request.allow_pickle)
-    return trace(keras, model, request.inputs, request.outputs)
+    return trace(*load_keras_model(request), request.inputs, request.outputs)
 
 
 def _read(network: Network, request: Request) -> tuple[Inference, SsdGraph | None, str]:
     """The graph of inference; and the SSD in it, or why one that looks like an SSD is not repaired."""
-    arguments = (network, list(request.inputs), request.outputs, request.pin, request.most_bytes)
     declined = ""
-    if request.repair_ssd and has_nms(network.graph_def):
-        inference = prepare(*arguments, with_own=True)
+    if request.repair_ssd and any(map(suppresses, every_node(network.graph_def))):
+        inference = prepare(network, request, with_own=True)
         shapes = {short_name(name): asked.shape for name, asked in request.inputs.items()}
         by_name = {port.name: port for port in inference.outputs}
         asked = [by_name[short_name(name)] for name in request.outputs]
@@ -94,9 +83,9 @@ def _read(network: Network, request: Request) -> tuple[Inference, SsdGraph | Non
             return inference, SsdGraph(inference, shapes.get(inference.inputs[0].name), asked), ""
         except Unsupported as error:
             declined = not_repaired(error)
-    inference = prepare(*arguments, with_own=False)
+    inference = prepare(network, request, with_own=False)
     _refuse_text([*inference.inputs, *inference.outputs])
-    if not has_nms(inference.graph_def):
+    if not any(map(suppresses, every_node(inference.graph_def))):
         detects = request.repair_ssd and {port.name for port in inference.outputs} >= _DETECTOR_OUTPUTS
         declined = _NO_NMS if detects else ""
     return inference, None, declined
@@ -138,25 +127,17 @@ def _export_plain(folder: Path, inference: Inference, declined: str) -> Conversi
 
 
 def _export_ssd(folder: Path, inference: Inference, graph: SsdGraph) -> Conversion:
-    ssd, name = graph.ssd, graph.ssd.source.name
-    extra = {name: place for name, place in graph.places.items() if place not in ssd.rules.roles}
-    outputs = {**ssd.backbone_outputs, **{name: place for name, place in extra.items() if place != BOXES}}
-
-    def run_original() -> tuple[SsdFacts, list[dict[str, np.ndarray]]]:
-        image = Declared(name, "float32", [None, *ssd.resizer.size, ssd.source.channels])
-        settled: SettledInputs = ask(FoundInputs([image], is_ssd=True))
-        facts = ssd.facts(graph.places, [port.name for port in inference.outputs], on_crowds(ssd))
-        return facts, [on_pictures(ssd, feeds[name], graph.observe, list(extra)) for feeds in settled.feeds]
-
+    ssd, names = graph.ssd, [port.name for port in inference.outputs]
+    extra = {name: place for name, place in graph.places.items() if place not in (*ssd.rules.roles, BOXES)}
+    outputs = {**ssd.backbone_outputs, **extra}
     # TensorFlow runs outside the interpreter's lock, which the conversion holds throughout.
     with ThreadPoolExecutor(1) as pool:
-        original = pool.submit(run_original)
+        original = pool.submit(run_original, ssd, ask, graph.observe, graph.places, names)
         results = list(outputs.values())
         backbone = graph.backbone(results)
-        model = translate_plain(backbone, results)
-        if model is None:
-            model = convert(backbone, [PICTURE], results, [PICTURE], static=True)
+        plain = translate_plain(backbone, results)
+        model = plain or convert(backbone, [PICTURE], results, [PICTURE], static=True)
         (folder / "model.onnx").write_bytes(model.SerializeToString())
         layers = layer_tensors(backbone, [PICTURE], model, inference.network.layers)
         facts, expected = original.result()
-    return Conversion(list(outputs), layers, dict(enumerate(expected)), ssd=facts)
+    return Conversion(list(outputs), layers, expected, ssd=facts)

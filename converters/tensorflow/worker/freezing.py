@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,6 @@ from converters.tensorflow.worker.network import first_line, foreign_weights
 _WRITES = ("Assign", "ScatterUpdate", "ResourceScatter")
 _COPIES = 16
 """About how many copies of a graph TensorFlow and tf2onnx hold at once."""
-
-
-class _Values:
-    """This answers for a session, which is how TensorFlow's freezer asks for the variables."""
-
-    def __init__(self, values: Mapping[str, np.ndarray]) -> None:
-        self._values = values
-
-    def run(self, tensors: Sequence[str]) -> list[np.ndarray]:
-        names = [node_name(tensor) for tensor in tensors]
-        return [self._values[name if name in self._values else name.rsplit("/", 2)[0]] for name in names]
 
 
 def frozen(
@@ -50,9 +40,15 @@ def frozen(
             excess -= values[name].nbytes
             outside[name] = values[name]
             values[name] = np.zeros([1] * values[name].ndim, values[name].dtype)
-    graph_def = tf.compat.v1.graph_util.convert_variables_to_constants(
-        _Values(values), graph_def, [node_name(tensor) for tensor in keep]
-    )
+
+    def run(tensors: Sequence[str]) -> list[np.ndarray]:
+        """Answers for a session, which is how TensorFlow's freezer asks for the variables."""
+        return [
+            values[name if name in values else name.rsplit("/", 2)[0]] for name in map(node_name, tensors)
+        ]
+
+    freeze = tf.compat.v1.graph_util.convert_variables_to_constants
+    graph_def = freeze(SimpleNamespace(run=run), graph_def, [node_name(tensor) for tensor in keep])
     for node in graph_def.node:
         if node.name in outside:
             make_placeholder(node, outside[node.name].dtype.name, outside[node.name].shape)
@@ -73,9 +69,8 @@ def _read(variables: Sequence[Any], original: Any) -> dict[str, np.ndarray]:
         declared, stored = tf.TensorShape(node.attr["shape"].shape), values[node.name].shape
         # TensorFlow restores a resource variable from a value of any shape.
         if node.op == "VarHandleOp" and not declared.is_compatible_with(stored):
-            raise foreign_weights(
-                "the checkpoint", f"'{node.name}' is {declared}, but its value is {stored}."
-            )
+            reason = f"'{node.name}' is {declared}, but its value is {stored}."
+            raise foreign_weights("the checkpoint", reason)
     return values
 
 

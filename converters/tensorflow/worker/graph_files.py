@@ -17,6 +17,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.files import truncated
+from converters.tensorflow.messages import Request
 from converters.tensorflow.wiring import GraphDef, every_node, short_name
 from converters.tensorflow.worker.graph_index import pruned
 from converters.tensorflow.worker.network import Network, Runner, first_line, foreign_weights
@@ -27,7 +28,8 @@ _DEFAULT_SIGNATURE = "serving_default"
 _TF1_GENERIC_KEY = "inputs"
 
 
-def load_frozen_graph(path: Path, outputs: Sequence[str]) -> Network:
+def _frozen_graph(request: Request) -> Network:
+    path = request.graph
     graph_def = _parsed(path, tf.compat.v1.GraphDef, "a frozen graph")
     names = {node.name for node in graph_def.node}
     if not names or not all(node.op for node in graph_def.node):
@@ -39,7 +41,7 @@ def load_frozen_graph(path: Path, outputs: Sequence[str]) -> Network:
             "Give the checkpoint's .meta file or a SavedModel.",
         )
     _modernise(graph_def)
-    wanted = [name.split(":")[0] for name in outputs]
+    wanted = [name.split(":")[0] for name in request.outputs]
     if wanted and names.issuperset(wanted):
         # What lies behind the outputs may be an operation that this TensorFlow cannot even import.
         with suppress(EngineryError):
@@ -48,18 +50,20 @@ def load_frozen_graph(path: Path, outputs: Sequence[str]) -> Network:
     return Network(graph_def, Runner(graph_def))
 
 
-def load_checkpoint(meta: Path, prefix: Path) -> Network:
-    meta_graph = _parsed(meta, tf.compat.v1.MetaGraphDef, "a checkpoint's graph")
+def _checkpoint(request: Request) -> Network:
+    assert request.weights
+    meta_graph = _parsed(request.graph, tf.compat.v1.MetaGraphDef, "a checkpoint's graph")
     _modernise(meta_graph.graph_def)
-    return Network(meta_graph.graph_def, _restored(meta_graph.graph_def, meta_graph.saver_def, prefix))
+    return Network(
+        meta_graph.graph_def, _restored(meta_graph.graph_def, meta_graph.saver_def, request.weights)
+    )
 
 
-def load_saved_model(
-    path: Path, variables: Path | None, tags: Sequence[str] | None, signature_name: str | None
-) -> Network:
-    meta_graph = _tagged(_parsed(path, saved_model_pb2.SavedModel, "a SavedModel").meta_graphs, tags)
+def _saved_model(request: Request) -> Network:
+    saved_model = _parsed(request.graph, saved_model_pb2.SavedModel, "a SavedModel")
+    meta_graph = _tagged(saved_model.meta_graphs, request.tags)
     graph_def, saver = meta_graph.graph_def, meta_graph.saver_def
-    signature = _signature(meta_graph, signature_name)
+    signature = _signature(meta_graph, request.signature)
     inputs, outputs = (_tensors(signature, side) for side in ("inputs", "outputs"))
     if meta_graph.HasField("object_graph_def"):
         # Its functions for training and saving are most of the file.
@@ -70,12 +74,15 @@ def load_saved_model(
     _modernise(graph_def)
     if not any(node.op in VARIABLES for node in graph_def.node):
         return Network(graph_def, Runner(graph_def), inputs, outputs)
-    if variables is None:
+    if request.weights is None:
         raise EngineryError(
             "The SavedModel has variables, but its `variables` folder is missing or empty.",
             "Copy the whole folder of the SavedModel, not saved_model.pb alone.",
         )
-    return Network(graph_def, _restored(graph_def, saver, variables), inputs, outputs)
+    return Network(graph_def, _restored(graph_def, saver, request.weights), inputs, outputs)
+
+
+LOADERS = {"frozen_graph": _frozen_graph, "checkpoint": _checkpoint, "saved_model": _saved_model}
 
 
 def _parsed(path: Path, kind: Any, title: str) -> Any:
@@ -167,9 +174,7 @@ def _restored(graph_def: GraphDef, saver: Any, prefix: Path) -> Runner:
     try:
         runner.run({saver.filename_tensor_name: str(prefix)}, [saver.restore_op_name])
     except (tf.errors.OutOfRangeError, tf.errors.DataLossError) as error:
-        shards = sorted(
-            file for file in prefix.parent.iterdir() if file.name.startswith(f"{prefix.name}.data-")
-        )
+        shards = [file for file in prefix.parent.iterdir() if file.name.startswith(f"{prefix.name}.data-")]
         if isinstance(error, tf.errors.OutOfRangeError) and len(shards) == 1:
             raise truncated(shards[0], "its index lists weights beyond that") from error
         raise EngineryError(

@@ -47,12 +47,23 @@ def make_constant(node: NodeDef, value: np.ndarray, after: Iterable[str] = ()) -
     node.attr["value"].tensor.CopyFrom(tensor)
 
 
+def add_constant(graph_def: GraphDef, name: str, value: np.ndarray) -> str:
+    make_constant(graph_def.node.add(name=name), value)
+    return name
+
+
+def stored_array(constant: NodeDef) -> np.ndarray:
+    return np.asarray(tf.make_ndarray(constant.attr["value"].tensor))
+
+
 def make_placeholder(node: NodeDef, dtype: str, shape: Iterable[int | None] | None) -> None:
     rewrite(node, "Placeholder", dtype=tf.as_dtype(dtype).as_datatype_enum)
     node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
 
 
 class GraphIndex(Wiring):
+    """This is the wiring of a GraphDef's main graph."""
+
     def __init__(self, graph_def: GraphDef) -> None:
         super().__init__(graph_def.node)
 
@@ -61,16 +72,13 @@ class GraphIndex(Wiring):
         if given and node.name in given:
             return np.asarray(given[node.name])
         if node.op == "Const":
-            stored = node.attr["value"].tensor
-            small = np.prod([dim.size for dim in stored.tensor_shape.dim]) <= _SMALL
-            return tf.make_ndarray(stored) if small else None
+            size = np.prod([dim.size for dim in node.attr["value"].tensor.tensor_shape.dim])
+            return stored_array(node) if size <= _SMALL else None
         if node.op in _COPIES:
             return self.value(node.input[0], given)
         if node.op == "Cast":
-            value = self.value(node.input[0], given)
-            return (
-                value if value is None else value.astype(tf.as_dtype(node.attr["DstT"].type).as_numpy_dtype)
-            )
+            value, dtype = self.value(node.input[0], given), tf.as_dtype(node.attr["DstT"].type)
+            return value if value is None else value.astype(dtype.as_numpy_dtype)
         if node.op not in _ARITHMETIC:
             return None
         values = []

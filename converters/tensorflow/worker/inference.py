@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +13,20 @@ import tensorflow as tf
 
 from converters.errors import EngineryError
 from converters.frontends.declared import Declared
+from converters.tensorflow.messages import Pin, Request
 from converters.tensorflow.wiring import GraphDef, node_name, operands, short_name, tensor_name
-from converters.tensorflow.worker.endpoints import FEEDERS, chosen_outputs, name_of_input, named_inputs
+from converters.tensorflow.worker.endpoints import FEEDERS, chosen_outputs, named_inputs
 from converters.tensorflow.worker.freezing import frozen
 from converters.tensorflow.worker.graph_index import PLACEHOLDERS, GraphIndex, make_placeholder
 from converters.tensorflow.worker.inlining import inlined
 from converters.tensorflow.worker.network import Network, Runner
-from converters.tensorflow.worker.pins import Pin, pinned
+from converters.tensorflow.worker.pins import pinned
 
 
 @dataclass(frozen=True)
 class Port:
+    """This is an input or an output."""
+
     name: str
     tensor: str
     """In the graph of inference."""
@@ -37,6 +41,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Inference:
+    """This is a frozen graph with nothing of training in it."""
+
     graph_def: GraphDef
     inputs: list[Port]
     outputs: list[Port]
@@ -58,49 +64,41 @@ class Inference:
         return Runner(self.graph_def).run(fed, [port.tensor for port in outputs])
 
 
-def prepare(
-    network: Network,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    pin: Mapping[str, Any],
-    most_bytes: int,
-    with_own: bool,
-) -> Inference:
+def prepare(network: Network, request: Request, with_own: bool) -> Inference:
     """`with_own` keeps the model's own outputs, where they are evident, beside those that are named."""
     declared = [*network.inputs.values(), *network.outputs.values()]
     graph_def = inlined(network.graph_def, declared or [node.name for node in network.graph_def.node])
     index = GraphIndex(graph_def)
-    tensors = _Tensors(network, graph_def)
-    chosen = chosen_outputs(outputs, network.outputs, index)
-    if with_own and outputs:
+    port_of = _port_finder(network, graph_def)
+    chosen = chosen_outputs(request.outputs, network.outputs, index)
+    if with_own and request.outputs:
         with suppress(EngineryError):
             chosen = {**chosen_outputs((), network.outputs, index), **chosen}
-    results = [tensors.port(*each) for each in chosen.items()]
+    results = [port_of(*each) for each in chosen.items()]
     keep = [port.tensor for port in results]
-    named = named_inputs(inputs, network.inputs, index, "inputs")
-    cuts = [_opened(graph_def, index, tensors.port(*each)) for each in named.items()]
-    targets = named_inputs(list(pin), network.inputs, index, "source.pin")
-    asked = {targets[short_name(name)]: value for name, value in pin.items()}
-    asked = {tensor: _pin_value(tensors.port(short_name(tensor), tensor), asked[tensor]) for tensor in asked}
+    named = named_inputs(request.inputs, network.inputs, index, "inputs")
+    cuts = [_opened(graph_def, index, port_of(*each)) for each in named.items()]
+    targets = named_inputs(request.pin, network.inputs, index, "source.pin")
+    asked = {targets[short_name(name)]: value for name, value in request.pin.items()}
+    asked = {tensor: _pin_value(port_of(short_name(tensor), tensor), asked[tensor]) for tensor in asked}
 
     open_nodes = {node_name(port.tensor) for port in cuts}
     # A signature's picture may have a default; it is an input all the same.
-    open_nodes |= {node_name(each) for each in network.inputs.values() if tensors.port(each, each).shape}
+    open_nodes |= {node_name(each) for each in network.inputs.values() if port_of(each, each).shape}
     graph_def, pins = pinned(graph_def, keep, asked, open_nodes)
     index = GraphIndex(graph_def)
     _refuse_pipelines(index)
     ports = {port.tensor: port for port in cuts}
     fed = [node.name + ":0" for node in index.of_type(*PLACEHOLDERS)]
     order = [*network.inputs.values(), *(node.name + ":0" for node in network.graph_def.node), *fed]
-    feeds = [
-        ports.get(tensor) or tensors.port(name_of_input(tensor, network.inputs), tensor)
-        for tensor in sorted(fed, key=order.index)
-    ]
+    names = {tensor: name for name, tensor in reversed(list(network.inputs.items()))}
+    fed.sort(key=order.index)
+    feeds = [ports.get(tensor) or port_of(names.get(tensor, short_name(tensor)), tensor) for tensor in fed]
     if not feeds:
         raise EngineryError(
             "The outputs depend on no placeholder.", "Name the tensor to feed under `inputs`."
         )
-    graph_def, outside = frozen(graph_def, keep, network.original, most_bytes)
+    graph_def, outside = frozen(graph_def, keep, network.original, request.most_bytes)
     return Inference(graph_def, feeds, results, pins, outside, network)
 
 
@@ -111,25 +109,20 @@ def _find(graph: Any, tensor: str) -> Any:
         return None
 
 
-class _Tensors:
-    """This looks up types and shapes. The inlined graph is imported only for a tensor inside a function."""
+def _port_finder(network: Network, inlined_graph: GraphDef) -> Callable[[str, str], Port]:
+    """Looks up types and shapes. The inlined graph is imported only for a tensor inside a function."""
+    imported = functools.lru_cache(maxsize=None)(lambda: Runner(inlined_graph).graph)
 
-    def __init__(self, network: Network, graph_def: GraphDef) -> None:
-        self._graphs = [network.original.graph]
-        self._inlined = graph_def
+    def port(name: str, tensor: str) -> Port:
+        found = _find(network.original.graph, tensor)
+        found = _find(imported(), tensor) if found is None else found
+        if found is None:
+            node, _, number = tensor.partition(":")
+            raise EngineryError(f"The node '{node}' has no output number {number}.", "Correct the name.")
+        shape = None if found.shape.rank is None else found.shape.as_list()
+        return Port(name, tensor, tensor, found.dtype.base_dtype.name, shape)
 
-    def port(self, name: str, tensor: str) -> Port:
-        if len(self._graphs) == 1 and _find(self._graphs[0], tensor) is None:
-            self._graphs.append(Runner(self._inlined).graph)
-        for graph in self._graphs:
-            found = _find(graph, tensor)
-            if found is not None:
-                shape = None if found.shape.rank is None else found.shape.as_list()
-                return Port(name, tensor, tensor, found.dtype.base_dtype.name, shape)
-        raise EngineryError(
-            f"The node '{node_name(tensor)}' has no output number {tensor.split(':')[1]}.",
-            "Correct the name.",
-        )
+    return port
 
 
 def _opened(graph_def: GraphDef, index: GraphIndex, port: Port) -> Port:
@@ -163,10 +156,8 @@ def _pin_value(port: Port, value: Any) -> np.ndarray:
 
 def _refuse_pipelines(index: GraphIndex) -> None:
     for node in index.of_type(*FEEDERS):
-        read = sorted(
-            {t for each in index.readers[node.name] for t in operands(each) if node_name(t) == node.name}
-        )
+        read = {t for each in index.readers[node.name] for t in operands(each) if node_name(t) == node.name}
         raise EngineryError(
             f"The network reads its data from an input pipeline, at '{node.name}'.",
-            f"Name {' and '.join(read)} under `inputs`, to feed it there.",
+            f"Name {' and '.join(sorted(read))} under `inputs`, to feed it there.",
         )

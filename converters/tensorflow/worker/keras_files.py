@@ -9,7 +9,7 @@ import re
 import runpy
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +18,23 @@ import tensorflow as tf
 
 from converters.errors import EngineryError
 from converters.frontends.files import truncated
+from converters.tensorflow.messages import Request
 from converters.tensorflow.worker.network import first_line, foreign_weights
 
 _UNKNOWN_OBJECT = re.compile(r"(?:Unknown [a-z ]+: '?|Could not locate (?:class|function) ')([\w.>]*\w)")
 
 
-def load_keras_model(
-    path: Path, weights: Path | None, layer_files: Sequence[str], allow_pickle: bool
-) -> tuple[Any, Any]:
+def load_keras_model(request: Request) -> tuple[Any, Any]:
     """The `keras` module that fits the file, and the model."""
+    path, weights, allow_pickle = request.graph, request.weights, request.allow_pickle
     config, version = _description(path)
     if not allow_pickle:
         _refuse_code(path, config)
     keras = _keras_for(version)
     sys.dont_write_bytecode = True  # the user's folders are not ours to write in
-    sys.path += [str(Path(file).parent) for file in layer_files]
-    custom = {
-        name: item for file in layer_files for name, item in runpy.run_path(file).items() if callable(item)
-    }
+    sys.path += [str(Path(file).parent) for file in request.layers]
+    defined = (each for file in request.layers for each in runpy.run_path(file).items())
+    custom = {name: item for name, item in defined if callable(item)}
     if allow_pickle and hasattr(getattr(keras, "config", None), "enable_unsafe_deserialization"):
         keras.config.enable_unsafe_deserialization()
     try:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import EngineryError, suggest
+from converters.frontends.declared import wrong_output
 from converters.tensorflow.messages import AskedInput
 from converters.tensorflow.wiring import short_name
 from converters.tensorflow.worker.graph_index import make_constant, rewrite
@@ -127,12 +128,9 @@ def _input_specs(model: Any, given: Mapping[str, AskedInput]) -> dict[str, Any]:
 
 def _subclass_specs(model: Any, given: Mapping[str, AskedInput]) -> dict[str, Any]:
     """A subclass states no inputs. If it takes one tensor, its file has the shape that it was built for."""
-    built = (
-        (model.get_build_config() or {}).get("input_shape") if hasattr(model, "get_build_config") else None
-    )
-    is_one = isinstance(built, (list, tuple)) and not any(
-        isinstance(size, (list, tuple, dict)) for size in built
-    )
+    config = model.get_build_config() if hasattr(model, "get_build_config") else None
+    built = (config or {}).get("input_shape")
+    is_one = isinstance(built, (list, tuple)) and not any(map(tf.nest.is_nested, built))
     own = list(built[1:]) if built and is_one and len(given) <= 1 else None
     asked_for = given or {"input": AskedInput()}
     if own is None and not all(asked.shape for asked in asked_for.values()):
@@ -172,10 +170,7 @@ def _cut(keras: Any, model: Any, own: Sequence[str], wanted: Sequence[str]) -> A
     tensors = []
     for name in wanted:
         if name not in own and name not in layers:
-            raise EngineryError(
-                f"outputs: the model has no layer '{name}'. Its own outputs are {', '.join(own)}.",
-                suggest(name, dict.fromkeys([*own, *layers])),
-            )
+            raise wrong_output(name, own, [*own, *layers], "layer")
         tensors.append(model.outputs[own.index(name)] if name in own else _result_in(model, layers[name]))
     return keras.Model(model.inputs, tensors)
 

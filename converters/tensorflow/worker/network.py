@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
 from converters.errors import EngineryError
 from converters.tensorflow.wiring import GraphDef, every_node
@@ -55,6 +56,8 @@ class Runner:
 
 @dataclass(frozen=True)
 class Network:
+    """This is a loaded model."""
+
     graph_def: GraphDef
     original: Any
     """The source itself, the reference of every check: a `Runner`, or its like."""
@@ -83,8 +86,6 @@ def foreign_weights(file: str, reason: str) -> EngineryError:
 
 
 def _unreadable(graph_def: GraphDef, error: Exception) -> EngineryError:
-    from tensorflow.python.framework import op_def_registry
-
     functions = {function.signature.name for function in graph_def.library.function}
     for node in every_node(graph_def):
         if node.op not in functions and op_def_registry.get(node.op) is None:

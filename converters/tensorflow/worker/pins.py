@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from converters.errors import EngineryError
+from converters.tensorflow.messages import Pin
 from converters.tensorflow.wiring import GraphDef, NodeDef, every_node, operands, short_name
 from converters.tensorflow.worker.branches import IFS, SWITCHES, condition_of, without_dead_branches
 from converters.tensorflow.worker.graph_index import PLACEHOLDERS, GraphIndex, make_constant, pruned, rewrite
@@ -20,16 +20,7 @@ _SAYS_TRAINING = re.compile(r"(?<![a-z])(?<!no_)(?<!not_)(is|in)?train|learning_
 _TESTS = ("Equal", "NotEqual", "Greater", "Less")
 
 
-@dataclass(frozen=True)
-class Pin:
-    tensor: str
-    value: np.ndarray | None
-    """None for a placeholder's own default, where that is large or computed."""
-    reason: str
-
-
-@dataclass(frozen=True)
-class _Dropout:
+class _Dropout(NamedTuple):
     mask: NodeDef
     probability: str
     idle_at: float
@@ -44,11 +35,9 @@ def pinned(
     graph_def = _applied(graph_def, keep, pins)
     while True:
         index = GraphIndex(graph_def)
-        scalars = [
-            node for node in index.of_type(*PLACEHOLDERS) if node.name not in inputs and _is_scalar(node)
-        ]
+        free = [node for node in index.of_type(*PLACEHOLDERS) if node.name not in inputs and _is_scalar(node)]
         found = (
-            _training_switch(graph_def, keep, index, node) or _dropout_rate(index, node) for node in scalars
+            _training_switch(graph_def, keep, index, node) or _dropout_rate(index, node) for node in free
         )
         pin = next(filter(None, found), None)
         if pin is None:
@@ -84,19 +73,16 @@ def refuse_randomness(graph_def: GraphDef) -> None:
 
 def uses_batch_statistics(node: NodeDef) -> bool:
     # The attribute's default is true, and a SavedModel leaves defaults out.
-    return node.op.startswith("FusedBatchNorm") and (
-        "is_training" not in node.attr or node.attr["is_training"].b
-    )
+    is_training = "is_training" not in node.attr or node.attr["is_training"].b
+    return node.op.startswith("FusedBatchNorm") and is_training
 
 
 def _applied(graph_def: GraphDef, keep: Sequence[str], pins: Sequence[Pin]) -> GraphDef:
     graph_def = pruned(graph_def, keep)
-    nodes = {node.name + ":0": node for node in graph_def.node}
-    for pin in pins:
-        if pin.tensor in nodes and pin.value is not None:
-            make_constant(
-                nodes[pin.tensor], pin.value, [each for each in nodes[pin.tensor].input if "^" in each]
-            )
+    values = {pin.tensor: pin.value for pin in pins}
+    for node in graph_def.node:
+        if node.name + ":0" in values:
+            make_constant(node, values[node.name + ":0"], [each for each in node.input if "^" in each])
     return pruned(graph_def, keep) if pins else graph_def
 
 
@@ -117,10 +103,8 @@ def _training_switch(
     dtype = tf.as_dtype(node.attr["dtype"].type)
     if not (dtype.is_bool or dtype.is_integer):
         return None
-    sides = [
-        Pin(node.name + ":0", _typed(node, value), "since it switches training on and off")
-        for value in (0, 1)
-    ]
+    reason = "since it switches training on and off"
+    sides = [Pin(node.name + ":0", _typed(node, value), reason) for value in (0, 1)]
     conditions = [condition_of(each) for each in index.of_type(*SWITCHES, *IFS)]
     if node.name in index.upstream(conditions):
         off, on = (_training_left(without_dead_branches(_applied(graph_def, keep, [p]), keep)) for p in sides)
@@ -136,11 +120,9 @@ def _gives_truth(node: NodeDef) -> bool:
 
 
 def _training_left(graph_def: GraphDef) -> int:
+    nodes, signs = every_node(graph_def), (*_RANDOM, "SquaredDifference")
     return sum(
-        node.op in (*_RANDOM, "SquaredDifference")
-        or node.op.startswith("Assign")
-        or uses_batch_statistics(node)
-        for node in every_node(graph_def)
+        node.op in signs or node.op.startswith("Assign") or uses_batch_statistics(node) for node in nodes
     )
 
 

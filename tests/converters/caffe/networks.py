@@ -5,7 +5,6 @@ import zlib
 
 import numpy as np
 
-from converters.caffe.conversion import file_batch
 from converters.caffe.definition import read_definition
 from converters.caffe.importer import import_network
 from converters.caffe.network import wire_network
@@ -32,7 +31,7 @@ def write_network(folder, text):
     types = layer_types()
     network = wire_network(read_definition(folder / SOURCE["path"]), None, types)
     shapes, drawn = {feed.name: feed.shape for feed in network.feeds}, _Drawn()
-    import_network(network, bind_layers(network, types, ()), drawn, shapes, file_batch(network))
+    import_network(network, bind_layers(network, types, ()), drawn, shapes)
     (folder / SOURCE["weights"]).write_bytes(caffemodel(drawn.blobs))
     return {name: _input(name, shape) for name, shape in shapes.items()}
 

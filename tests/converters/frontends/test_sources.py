@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from converters.errors import EngineryError
-from converters.frontends.sources import framework_of, source_files
+from converters.frontends.sources import frontend_of, source_files
 from converters.settings.source import Source
 from tests.conftest import ROOT
 from tests.converters.onnx.models import write_cnn
@@ -33,20 +33,20 @@ def files_read(folder, tree, **source):
     ],
 )
 def test_the_framework_is_inferred(source, framework):
-    assert framework_of(source) == framework
+    assert frontend_of(source).name == framework
 
 
 def test_a_ckpt_is_lightnings_if_it_is_an_archive(tmp_path):
     source = {"path": str(tmp_path / "last.ckpt")}
-    assert framework_of(source) == "tensorflow"
+    assert frontend_of(source).name == "tensorflow"
     zipfile.ZipFile(source["path"], "w").close()
-    assert framework_of(source) == "pytorch"
+    assert frontend_of(source).name == "pytorch"
 
 
 @pytest.mark.parametrize("source", [{}, {"path": "model.xyz"}])
 def test_a_source_that_tells_nothing_is_refused(source):
     with pytest.raises(EngineryError, match=r"source\."):
-        framework_of(source)
+        frontend_of(source)
 
 
 def test_an_onnx_files_external_data_is_found_and_damage_is_left_to_the_export(tmp_path):

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from converters.errors import Unsupported
-from converters.tensorflow.ssd.resizer import Resizer
+from converters.tensorflow.ssd.measuring import Ssd
 from converters.tensorflow.wiring import GraphDef, NodeDef, node_name, operands, short_name
 from converters.tensorflow.worker.graph_index import (
     GraphIndex,
-    make_constant,
+    add_constant,
     make_placeholder,
     pruned,
     rewrite,
@@ -25,17 +25,12 @@ PICTURE = "picture:0"
 _REPEATING = ("Pack", "Reshape", "Mul", "Tile", "Identity")
 
 
-def cut_backbone(
-    index: GraphIndex,
-    entry: str,
-    results: Sequence[str],
-    resizer: Resizer,
-    evaluate: Callable[[Sequence[str]], Sequence[np.ndarray]],
-) -> GraphDef:
-    """The graph from `PICTURE` to `results`. `evaluate` gives the original's tensors for one picture.
+def cut_backbone(index: GraphIndex, ssd: Ssd, results: Sequence[str]) -> GraphDef:
+    """The graph from `PICTURE` to `results`.
 
     With the picture's size settled, whatever does not depend on its values is a constant.
     """
+    entry, resizer = ssd.source.cuts.entry, ssd.resizer
     active = index.downstream([entry]) - {node_name(entry)}
 
     def inward(node: NodeDef) -> list[str]:
@@ -45,23 +40,21 @@ def cut_backbone(
     for node in nodes:
         if node.op in ("Switch", "Merge", "Enter"):
             raise Unsupported(f"its backbone branches or loops, at '{short_name(node.name)}'")
-    fixed = sorted(
-        {tensor for node in nodes for tensor in operands(node) if node_name(tensor) not in active} - {entry}
-    )
+    read = {tensor for node in nodes for tensor in operands(node)} - {entry}
+    fixed = sorted(tensor for tensor in read if node_name(tensor) not in active)
     reshapes = {node.name + ":0": _repeated(index, node, inward) for node in nodes if node.op == "Reshape"}
     fetched = sorted({*fixed, *reshapes, *reshapes.values()})
-    values = dict(zip(fetched, evaluate(fetched)))
+    values = dict(zip(fetched, ssd.evaluate(fetched)))
 
     graph_def = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
     shape = [None, *resizer.canvas, len(resizer.offset)]
     make_placeholder(graph_def.node.add(name=node_name(PICTURE)), "float32", shape)
     renamed = {entry: PICTURE, **{tensor: tensor.replace(":", "/value_") for tensor in fixed}}
     for tensor in fixed:
-        make_constant(graph_def.node.add(name=renamed[tensor]), values[tensor])
+        add_constant(graph_def, renamed[tensor], values[tensor])
     for node in nodes:
-        copy = graph_def.node.add(
-            name=node.name, op=node.op, input=[renamed.get(t, t) for t in operands(node)]
-        )
+        inputs = [renamed.get(tensor, tensor) for tensor in operands(node)]
+        copy = graph_def.node.add(name=node.name, op=node.op, input=inputs)
         for key in node.attr:
             if not key.startswith("_"):  # such as shapes that were inferred for a batch of one
                 copy.attr[key].CopyFrom(node.attr[key])
@@ -83,13 +76,12 @@ def _repeated(index: GraphIndex, reshape: NodeDef, inward: Callable[[NodeDef], l
 def _free_batch(graph_def: GraphDef, reshape: NodeDef, values: Mapping[str, np.ndarray], source: str) -> None:
     """An FPN upsamples by stacking copies in six dimensions. A Resize does that with no change of layout."""
     result, small = values[reshape.name + ":0"], values[source]
-    argument = graph_def.node.add(name=reshape.name + "/target")
     if _is_upsampled(result, small):
-        make_constant(argument, np.array(result.shape[1:3], np.int32))
-        rewrite(reshape, "ResizeNearestNeighbor", [source, argument.name], T=reshape.attr["T"].type)
+        op, target = "ResizeNearestNeighbor", result.shape[1:3]
     else:
-        make_constant(argument, np.array([-1, *result.shape[1:]], np.int32))
-        rewrite(reshape, "Reshape", [reshape.input[0], argument.name], T=reshape.attr["T"].type)
+        op, source, target = "Reshape", reshape.input[0], (-1, *result.shape[1:])
+    argument = add_constant(graph_def, reshape.name + "/target", np.array(target, np.int32))
+    rewrite(reshape, op, [source, argument], T=reshape.attr["T"].type)
 
 
 def _is_upsampled(large: np.ndarray, small: np.ndarray) -> bool:

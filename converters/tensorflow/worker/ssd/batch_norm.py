@@ -6,11 +6,10 @@ Cleanup would do it too, but tf2onnx's time grows faster than its graph, and the
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
 
 from converters.tensorflow.ssd.structure import CONVOLUTIONS
 from converters.tensorflow.wiring import GraphDef, node_name
-from converters.tensorflow.worker.graph_index import GraphIndex, make_constant, rewrite
+from converters.tensorflow.worker.graph_index import GraphIndex, add_constant, rewrite, stored_array
 from converters.tensorflow.worker.pins import uses_batch_statistics
 
 
@@ -24,18 +23,12 @@ def fold_batch_norms(graph_def: GraphDef, results: list[str]) -> None:
         constants = [index.node(tensor) for tensor in (conv.input[1], *norm.input[1:])]
         if any(node.op != "Const" for node in constants) or norm.attr["data_format"].s == b"NCHW":
             continue
-        kernel, scale, offset, mean, variance = (
-            tf.make_ndarray(node.attr["value"].tensor) for node in constants
-        )
+        kernel, scale, offset, mean, variance = map(stored_array, constants)
         epsilon = norm.attr["epsilon"].f if "epsilon" in norm.attr else 1e-4
         gain = scale / np.sqrt(variance.astype(np.float64) + epsilon)
         # A depthwise kernel's last two axes together are its output channels.
         per_output = gain if conv.op == "Conv2D" else gain.reshape(kernel.shape[2:])
-        make_constant(
-            graph_def.node.add(name=conv.name + "/folded"), (kernel * per_output).astype(kernel.dtype)
-        )
-        make_constant(
-            graph_def.node.add(name=norm.name + "/bias"), (offset - mean * gain).astype(kernel.dtype)
-        )
-        conv.input[1] = conv.name + "/folded"
-        rewrite(norm, "BiasAdd", [norm.input[0], norm.name + "/bias"], T=conv.attr["T"].type)
+        folded, bias = (kernel * per_output).astype(kernel.dtype), (offset - mean * gain).astype(kernel.dtype)
+        conv.input[1] = add_constant(graph_def, conv.name + "/folded", folded)
+        inputs = [norm.input[0], add_constant(graph_def, norm.name + "/bias", bias)]
+        rewrite(norm, "BiasAdd", inputs, T=conv.attr["T"].type)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from converters.errors import Unsupported
 from converters.tensorflow.ssd.cut_points import BOXES, ENCODINGS, SourceGraph
 from converters.tensorflow.ssd.measuring import Ssd
-from converters.tensorflow.ssd.structure import find_cut_points, origin, suppressors_in
+from converters.tensorflow.ssd.structure import find_cut_points, origin
 from converters.tensorflow.wiring import GraphDef, node_name
 from converters.tensorflow.worker.graph_index import GraphIndex, make_placeholder
 from converters.tensorflow.worker.inference import Inference, Port
@@ -29,27 +29,20 @@ class SsdGraph:
         if len(inference.inputs) > 1 or len(self._image.shape or "NHWC") != 4:
             raise Unsupported("its input is not one batch of pictures")
         channels = (self._image.shape or [None])[-1] or 3
-        as_it_is = self._is_open(inference)
+        as_it_is = self._is_open()
         graph_def = inference.graph_def if as_it_is else self._opened_up(channels)
         self._index = index = GraphIndex(graph_def)
         cuts = find_cut_points(index, self._image.tensor)
         self._runner = inference.network.original if as_it_is else Runner(graph_def)
-        self._suppressed = index.downstream((node.name for node in suppressors_in(index)), stop_at=())
-        numeric = {port.name for port in inference.outputs if port.dtype != "string"}
-        origins = {port.name: origin(index, port.tensor) for port in inference.outputs}
-        detections = {
-            name: each
-            for name, each in origins.items()
-            if node_name(each) in self._suppressed and name in numeric
-        }
+        numeric = [port for port in inference.outputs if port.dtype != "string"]
+        outputs = {port.name: origin(index, port.tensor) for port in numeric}
         size = (self._image.shape or [])[1:3]
-        self.ssd = Ssd(SourceGraph(self._image.name, size, channels, cuts, detections, self._run), shape)
+        self.ssd = Ssd(SourceGraph(self._image.name, size, channels, cuts, outputs, self._run), shape)
         self.places = {port.name: self._place_of(port) for port in asked}
         """Each output that is asked for → a detection output, `BOXES`, or a tensor of the backbone."""
 
     def backbone(self, results: Sequence[str]) -> GraphDef:
-        entry = self.ssd.source.cuts.entry
-        return cut_backbone(self._index, entry, results, self.ssd.resizer, self.ssd.evaluate)
+        return cut_backbone(self._index, self.ssd, results)
 
     def observe(self, picture: np.ndarray, tensors: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
         """Inner tensors, then outputs. Those are the source's own, if it takes a picture of this size."""
@@ -61,9 +54,9 @@ class SsdGraph:
             return [*self._run(picture, {}, tensors), *outputs]
         return self._run(picture, {}, [*tensors, *(port.tensor for port in ports)])
 
-    def _is_open(self, inference: Inference) -> bool:
+    def _is_open(self) -> bool:
         """Whether the source, which is loaded already, can be run in parts and on any size of picture."""
-        network, image = inference.network, self._image
+        inference, network, image = self._inference, self._inference.network, self._image
         flat = isinstance(network.original, Runner) and not network.graph_def.library.function
         edited = inference.pins or inference.outside or image.tensor != image.source
         return flat and not edited and not any((image.shape or [])[1:3])
@@ -82,10 +75,9 @@ class SsdGraph:
     def _run(
         self, picture: np.ndarray, replaced: Mapping[str, np.ndarray], tensors: Sequence[str]
     ) -> list[np.ndarray]:
+        feeds = {**self._inference.outside, self._image.tensor: picture[None], **replaced}
         try:
-            return self._runner.run(
-                {**self._inference.outside, self._image.tensor: picture[None], **replaced}, tensors
-            )
+            return self._runner.run(feeds, tensors)
         except (tf.errors.OpError, ValueError) as error:
             raise Unsupported(f"TensorFlow cannot run it in parts: {first_line(error)}") from error
 
@@ -93,13 +85,13 @@ class SsdGraph:
         index, ssd = self._index, self.ssd
         tensor = origin(index, port.tensor)
         for role, name in ssd.rules.roles.items():
-            if ssd.source.detections[name] == tensor:
+            if ssd.source.outputs[name] == tensor:
                 return role
         is_boxes = origin(index, tensor, ("Identity", "Squeeze", "ExpandDims")) == ssd.tensors[BOXES]
         if is_boxes and len(port.shape or "NA4") == 3 and ssd.resizer.size == ssd.resizer.canvas:
             return BOXES
         decoder = index.downstream(node.name for node in index.readers[node_name(ssd.tensors[ENCODINGS])])
-        kept = index.downstream([ssd.source.cuts.entry]) - self._suppressed - decoder
+        kept = index.downstream([ssd.source.cuts.entry]) - ssd.source.cuts.suppressed - decoder
         if node_name(tensor) not in kept:
             raise Unsupported(f"`outputs` names '{port.name}', which is in the part that the repair replaces")
         return tensor

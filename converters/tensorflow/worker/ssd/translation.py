@@ -17,6 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from converters.errors import Unsupported
 from converters.tensorflow.wiring import GraphDef
 from converters.tensorflow.worker.conversion import OPSET
+from converters.tensorflow.worker.graph_index import stored_array
 from converters.tensorflow.worker.ssd.backbone import PICTURE
 
 Tensor = Any
@@ -25,7 +26,6 @@ Operation = Any
 _TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 _ARITHMETIC = {"Add": "Add", "AddV2": "Add", "BiasAdd": "Add", "Sub": "Sub", "Mul": "Mul", "RealDiv": "Div"}
 _IR_VERSION = 8
-_NOT_PLAIN = "the backbone needs tf2onnx"
 
 
 def translate_plain(graph_def: GraphDef, outputs: Sequence[str]) -> Any:
@@ -50,6 +50,11 @@ def translate_plain(graph_def: GraphDef, outputs: Sequence[str]) -> Any:
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="enginery")
 
 
+def _require(condition: object) -> None:
+    if not condition:
+        raise Unsupported("the backbone needs tf2onnx")
+
+
 def _declared(name: str, shape: Sequence[int | None]) -> Any:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape[1:]])
 
@@ -71,16 +76,13 @@ class _Writer:
         result = op.outputs[0]
         if result.name in self._first:  # a bias, which its convolution has taken
             return
-        if result.dtype != tf.float32 or result.shape.rank is None or None in result.shape.as_list()[1:]:
-            raise Unsupported(_NOT_PLAIN)
-        if "data_format" in op.node_def.attr and op.get_attr("data_format") != b"NHWC":
-            raise Unsupported(_NOT_PLAIN)
+        _require(result.dtype == tf.float32 and result.shape.rank is not None)
+        _require(None not in result.shape.as_list()[1:])
+        _require("data_format" not in op.node_def.attr or op.get_attr("data_format") == b"NHWC")
         _STEPS[op.type](self, op)
 
-    def add(
-        self, kind: str, op: Operation, inputs: list[str], result: Tensor, first: bool, **given: Any
-    ) -> None:
-        self.nodes.append(helper.make_node(kind, inputs, [result.name], op.name, **given))
+    def add(self, kind: str, name: str, inputs: list[str], result: Tensor, first: bool, **given: Any) -> None:
+        self.nodes.append(helper.make_node(kind, inputs, [result.name], name, **given))
         self.alias(result, result.name, first)
 
     def alias(self, tensor: Tensor, name: str, first: bool) -> None:
@@ -93,9 +95,8 @@ class _Writer:
         return tensor.name in self._constants
 
     def constant(self, tensor: Tensor) -> np.ndarray:
-        if not self.is_constant(tensor):
-            raise Unsupported(_NOT_PLAIN)
-        return np.asarray(tf.make_ndarray(self._constants[tensor.name].attr["value"].tensor))
+        _require(self.is_constant(tensor))
+        return stored_array(self._constants[tensor.name])
 
     def weight(self, op: Operation, role: str, values: np.ndarray) -> str:
         self.weights.append(numpy_helper.from_array(values, f"{op.name}/{role}"))
@@ -110,11 +111,10 @@ class _Writer:
                 if first and values.ndim:
                     values = values.reshape((1,) * (4 - values.ndim) + values.shape).transpose(_TO_NCHW)
                 self.weights.append(numpy_helper.from_array(values, name))
-            elif tensor.name in self._first and tensor.shape.rank == 4:
+            else:
+                _require(tensor.name in self._first and tensor.shape.rank == 4)
                 source, order = self._names[tensor.name, not first], _TO_NCHW if first else _TO_NHWC
                 self.nodes.append(helper.make_node("Transpose", [source], [name], name, perm=order))
-            else:
-                raise Unsupported(_NOT_PLAIN)
             self._names[tensor.name, first] = name
         return self._names[tensor.name, first]
 
@@ -130,27 +130,25 @@ class _Writer:
 
 def _convolution(writer: _Writer, op: Operation) -> None:
     x, kernel, result = op.inputs[0], writer.constant(op.inputs[1]), op.outputs[0]
-    if op.get_attr("padding") not in (b"SAME", b"VALID"):
-        raise Unsupported(_NOT_PLAIN)
+    _require(op.get_attr("padding") in (b"SAME", b"VALID"))
     if op.type == "DepthwiseConv2dNative":
         kernel = kernel.reshape(*kernel.shape[:2], 1, -1)
     inputs = [writer.read(x, True), writer.weight(op, "kernel", kernel.transpose(3, 2, 0, 1))]
     (_, *before, channels), after = x.shape.as_list(), result.shape.as_list()[1:3]
     strides, steps = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
     missing = [
-        max((new - 1) * stride + (taps - 1) * step + 1 - old, 0)
-        for old, new, stride, taps, step in zip(before, after, strides, kernel.shape, steps)
+        max((new - 1) * stride + (side - 1) * step + 1 - old, 0)
+        for old, new, stride, side, step in zip(before, after, strides, kernel.shape, steps)
     ]
     bias, *others = result.consumers() or [op]
     is_private = not others and result.name not in writer.outputs
     if is_private and bias.type == "BiasAdd" and writer.is_constant(bias.inputs[1]):
-        if bias.get_attr("data_format") != b"NHWC":
-            raise Unsupported(_NOT_PLAIN)
+        _require(bias.get_attr("data_format") == b"NHWC")
         inputs.append(writer.weight(op, "bias", writer.constant(bias.inputs[1])))
         result = bias.outputs[0]
-    settings = {"kernel_shape": kernel.shape[:2], "strides": strides, "dilations": steps}
     pads = [each // 2 for each in missing] + [each - each // 2 for each in missing]
-    writer.add("Conv", op, inputs, result, True, group=channels // kernel.shape[2], pads=pads, **settings)
+    settings = {"kernel_shape": kernel.shape[:2], "strides": strides, "dilations": steps, "pads": pads}
+    writer.add("Conv", op.name, inputs, result, True, group=channels // kernel.shape[2], **settings)
 
 
 def _identity(writer: _Writer, op: Operation) -> None:
@@ -164,7 +162,7 @@ def _arithmetic(writer: _Writer, op: Operation) -> None:
         return _identity(writer, op)
     first = op.outputs[0].shape.rank == 4 and (writer.is_first(left) or writer.is_first(right))
     inputs = [writer.read(each, first) for each in (left, right)]
-    return writer.add(_ARITHMETIC[op.type], op, inputs, op.outputs[0], first)
+    return writer.add(_ARITHMETIC[op.type], op.name, inputs, op.outputs[0], first)
 
 
 def _activation(writer: _Writer, op: Operation) -> None:
@@ -173,32 +171,31 @@ def _activation(writer: _Writer, op: Operation) -> None:
     if kind == "Relu6":
         kind = "Clip"
         inputs += [writer.weight(op, role, np.array(at, np.float32)) for role, at in (("min", 0), ("max", 6))]
-    writer.add(kind, op, inputs, op.outputs[0], first)
+    writer.add(kind, op.name, inputs, op.outputs[0], first)
 
 
 def _softmax(writer: _Writer, op: Operation) -> None:
-    writer.add("Softmax", op, [writer.read(op.inputs[0], False)], op.outputs[0], False, axis=-1)
+    writer.add("Softmax", op.name, [writer.read(op.inputs[0], False)], op.outputs[0], False, axis=-1)
 
 
 def _reshape(writer: _Writer, op: Operation) -> None:
     shape = writer.weight(op, "shape", np.array([-1, *op.outputs[0].shape.as_list()[1:]], np.int64))
     x = op.inputs[0]
     is_one_pixel = writer.is_first(x) and x.shape.as_list()[1:3] == [1, 1]  # in the same order either way
-    writer.add("Reshape", op, [writer.read(x, is_one_pixel), shape], op.outputs[0], False)
+    writer.add("Reshape", op.name, [writer.read(x, is_one_pixel), shape], op.outputs[0], False)
 
 
 def _squeeze(writer: _Writer, op: Operation) -> None:
-    if not op.get_attr("squeeze_dims"):
-        raise Unsupported(_NOT_PLAIN)
+    _require(op.get_attr("squeeze_dims"))
     axes = writer.weight(op, "axes", np.array(op.get_attr("squeeze_dims"), np.int64))
-    writer.add("Squeeze", op, [writer.read(op.inputs[0], False), axes], op.outputs[0], False)
+    writer.add("Squeeze", op.name, [writer.read(op.inputs[0], False), axes], op.outputs[0], False)
 
 
 def _concat(writer: _Writer, op: Operation) -> None:
     *parts, given = op.inputs
     axis, first = int(writer.constant(given)) % op.outputs[0].shape.rank, any(map(writer.is_first, parts))
     inputs = [writer.read(each, first) for each in parts]
-    writer.add("Concat", op, inputs, op.outputs[0], first, axis=_TO_NCHW.index(axis) if first else axis)
+    writer.add("Concat", op.name, inputs, op.outputs[0], first, axis=_TO_NCHW.index(axis) if first else axis)
 
 
 _STEPS: dict[str, Callable[[_Writer, Operation], None]] = {
