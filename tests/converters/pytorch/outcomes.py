@@ -40,7 +40,7 @@ def program(folder, file):
 
 def types(folder, file):
     network = program(folder, file)
-    return f"{network.inputs[0]['dtype']} -> {network(torch.ones(2, 3)).dtype}"
+    return f"{network.inputs[0].dtype} -> {network(torch.ones(2, 3)).dtype}"
 
 
 def outcome(folder, function, *arguments):
