@@ -13,7 +13,9 @@ _STANDARD, _OURS = os.path.dirname(os.__file__) + "/", os.path.dirname(os.path.d
 _CALLS_FACTORY = f"{_OURS}pytorch/factory.py"
 INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?")
 # Python's own searches for code. The import itself is noted, and not each folder that it looked through.
-_SEARCHES = re.compile(r"<frozen (importlib|zipimport)|.*/(importlib/metadata|importlib_metadata|linecache)")
+_SEARCHES = re.compile(
+    r"<frozen (importlib|zipimport)|.*/(importlib/metadata|importlib_metadata|linecache|inspect\.py)"
+)
 _EXISTENCE = re.compile(r"l?exists|is_?(file|dir|link|symlink)|_?(join)?realpath|resolve|_iterdir|walk")
 # Libraries ask these about the machine and the terminal, and not about the model.
 _OF_THE_MACHINE = re.compile(
@@ -59,9 +61,10 @@ def asker_of(frame: FrameType | None) -> tuple[str, str]:
     library, importing = "", False
     while frame:
         file = frame.f_code.co_filename
-        if owner_of(file) == "user" or file == _CALLS_FACTORY:
+        owner = owner_of(file)
+        if owner == "user" or file == _CALLS_FACTORY:
             return "import" if importing else "user", library
-        if owner_of(file) == "library":
+        if owner == "library":
             library = library or INSTALLED.sub("", file).partition("/")[0]
             importing = importing or frame.f_code.co_name == "<module>"
         frame = frame.f_back
@@ -86,10 +89,17 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_search_for_code(frame: FrameType | None) -> bool:
-    for file in (each.f_code.co_filename for each in _frames(frame)):
-        if _SEARCHES.match(file) or owner_of(file) != "python":
-            return bool(_SEARCHES.match(file))
+    while frame:
+        file = frame.f_code.co_filename
+        if _searches(file) or owner_of(file) != "python":
+            return _searches(file)
+        frame = frame.f_back
     return False
+
+
+@functools.lru_cache(maxsize=None)
+def _searches(file: str) -> bool:
+    return bool(_SEARCHES.match(file))
 
 
 def asks_only_whether_it_exists(frame: FrameType) -> bool:
