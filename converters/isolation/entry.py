@@ -1,5 +1,6 @@
 """This is the child's side of `call_isolated`. It keeps to Python 3.6 and the standard library."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -44,7 +45,11 @@ def serve(recorder: Any = None) -> None:
     try:
         module, name = parent.receive().split(":")
         # Its module says what to install, so that comes before arguments that need NumPy.
+        gc.disable()  # a framework's import makes a million objects, and hardly any garbage
         function = getattr(importlib.import_module(module), name)
+        if sys.version_info >= (3, 7):
+            gc.freeze()
+        gc.enable()
         reply(Result(function(**parent.receive()), recorder and recorder.finish()))
     except EngineryError as error:
         traceback.print_exc()
