@@ -19,7 +19,7 @@ PEER_SIZES = (100, 400)
 
 def build_with_fake_stages() -> None:
     from pipelines import cli
-    from pipelines.execution import child, scheduling
+    from pipelines.execution import child, preloading
 
     def fake(job: Any, *_: object) -> dict[str, Any]:
         name = {"export": "exported.onnx", "clean": "clean.onnx", "engine": "model.engine"}.get(
@@ -31,7 +31,7 @@ def build_with_fake_stages() -> None:
         )
         return {"facts": facts, "measurements": {}}
 
-    child.run_in_child, scheduling.preload = fake, lambda kinds: None
+    child.run_in_child, preloading.load = fake, lambda stage: None
     sys.exit(cli.main(["build", "--config", "enginery.yaml", "--store", "store"]))
 
 

@@ -97,7 +97,7 @@ class Selection(luigi.Task):
         if self._has_run:
             return []
         if self.task_id not in sessions and (session := self.session()).steps:
-            from pipelines.execution.scheduling import preload
+            from pipelines.execution.preloading import preload
 
             preload(session.status.pending(session.steps))
         return list(super().deps())

@@ -22,6 +22,7 @@ from converters.isolation.call import crash_fix, ending
 from pipelines.errors import explained
 from pipelines.execution.job import Job
 from pipelines.execution.lifetime import guarding
+from pipelines.execution.preloading import load_next
 from pipelines.stages import STAGES
 from pipelines.store.records import Failure, StoredFindings
 
@@ -56,7 +57,7 @@ def _await(
 ) -> StoredFindings:
     deadline, activity = time.monotonic() + timeout, ""
     while time.monotonic() < deadline:
-        if not wait([receiver, child.sentinel], 1):
+        if not wait([receiver, child.sentinel], 0 if load_next() else 1):
             on_progress(activity)
             continue
         match _receive(receiver, child):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from converters.errors import EngineryError, TransientError
 from pipelines.errors import explained
+from pipelines.execution import preloading
 from pipelines.execution.display import StageLine
 from pipelines.execution.job import Job
 from pipelines.kits import imported_key
@@ -126,6 +127,7 @@ def _run(step: Step, upstream: dict[str, Result], scratch: Path, store: Store) -
     from pipelines.execution.child import run_in_child
 
     job = Job(step.kind, step.settings, upstream, step.reachable, scratch, store)
+    preloading.load(step.stage)
     job.out.mkdir()
     try:
         with _on_device(step, job, store), StageLine(step) as line:

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 import luigi.rpc
@@ -16,6 +16,7 @@ import psutil
 
 import pipelines.execution.child  # noqa: F401  (for Luigi's workers to inherit)
 from converters.errors import EngineryError, TransientError
+from pipelines.execution.preloading import preload
 from pipelines.execution.quiet import quiet_luigi
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Step, last_of
@@ -36,12 +37,6 @@ def takes(share: str, targets: tuple[str, ...], step: Step) -> bool:
     if not step.reachable:
         return share != "builds"
     return share != "graphs" and (not targets or step.portable["declared"]["target"] in targets)
-
-
-def preload(steps: Iterable[Step]) -> None:
-    for stage in dict.fromkeys(step.stage for step in steps):
-        with contextlib.suppress(Exception):  # the step that needs the library fails with the reason
-            stage.preload()
 
 
 class Scheduling:
@@ -75,7 +70,7 @@ class Scheduling:
         """Runs those of the pending steps that this machine can take and that no other is running."""
         for start in range(0, len(pending), SLICE):
             if mine := status.pending(list(filter(can_take, pending[start : start + SLICE]))):
-                preload(mine)
+                preload(mine, at_once=self._workers > 1)
                 status.store.memo.save()  # before the forks, each of which would save it again
                 with self._calling_luigi():
                     self._run(mine, status)
