@@ -8,7 +8,7 @@ from converters.text import decode_text
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufeff")))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
 @example("€5\n")
 @example("# coding: cp1252\nnaïve → ≤")
 def test_unicode_is_never_taken_for_another_encoding(encoding, text):

@@ -6,6 +6,8 @@ import sys
 import onnx
 import pytest
 
+from tests.pipelines.project import write_pictures
+
 ALL = ["fp32", "fp16", "int8"]
 ULTRAFACE = {"mean": 127, "std": 128}
 
@@ -75,6 +77,7 @@ def test_a_pytorch_cnn(project):
     assert project.run("python", "nets.py")[0] == 0
     source = {"path": "nets.py", "factory": "build", "weights": "weights.pt"}
     project.add(precision=ALL, source=source, inputs={"image": {"shape": [3, 32, 32]}}, batch={"max": 4})
-    project.settings["models"]["tiny"]["validation"] = {"data": "pictures"}
+    write_pictures(project.folder / "held-out", 16, first_seed=100)
+    project.settings["models"]["tiny"]["validation"] = {"data": "held-out"}
     assert "ExportOnnx" in assert_three_engines(project)
     assert "torch" not in sys.modules and "tensorflow" not in sys.modules

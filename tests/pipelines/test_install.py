@@ -41,7 +41,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in ("converters", "targets", "pipelines"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("enginery_command.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = (
         "git",
