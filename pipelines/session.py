@@ -8,6 +8,7 @@ from pathlib import Path
 
 from converters.errors import EngineryError
 from pipelines.errors import explained
+from pipelines.execution.preloading import preload
 from pipelines.execution.runs import announced, share_plan
 from pipelines.kits import remember_kits
 from pipelines.plan.depfiles import settle
@@ -120,6 +121,7 @@ class Session:
                 self.status.refresh()
                 # An export that runs the user's code gets its key by running, which it must do here.
                 if exports := [step for step in self.steps if step.provisional]:
+                    preload(self.steps, at_once=False)
                     self._complete(exports, Request(workers=self.request.workers) if schedule else None)
                     self._settle()
                 self._lay_out(self.request if schedule else None)

@@ -18,7 +18,7 @@ def load(stage: type[StageTask]) -> None:
 
 def preload(steps: Iterable[Step], at_once: bool = True) -> None:
     """A scheduler that runs steps itself need not do it at once: it has time while it waits for them."""
-    _queued[:] = dict.fromkeys(step.stage for step in steps)
+    _queued[:] = dict.fromkeys([*_queued, *(step.stage for step in steps)])
     while at_once and load_next():
         pass
 
