@@ -1,7 +1,7 @@
 """This module tells from the store which steps are done, and which have failed."""
 
 from pipelines.plan.steps import Step
-from pipelines.store.records import Done, Failure
+from pipelines.store.records import Done, Failure, File
 from pipelines.store.store import Store
 
 
@@ -11,6 +11,8 @@ class StepStatus:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._done: dict[str, Done | None] = {}
+        self._intact: set[File] = set()
+        """The files found whole. Kits have most of theirs in common."""
         self.failures: dict[str, Failure] = {}
         """Those seen so far, which another run may clear from the store, and those that it never held."""
 
@@ -27,8 +29,12 @@ class StepStatus:
                 return None
             upstream[kind] = done.result.outputs
         done = None if step.problem else self.store.done(step.key)
-        if done is None or done.upstream != upstream or not self.store.intact(done.result):
+        if done is None or done.upstream != upstream:
             return None
+        unseen = {name: file for name, file in done.result.files.items() if file not in self._intact}
+        if not self.store.intact(done.result._replace(files=unseen)):
+            return None
+        self._intact.update(unseen.values())
         return None if done.awaited and self.store.result(done.content_key) else done
 
     def failure(self, step: Step) -> Failure | None:
@@ -41,6 +47,7 @@ class StepStatus:
 
     def refresh(self, everything: bool = False) -> None:
         """Looks again at the steps that were not done."""
+        self._intact.clear()
         self._done = {} if everything else {key: done for key, done in self._done.items() if done}
 
     def pending(self, steps: list[Step]) -> list[Step]:

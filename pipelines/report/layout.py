@@ -60,7 +60,7 @@ def _refuse_inputs(plan: Plan, folder: OutFolder, written: set[str]) -> None:
         (build.model, path)
         for build in plan.builds
         for setting, found in build.inputs()
-        if not setting.endswith(".data")
+        if setting.rpartition(".")[2] != "data"
         for path in found.paths
     }
     for model, path in sorted(read):
