@@ -1,18 +1,19 @@
-"""A cold batch of 20 small models in three precisions: two workers, beside one worker held to one core.
+"""A cold batch of small models in three precisions: two workers, beside one worker held to one core.
 
-python -m benchmarks.workers
+python -m benchmarks.workers [MODELS]      # 20 unless told
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.processes import EXAMPLE, build_command, measure, write_small_models
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, models: int) -> None:
     data = {"calibration": {"data": str(EXAMPLE / "calibration")}}
-    write_small_models(folder, 20, precision=["fp32", "fp16", "int8"], **data)
+    write_small_models(folder, models, precision=["fp32", "fp16", "int8"], **data)
     cores = sorted(os.sched_getaffinity(0))
     measure(build_command("--model", "m0", "--store", "warm-up"), folder)
     seconds: dict[int, list[float]] = {1: [], 2: []}
@@ -27,4 +28,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(Path(temporary), int(sys.argv[1]) if sys.argv[1:] else 20)
