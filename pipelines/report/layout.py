@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from converters.errors import EngineryError
+from pipelines.plan.inputs import is_data
 from pipelines.plan.steps import Build, Plan
 from pipelines.report.manifest import build_files, manifest, measurements, model_files
 from pipelines.report.out_folder import Content, OutFolder, opened
@@ -60,7 +61,7 @@ def _refuse_inputs(plan: Plan, folder: OutFolder, written: set[str]) -> None:
         (build.model, path)
         for build in plan.builds
         for setting, found in build.inputs()
-        if setting.rpartition(".")[2] != "data"
+        if not is_data(setting)
         for path in found.paths
     }
     for model, path in sorted(read):
