@@ -4,6 +4,7 @@ from pathlib import Path
 
 from converters.depfile.collect import Depfile
 from converters.errors import EngineryError
+from converters.families.table import FAMILIES
 from converters.findings import Findings
 from converters.frontends.frontend import Frontend
 from converters.frontends.sources import FRONTENDS, frontend_of, home_folder, runs_user_code
@@ -25,7 +26,8 @@ def export_model(settings: ExportSettings, out: Path) -> Findings:
 
 def _refuse_foreign_keys(source: Source, frontend: Frontend) -> None:
     """A key that nothing reads would let its author believe in a setting that has no effect."""
-    for key in (key for each in FRONTENDS.values() for key in each.keys if key not in frontend.keys):
+    every = [key for each in (*FRONTENDS.values(), *FAMILIES) for key in each.keys]
+    for key in (key for key in every if key not in frontend.keys):
         if getattr(source, key) != Source.model_fields[key].get_default(call_default_factory=True):
             raise EngineryError(
                 f"source.{key} does not apply to this model, whose framework is {frontend.name}.",

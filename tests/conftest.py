@@ -15,3 +15,11 @@ def corpus():
     if not folder.is_dir():
         pytest.skip("needs the corpus of real models: set ENGINERY_CORPUS to its folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_python():
+    """An interpreter with torchvision, timm, transformers and Ultralytics, as a user's own would be."""
+    if not (python := os.environ.get("ENGINERY_VISION")):
+        pytest.skip("needs the model libraries: set ENGINERY_VISION to an interpreter that has them")
+    return python

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
     from converters.depfile.collect import Depfile
+    from converters.families.card import ModelCard
     from converters.findings import Findings
     from converters.graph.interface import Input, Tensor
     from converters.settings.source import ExportSettings, Source
@@ -39,6 +40,7 @@ class Description(NamedTuple):
     states_outputs: bool = True
     normalises: bool = False
     """Whether it takes RGB pixels as they are, as a repaired SSD does."""
+    card: ModelCard | None = None
 
 
 class Frontend:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from converters.evaluate.compare import TOLERANCE, compare
 from converters.evaluate.runtime import CannotRun, Session
+from converters.families.card import ModelCard
 from converters.findings import Check, Findings
 from converters.frontends.inputs import InputPlan
 from converters.graph.files import describe, save_graph
@@ -29,7 +30,12 @@ def node_layers(model: ir.Model) -> dict[str, str]:
 
 
 def write_export(
-    model: ir.Model, plan: InputPlan, framework: Framework, layers: Mapping[str, str], out: Path
+    model: ir.Model,
+    plan: InputPlan,
+    framework: Framework,
+    layers: Mapping[str, str],
+    out: Path,
+    card: ModelCard | None = None,
 ) -> Path:
     """Writes exported.onnx and exported.json. The graph's inputs must be those of `plan.engine`."""
     report("writing the graph")
@@ -43,6 +49,7 @@ def write_export(
         outputs=tuple(describe(value) for value in model.graph.outputs),
         axes=plan.axes,
         layers={layer: tensor for layer, tensor in layers.items() if tensor in tensors},
+        card=card,
     ).write_beside(graph)
     return graph
 

@@ -5,13 +5,21 @@ from typing import Literal
 
 from pydantic import Field
 
+from converters.families.card import ModelCard
 from converters.records import Record
+from converters.settings.cleanup import Task
 from converters.settings.preprocess import Preprocess
 from converters.settings.shapes import Span
 
 BATCH = "batch"
 
 Size = Literal["min", "opt", "max"]
+
+Meaning = Literal[
+    "boxes", "scores", "classes", "count", "masks", "keypoints", "angles",
+    "probabilities", "logits", "class_map", "class_scores",
+]  # fmt: skip
+"""What an output holds. docs/reference/output.md gives each one's shape and units."""
 
 
 class Tensor(Record):
@@ -60,6 +68,10 @@ class Interface(Record):
     layers: dict[str, str] = Field(default_factory=dict)
     """Source layer, in order → the tensor that holds its result, or that of the node it was fused into."""
     padding: Padding | None = None
+    card: ModelCard | None = None
+    task: Task = "raw"
+    meanings: dict[str, Meaning] = Field(default_factory=dict)
+    """Those outputs whose meaning is known, by name. Cleanup settles them and the task."""
 
     @property
     def batch(self) -> Span:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -21,7 +22,7 @@ from converters.pytorch.calling import Flat
 from converters.pytorch.exporters import FixedAxis, Job, export_graph
 from converters.pytorch.factory import build_network, explained
 from converters.pytorch.guessing import guess_inputs
-from converters.pytorch.messages import Arrays, Conversion, Model, Plan, Sizes
+from converters.pytorch.messages import Arrays, Conversion, Loaded, Model, Plan, Sizes
 from converters.pytorch.programs import Program, load_script
 from converters.pytorch.seeds import seed_everything, unloaded_digests
 from converters.pytorch.unpickling import load_file
@@ -34,15 +35,19 @@ _ENDS = 2
 
 def describe(source: Model) -> list[Declared]:
     """What the model says of its inputs: all of it for a program, and for the others a guess."""
-    network, _ = _load(source)
+    network = _load(source).network
     return network.inputs if isinstance(network, Program) else guess_inputs(network)
+
+
+def read_card(source: Model) -> dict[str, Any] | None:
+    return _load(source).card
 
 
 def export(
     source: Model, inputs: list[str], outputs: list[str] | None, plans: list[Plan], folder: Path
 ) -> Conversion:
     """Exports into `folder`, by the first plan that the network can follow."""
-    network, warnings = _load(source)
+    network, warnings, card = _load(source)
     flat = _flat(network, inputs, outputs)
     digests = unloaded_digests(network, bool(source.weights)) if source.format == "factory" else {}
     with torch.no_grad():
@@ -77,6 +82,7 @@ def export(
         fed_by=fed_by,
         digests=digests,
         warnings=warnings,
+        card=card,
     )
 
 
@@ -88,7 +94,7 @@ def random_tensors(
     digests: dict[str, str],
 ) -> list[str]:
     """The tensors that come out otherwise from other seeds than in `export`, if the outputs do too."""
-    network, _ = _load(source, seed=1)
+    network = _load(source, seed=1).network
     now = unloaded_digests(network, bool(source.weights))
     random = [name for name in digests if now.get(name) != digests[name]]
     flat = _flat(network, inputs, outputs)
@@ -108,15 +114,19 @@ def _flat(network: Any, inputs: list[str], outputs: list[str] | None) -> Flat:
     return flat
 
 
-def _load(source: Model, seed: int = 0) -> tuple[Any, list[str]]:
+def _load(source: Model, seed: int = 0) -> Loaded:
     seed_everything(seed)
     sys.dont_write_bytecode = True  # the user's folders are not ours to write in
     path, trusted = Path(source.path or ""), source.allow_pickle
     warnings: list[str] = []
     network: Any
+    if source.format == "family":
+        assert source.module
+        loaded: Loaded = importlib.import_module(source.module).load(source)
+        return loaded._replace(network=loaded.network.cpu().float())
     if source.format == "program":
         network = Program(path, trusted)
-        return network, network.warnings
+        return Loaded(network, network.warnings)
     if source.format == "script":
         network, warnings = load_script(path)
     elif source.format == "factory":
@@ -131,7 +141,7 @@ def _load(source: Model, seed: int = 0) -> tuple[Any, list[str]]:
         warnings += load_weights(network, checkpoint, weights.name, source.weights_key, source.ignore_weights)
     while isinstance(network, torch.nn.DataParallel) or hasattr(network, "_orig_mod"):
         network = getattr(network, "_orig_mod", None) or network.module
-    return network.cpu().float(), warnings
+    return Loaded(network.cpu().float(), warnings)
 
 
 def _pickled_network(loaded: Any, path: Path, key: str | None) -> Any:

@@ -12,12 +12,15 @@ from onnx_ir.passes import common
 
 from converters.depfile.collect import Depfile
 from converters.errors import EngineryError, first_few
+from converters.families.card import ModelCard
+from converters.families.family import Family
 from converters.findings import Findings
 from converters.frontends.ends import adapt_inputs, refresh_shapes
 from converters.frontends.files import check_file
 from converters.frontends.frontend import Description
 from converters.frontends.inputs import InputPlan, as_input, as_tensor, plan_inputs
 from converters.frontends.result import check_parity, write_export
+from converters.frontends.sources import frontend_of
 from converters.graph.cutting import remove_unused_inputs
 from converters.graph.files import load_graph
 from converters.graph.interface import BATCH, Tensor
@@ -27,7 +30,7 @@ from converters.progress import report
 from converters.pytorch.companions import file_format
 from converters.pytorch.layers import module_layers
 from converters.pytorch.messages import Conversion, Model, Plan
-from converters.settings.shapes import Span
+from converters.settings.shapes import InputSettings, Span
 from converters.settings.source import ExportSettings, Source
 
 _CHILD = "converters.pytorch.child"
@@ -35,6 +38,8 @@ _CHILD = "converters.pytorch.child"
 
 def export(settings: ExportSettings, out: Path, depfile: Depfile | None) -> Findings:
     source = _for_child(settings.source)
+    if source.format == "family":
+        settings = _with_stated_shape(settings, source)
     plans = _plans(plan_inputs(_declared(settings, source), settings))
     try:
         return _export(settings, source, plans, out, depfile)
@@ -51,6 +56,10 @@ def export(settings: ExportSettings, out: Path, depfile: Depfile | None) -> Find
 def describe_source(source: Source) -> Description:
     """Outputs are known only once the network has run, so none is given."""
     model = _for_child(source)
+    if model.format == "family":
+        card = _card(source, model)
+        picture = Tensor(name=card.input, dtype="float32", shape=(BATCH, *(card.shape or (3, "?", "?"))))
+        return Description([as_input(picture)], (), card=card)
     inputs = [as_input(tensor) for tensor in _described(source, model)]
     return Description(inputs, (), states_inputs=model.format == "program")
 
@@ -59,6 +68,8 @@ def _for_child(source: Source) -> Model:
     model = Model(format="factory", roots=[], **source.model_dump(mode="json", include=set(Model._fields)))
     if source.weights:
         check_file(source.weights, "source.weights")
+    if isinstance(family := frontend_of(source.model_dump(mode="json")), Family):
+        return model._replace(format="family", module=family.loader)
     if not (source.module or source.factory or source.file.suffix == ".py"):
         check_file(source.file)
         kind = file_format(source.file)
@@ -78,6 +89,19 @@ def _for_child(source: Source) -> Model:
         raise EngineryError(cause, "Weights go in source.weights.")
     module, roots = _import_plan(source.file, source.module)
     return model._replace(module=module, roots=roots)
+
+
+def _card(source: Source, model: Model) -> ModelCard:
+    return ModelCard.model_validate(call_isolated(f"{_CHILD}:read_card", {"source": model}, source.python))
+
+
+def _with_stated_shape(settings: ExportSettings, source: Model) -> ExportSettings:
+    """The settings with the shape that a family's model states, unless they give one."""
+    if any(given.shape for given in settings.inputs.values()):
+        return settings
+    card = _card(settings.source, source)
+    name, given = next(iter(settings.inputs.items()), (card.input, InputSettings()))
+    return settings.model_copy(update={"inputs": {name: given.model_copy(update={"shape": card.shape})}})
 
 
 def _described(source: Source, model: Model) -> list[Tensor]:
@@ -136,7 +160,8 @@ def _export(
         _strip_metadata(model)
         refresh_shapes(model, plan.native)
         adapt_inputs(model, plan)
-        graph = write_export(model, plan, "pytorch", layers, out)
+        card = ModelCard.model_validate(conversion.card) if conversion.card else None
+        graph = write_export(model, plan, "pytorch", layers, out, card)
         del model
     feeds = [{spec.name: given[spec.name] for spec in plan.engine} for given in probes[conversion.plan]]
     runs = [(feeds[run], results) for run, results in conversion.expected.items()]

@@ -14,9 +14,11 @@ class Model(NamedTuple):
     """This says how to load the network. Most fields are the keys of `source`."""
 
     format: str
-    """`factory`, or a kind of file."""
+    """`factory`, `family`, or a kind of file."""
+    name: str | None
     path: str | None
     module: str | None
+    """That of the factory, or the family's loader."""
     roots: list[str]
     """The folders in which to search for `module`."""
     factory: str | None
@@ -26,6 +28,15 @@ class Model(NamedTuple):
     ignore_weights: list[str]
     allow_pickle: bool
     exporter: str
+
+
+class Loaded(NamedTuple):
+    """This is a network, ready to export."""
+
+    network: Any
+    warnings: list[str]
+    card: dict[str, Any] | None = None
+    """The fields of a family's `ModelCard`, as JSON."""
 
 
 class Plan(NamedTuple):
@@ -59,3 +70,4 @@ class Conversion(NamedTuple):
     digests: dict[str, str]
     """A hash of each tensor that source.weights has not filled."""
     warnings: list[str]
+    card: dict[str, Any] | None

@@ -8,6 +8,8 @@ from converters.heads.table import DETECTORS
 from converters.settings.base import Choice, InputPath, Many, Settings
 from converters.settings.preprocess import Preprocess
 
+Task = Literal["classify", "detect", "segment", "pose", "obb", "semantic", "raw"]
+
 
 class Detection(Settings):
     """Appends box decoding and NMS to a raw detection head."""
@@ -55,8 +57,10 @@ class CleanSettings(Settings):
     outputs: Many[str] | None = None
     """The tensors that the engine gives. By default they are the model's own outputs, without those that no
     input affects."""
+    task: Choice[Task] | None = None
+    """What the model does, which decides the engine's outputs. Without it and `detection`, they stay raw."""
     preprocess: Preprocess | None = None
-    """How a picture becomes the model's input."""
+    """How a picture becomes the model's input. Default: what the model states, if anything."""
     detection: Detection | None = None
     """Appends box decoding and non-maximum suppression (NMS) to a detector's raw outputs."""
     plugin_ops: dict[str, PluginOp] = Field(default_factory=dict)

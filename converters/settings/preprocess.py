@@ -16,10 +16,14 @@ class Preprocess(Settings):
     the size divided by `crop_ratio`, and keeps the centre. `letterbox` fits it whole, between bars."""
     crop_ratio: float = Field(0.875, gt=0, le=1)
     """The share of the short side that `crop` keeps."""
+    align: Choice[Literal["center", "corner"]] = "center"
+    """Where `letterbox` puts the picture: in the middle, or at the top left with bars right and below."""
     pad: int = Field(114, ge=0, le=255)
     """The pixel value of the letterbox's bars. For a model with a DeepStream bundle the default is 0."""
     filter: Choice[Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]] = "bilinear"
     """The filter with which pictures are resized."""
+    antialias: bool = True
+    """Whether the filter widens when a picture shrinks, as Pillow's does. OpenCV's does not."""
     color: Choice[Literal["rgb", "bgr", "gray"]] | None = None
     """The channel order. Default: `gray` for one channel, otherwise `rgb`."""
     mean: Many[float] = (0.0,)

@@ -6,15 +6,19 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from converters.errors import EngineryError
+from converters.frontends.sources import is_published
 from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings, config_folder, locate_python
 from converters.settings.shapes import AxisName, InputSettings, Span
 
 
 class Source(Settings):
-    """The trained model. A bare path stands for `{path: ...}`."""
+    """The trained model. A bare path or name stands for `{path: ...}` or `{name: ...}`."""
 
     path: InputPath | None = None
     """The model's file or folder, or the Python file that holds `factory`."""
+    name: str | None = None
+    """A published model, in place of `path`: `timm:NAME`, `hf:REPO`, `hf:REPO@REVISION` or
+    `torchvision:NAME`."""
     weights: InputPath | None = None
     """The weights, where they lie apart: a `.caffemodel`, or the file that goes with a PyTorch factory, a
     TensorFlow `.meta` or a Keras `.json`."""
@@ -62,6 +66,8 @@ class Source(Settings):
     @model_validator(mode="before")
     @classmethod
     def _find_path(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str) and is_published(value):
+            return {"name": value}
         if not isinstance(value, dict):
             return value if isinstance(value, Source) else {"path": value}
         if isinstance(value.get("module"), str) and not value.get("path"):
@@ -82,7 +88,7 @@ class Source(Settings):
 
 class ExportSettings(Settings):
     source: Source
-    """The trained model. A bare path stands for `{path: ...}`."""
+    """The trained model. A bare path or name stands for `{path: ...}` or `{name: ...}`."""
     inputs: dict[str, InputSettings] = Field(default_factory=dict)
     """Describes the model's inputs, by name. It is needed only for what the model's file doesn't say."""
     outputs: Many[str] | None = None

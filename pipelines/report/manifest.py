@@ -83,7 +83,7 @@ def _interface(outcome: Outcome, store: Store) -> dict[str, Any] | None:
     if not content:
         return None
     interface = json.loads(content)
-    return {key: interface[key] for key in ("inputs", "outputs", "axes")}
+    return {key: interface[key] for key in ("inputs", "outputs", "axes", "task", "meanings")}
 
 
 def measurements(outcome: Outcome) -> dict[str, Any]:

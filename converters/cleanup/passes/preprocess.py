@@ -81,7 +81,8 @@ def _settled(spec: Input, asked: Preprocess | None, interface: Interface) -> Pre
     channels = spec.shape[1 if spec.layout == "nchw" else 3]
     detects = head_of(interface.output_names).selects
     repaired_ssd = detects and interface.framework != "caffe" and spec.preprocess is not None
-    own = spec.preprocess or (Preprocess() if spec.dtype == "uint8" else None)
+    stated = interface.card and interface.card.preprocess
+    own = spec.preprocess or stated or (Preprocess() if spec.dtype == "uint8" else None)
     wanted = asked or own or (Preprocess() if spec.range == _PIXELS else None)
     if wanted is None or (asked is None and channels not in (1, 3)):
         return None

@@ -1,0 +1,20 @@
+"""A model card holds what a model states of itself. Nothing in it is a guess."""
+
+from converters.records import Record
+from converters.settings.cleanup import Detection, Task
+from converters.settings.preprocess import Preprocess
+
+
+class ModelCard(Record):
+    """`enginery init` writes the card into the config. In a build, it stands in for keys that are missing."""
+
+    task: Task | None = None
+    input: str = "images"
+    """The name of the input that takes the picture."""
+    shape: tuple[int, int, int] | None = None
+    """The channels, height and width that it was trained for."""
+    preprocess: Preprocess | None = None
+    labels: tuple[str, ...] = ()
+    """A name for each class id, from 0 on."""
+    detection: Detection | None = None
+    """Its head, with the thresholds of its own library."""
