@@ -21,6 +21,9 @@ DETECTORS = {
     "yolov5": "converters.heads.yolov5:Yolov5",
     "yolov8": "converters.heads.yolov8:Yolov8",
     "boxes_scores": "converters.heads.boxes_scores:BoxesScores",
+    "yolox": "converters.heads.yolox:Yolox",
+    "end_to_end": "converters.heads.end_to_end:EndToEnd",
+    "detr": "converters.heads.detr:Detr",
 }
 """The choices of `detection.head`."""
 

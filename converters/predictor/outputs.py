@@ -3,6 +3,9 @@
 from typing import NamedTuple, Optional
 
 DETECTION_OUTPUTS = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
+MASKS, KEYPOINTS, ANGLES = "detection_masks", "detection_keypoints", "detection_angles"
+EXTRA_OUTPUTS = (MASKS, KEYPOINTS, ANGLES)
+"""A detector may have one of these too, row for row with its boxes."""
 
 
 class Limits(NamedTuple):

@@ -1,6 +1,6 @@
 """These settings say what cleanup may add to a graph, and what it must leave alone."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -42,6 +42,9 @@ class Detection(Settings):
     `boxes_scores` head whose scores add up to 1."""
     anchors: tuple[tuple[PositiveFloat, ...], ...] | None = None
     """The anchors of YOLOv5's feature maps: a row of widths and heights in pixels for each, finest first."""
+    keypoints: tuple[PositiveInt, Annotated[int, Field(ge=2, le=3)]] | None = None
+    """With `task: pose`: the number of keypoints, and whether each has 2 values (x, y) or 3 (and a
+    confidence). Default: what the model states."""
 
 
 class PluginOp(Settings):

@@ -58,6 +58,17 @@ def find_nms(model: ir.Model) -> NmsNode | None:
     return None
 
 
+def with_score_threshold(model: ir.Model, threshold: float) -> ir.Model:
+    """A copy of a graph that ends in the NMS node, which keeps the scores above `threshold` instead."""
+    copy = model.clone()
+    found = find_nms(copy)
+    assert found is not None
+    rules = found.nms.model_copy(update={"score_threshold": threshold})
+    found.node.attributes["rules"] = ir.AttrString("rules", rules.model_dump_json())
+    define_nms(copy)
+    return copy
+
+
 def define_nms(model: ir.Model) -> None:
     """Writes the NMS node's function in the model's present opset. Call it again after changing that."""
     if not (found := find_nms(model)):
