@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -11,6 +12,7 @@ from converters.data.depth import check_range, white_level
 from converters.data.entry import Entry
 from converters.errors import EngineryError
 from converters.graph.interface import Input, Interface
+from converters.predictor.preprocessing import Placement, Preprocessing
 from converters.predictor.runner import Arrays
 from converters.settings.preprocess import Preprocess
 
@@ -51,17 +53,21 @@ class PictureInput:
         white = preprocess.white_level or white_level(pictures)
         return cls(spec, first, channels, (width, height), preprocess, white)
 
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.of(self.preprocess.model_dump())
+
     def read(self, entry: Entry) -> Arrays:
         """The sample, without a batch axis."""
-        image = _resized(self._decoded(entry), self.size, self.preprocess)
-        pixels = np.asarray(image).reshape(image.height, image.width, self.channels)
-        if self.preprocess.color == "bgr":
-            pixels = pixels[..., ::-1]
-        values = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-        values -= np.array(self.preprocess.mean, np.float32).reshape(-1, 1, 1)
-        values /= np.array(self.preprocess.std, np.float32).reshape(-1, 1, 1)
-        values = values if self.channels_first else values.transpose(1, 2, 0)
-        return {self.spec.name: np.ascontiguousarray(values, self.spec.dtype)}
+        return self.read_placed(entry)[0]
+
+    def read_placed(self, entry: Entry) -> tuple[Arrays, Placement]:
+        """The sample, and where the photo lies in it."""
+        width, height = self.size
+        shape = (self.channels, height, width) if self.channels_first else (height, width, self.channels)
+        sample = np.empty(shape, self.spec.dtype)
+        planes = sample if self.channels_first else sample.transpose(2, 0, 1)
+        return {self.spec.name: sample}, self.preprocessing.fill(planes, self._decoded(entry))
 
     def _decoded(self, entry: Entry) -> Image.Image:
         mode = "L" if self.channels == 1 else "RGB"
@@ -71,22 +77,3 @@ class PictureInput:
         assert white, "white_level has seen every image"
         check_range(deep, white, entry.name)
         return deep.eight_bit(white).convert(mode)
-
-
-def _resized(image: Image.Image, size: tuple[int, int], preprocess: Preprocess) -> Image.Image:
-    resample = Image.Resampling["BOX" if preprocess.filter == "area" else preprocess.filter.upper()]
-    if preprocess.resize == "stretch":
-        return image.resize(size, resample)
-    ratios = (size[0] / image.width, size[1] / image.height)
-    scale = max(ratios) / preprocess.crop_ratio if preprocess.resize == "crop" else min(ratios)
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    if preprocess.resize == "letterbox":
-        canvas = Image.new(image.mode, size, (preprocess.pad,) * len(image.getbands()))
-        corner = ((size[0] - width) // 2, (size[1] - height) // 2)
-        canvas.paste(image.resize((width, height), resample), corner)
-        return canvas
-    left, top = (width - size[0]) // 2, (height - size[1]) // 2
-    # Resampling only the part that is kept costs the same for a panorama as for a square.
-    across, down = image.width / width, image.height / height
-    right, bottom = min((left + size[0]) * across, image.width), min((top + size[1]) * down, image.height)
-    return image.resize(size, resample, box=(left * across, top * down, right, bottom))

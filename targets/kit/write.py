@@ -1,5 +1,6 @@
 """A kit holds the graph, the recorded runs, and the builder that turns them into a checked engine."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -14,11 +15,22 @@ from targets.kit.trtexec import trtexec_gaps, trtexec_line
 from targets.platform import Platform
 from targets.settings.build import KitSettings
 
-_BUILDER = {
-    f"{folder}/{module.name}": module
-    for folder, part in ((files.SCRIPT, main.__file__), (f"{files.SCRIPT}/predictor", cuda.__file__))
-    for module in sorted(Path(part).parent.glob("*.py"))
-}
+_IMPORT = re.compile(r"^ *from (converters\.predictor|)\.(\w+) import", re.MULTILINE)
+
+
+def _builder() -> dict[str, Path]:
+    """The script, and as much of the predictor as it imports. The rest would need Pillow."""
+    script, predictor = Path(main.__file__).parent, Path(cuda.__file__).parent
+    modules = [*script.glob("*.py"), predictor / "__init__.py"]
+    for module in modules:
+        for package, name in _IMPORT.findall(module.read_text(encoding="utf-8")):
+            if (imported := (predictor if package else module.parent) / f"{name}.py") not in modules:
+                modules.append(imported)
+    folders = {script: files.SCRIPT, predictor: f"{files.SCRIPT}/predictor"}
+    return dict(sorted((f"{folders[module.parent]}/{module.name}", module) for module in modules))
+
+
+_BUILDER = _builder()
 # A change to these checks an engine again, and does not rebuild it.
 _CHECKER = [f"{files.SCRIPT}/check.py"] + [
     name for name in _BUILDER if "/predictor/" in name and not name.endswith("/cuda.py")
