@@ -13,7 +13,7 @@ from pipelines.version import VERSION
 # Only the chosen command's module is imported: some of them load ML libraries.
 COMMANDS = {
     "init": "inspect a model and write a config for it",
-    "build": "build engines; with no --config, the packaged example",
+    "build": "build engines from a model or a config; with neither, the packaged example",
     "check": "report what would stop a build on each target, with no GPU",
     "explain": "give the cause and the fix for a trtexec, DeepStream or builder log",
     "why": "say which stages would run again, and what changed",

@@ -33,6 +33,8 @@ class Request:
     """Runs the engines on their devices again, without rebuilding them."""
     lock: Path | None = None
     """A lock file that the run must not drift from."""
+    keeps_others: bool = False
+    """Leaves in out/ the builds that the config no longer lists, since each command line writes it anew."""
     task: str = ""
     """The id of the Luigi task that asks, if one does."""
 

@@ -1,91 +1,165 @@
 """This module inspects a model, and writes the commented config that `enginery init` starts a user with."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from converters.frontends.inputs import shown
+from converters.errors import EngineryError
+from converters.families.card import ModelCard
+from converters.frontends.choices import Choices
+from converters.frontends.frontend import Description
 from converters.frontends.sources import frontend_of
+from converters.frontends.yaml_text import flow
 from converters.graph.interface import BATCH, Input, Tensor
+from converters.settings.preprocess import Preprocess
 from converters.settings.source import Source
 
 _PICTURE_SIDE = 224
 _OTHER_SIZE = 64
-_GENERIC_NAMES = ("deploy", "model", "frozen", "frozen_inference_graph", "saved_model", "weights", "best")
-_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
+_GENERIC_NAMES = ("deploy", "model", "config", "frozen", "frozen_inference_graph", "saved_model", "weights")
+_LONGEST_NAME = 64
+_LINE = 100
 
 _OWN_PREPROCESS = "# It takes RGB pixels of 0..255 and normalises them itself, so it needs no `preprocess`."
-_TARGETS = """\
-targets:
-  desktop: {tensorrt: rtx}  # builds with no GPU
+_MORE_TARGETS = """\
   # `enginery targets` lists the boards and releases. A board that can't be reached gets a kit to run by hand.
   # orin: {board: jetson-orin-nano, release: jetpack-6.2, ssh: me@orin, bundles: [deepstream]}
 """
 
 
-def starter_config(model_file: Path, config_folder: Path) -> str:
-    """Paths are relative to `config_folder`. Whatever had to be guessed says so in a comment."""
-    frontend = frontend_of({"path": str(model_file)})
-    source = Source(**frontend.companions(model_file)._asdict())
+class Starter(NamedTuple):
+    text: str
+    summary: str
+    """What the model was read as, in a sentence."""
+    guesses: tuple[str, ...]
+    """The keys whose values had to be guessed."""
+    lacks_preprocess: bool
+    """Whether it takes pictures, and nothing says how they are prepared."""
+
+
+def starter_config(named: Path | str, config_folder: Path, choices: Choices | None = None) -> Starter:
+    """`named` is a file or a published name. Paths are written relative to `config_folder`."""
+    choices = choices or Choices()
+    source = _source(named, choices)
+    frontend = frontend_of(source.model_dump(mode="json"))
     model = frontend.describe(source)
+    card = _card(model, choices)
+    shapes, guessed = _shapes(model, card, choices.size)
+    picture = next((each for each in model.inputs if each.layout), None)
+    preprocess = card.preprocess or (picture and picture.preprocess)
     lines = [
         *_source_lines(source, config_folder),
-        *_input_lines(model.inputs, model.states_inputs),
+        *([f"task: {card.task}"] if card.task else []),
+        *_input_lines(model.inputs, shapes, guessed, model.states_inputs),
         *_output_lines(model.outputs, model.states_outputs),
-        _batch_line(model.inputs),
-        *([_OWN_PREPROCESS] if model.normalises else _preprocess_lines(model.inputs, frontend.color)),
-        "precision: [fp32]  # add fp16; int8 needs calibration data too",
-        "# calibration: {data: images/}  # a few hundred typical samples: images, or .npy/.npz arrays",
+        _batch_line(model.inputs, choices),
+        *([_OWN_PREPROCESS] if model.normalises else _preprocess_lines(picture, preprocess, frontend.color, choices)),
+        *([f"detection: {flow(_stated(card.detection, 'score', 'iou', 'max'))}"] if card.detection else []),
+        f"precision: {flow(choices.precisions)}  # any of fp32, fp16 and int8, which needs calibration data",
+        *_data_lines(choices.data, config_folder),
+        *_label_lines(card.labels),
     ]
+    name = _model_name(source)
     body = "".join(f"    {line}\n" for line in lines)
-    return f"# Paths are relative to this file.\nmodels:\n  {_model_name(source.file)}:\n{body}\n{_TARGETS}"
+    targets = "".join(f"  {flow(target)}: {flow(keys)}\n" for target, keys in choices.targets.items())
+    return Starter(
+        f"# Paths are relative to this file.\nmodels:\n  {flow(name)}:\n{body}\ntargets:\n{targets}{_MORE_TARGETS}",
+        _summary(name, card, picture, shapes),
+        guesses=("inputs",) * guessed + ("outputs",) * (not model.states_outputs),
+        lacks_preprocess=bool(picture and not (preprocess or model.normalises or picture.dtype == "uint8")),
+    )
 
 
-def _text(value: str) -> str:
-    """As a YAML scalar on one line, which also makes it safe in a comment."""
-    if re.fullmatch(r"[A-Za-z_./][\w./-]*", value, re.ASCII) and value.lower() not in _YAML_WORDS:
-        return value
-    return json.dumps(value, ensure_ascii=not value.isprintable())
+def _source(named: Path | str, choices: Choices) -> Source:
+    given: dict[str, Any] = {"weights": choices.weights, "python": choices.python}
+    if isinstance(named, str):
+        return Source(name=named, **given)
+    found = frontend_of({"path": str(named)}).companions(named)._asdict()
+    return Source(**found | {key: value for key, value in given.items() if value})
 
 
-def _model_name(file: Path) -> str:
-    stem = file.name.split(".")[0]
-    name = file.parent.name if stem.lower() in _GENERIC_NAMES else stem
-    return _text(re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-") or "model")
+def _card(model: Description, choices: Choices) -> ModelCard:
+    """What the model states, but for a task that the user chose."""
+    card = model.card or ModelCard()
+    if choices.task in (None, card.task):
+        return card
+    detection = None if choices.task in ("raw", "classify", "semantic") else card.detection
+    return card.model_copy(update={"task": choices.task, "detection": detection})
+
+
+def _model_name(source: Source) -> str:
+    if source.name:
+        name = re.split("[:/]", source.name.partition("@")[0])[-1].split(".")[0]
+    else:
+        stem = source.file.name.split(".")[0]
+        name = source.file.parent.name if stem.lower() in _GENERIC_NAMES else stem
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:_LONGEST_NAME] or "model"
+
+
+def _summary(name: str, card: ModelCard, picture: Input | None, shapes: dict[str, list[int]]) -> str:
+    parts = [f"task {card.task}" if card.task not in (None, "raw") else "raw outputs"]
+    if card.detection:
+        parts.append(f"head {card.detection.head}")
+    if picture:
+        shape = shapes.get(picture.name) or picture.shape[1:]
+        height, width = shape[1:] if picture.layout == "nchw" else shape[:2]
+        parts.append(f"height {height}, width {width}")
+    if card.labels:
+        parts.append(f"{len(card.labels)} named {'class' if len(card.labels) == 1 else 'classes'}")
+    return f"{name}: {', '.join(parts)}."
+
+
+def _relative(path: Path, folder: Path) -> str:
+    """A path that shares only the root with the config stays absolute."""
+    whole, start = path.parent.resolve() / path.name, folder.resolve()
+    apart = os.path.commonpath([whole, start]) == whole.anchor
+    text = str(whole) if apart else os.path.relpath(whole, start)
+    return flow(f"./{text}" if text.startswith("~") else text)
 
 
 def _source_lines(source: Source, folder: Path) -> Iterator[str]:
-    def relative(path: Path) -> str:
-        text = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
-        return _text(f"./{text}" if text.startswith("~") else text)
-
     yield "source:"
-    yield f"  path: {relative(source.file)}"
+    yield f"  name: {flow(source.name)}" if source.name else f"  path: {_relative(source.file, folder)}"
     if source.factory:
-        yield f"  factory: {_text(source.factory)}  # called with the keywords in `args`"
+        yield f"  factory: {flow(source.factory)}  # called with the keywords in `args`"
     if source.weights:
-        yield f"  weights: {relative(source.weights)}"
-    elif source.factory or source.file.suffix == ".prototxt":
+        yield f"  weights: {_relative(source.weights, folder)}"
+    elif source.factory or (source.path and source.path.suffix == ".prototxt"):
         yield "  # weights: ...  # none were found beside it"
+    if source.python:
+        yield f"  python: {flow(source.python)}"
 
 
-def _input_lines(inputs: Sequence[Input], stated: bool) -> Iterator[str]:
-    open_inputs = [each for each in inputs if not stated or not each.shape or not _fixed(each.shape[1:])]
-    yield from (f"# Input {_described(each)}" for each in inputs if each not in open_inputs)
-    if not open_inputs:
+def _shapes(model: Description, card: ModelCard, size: tuple[int, int] | None) -> tuple[dict[str, list[int]], bool]:
+    """The shapes that the config must give, without the batch, and whether any is a guess."""
+    pictures = [each for each in model.inputs if each.layout or not each.shape or len(each.shape) == 4]
+    if size and not pictures:
+        inputs = ", ".join(map(_described, model.inputs))
+        raise EngineryError(f"--size is a picture's, but the model takes {inputs}.", "Leave it out.")
+    shapes, guessed = {}, False
+    for each in model.inputs:
+        fixed = model.states_inputs and each.shape and all(isinstance(dim, int) for dim in each.shape[1:])
+        sides = size or (card.shape and card.shape[1:])
+        if sides and each in pictures[:1] and (size or not fixed or not model.outputs):
+            shape = _guessed(each)
+            shapes[each.name] = [*sides, shape[2]] if each.layout == "nhwc" else [shape[0], *sides]
+        elif not fixed:
+            shapes[each.name], guessed = _guessed(each), True
+    return shapes, guessed
+
+
+def _input_lines(inputs: Sequence[Input], shapes: dict[str, list[int]], guessed: bool, stated: bool) -> Iterator[str]:
+    yield from (f"# Input {_described(each)}" for each in inputs if each.name not in shapes)
+    if not shapes:
         return
-    yield "inputs:  # without the batch. The model doesn't state these sizes, so they are GUESSES"
-    for each in open_inputs:
-        dtype = "" if stated or each.dtype == "float32" else f", dtype: {each.dtype}"
-        yield f"  {_text(each.name)}: {{shape: {shown(_guessed(each))}{dtype}}}"
+    yield "inputs:  # without the batch" + ". The model doesn't state these sizes, so they are GUESSES" * guessed
+    for each in (each for each in inputs if each.name in shapes):
+        dtype = {} if stated or each.dtype == "float32" else {"dtype": each.dtype}
+        yield f"  {flow(each.name)}: {flow({'shape': shapes[each.name]} | dtype)}"
     yield "# For a size that varies, write a name in the shape, and give its sizes:"
     yield "# axes: {length: {min: 8, opt: 64, max: 256}}"
-
-
-def _fixed(shape: Sequence[int | str]) -> bool:
-    return all(isinstance(dim, int) for dim in shape)
 
 
 def _guessed(spec: Input) -> list[int]:
@@ -101,34 +175,61 @@ def _guessed(spec: Input) -> list[int]:
 
 def _described(tensor: Tensor) -> str:
     dims = [BATCH if not at and isinstance(dim, str) else dim for at, dim in enumerate(tensor.shape)]
-    sizes = shown([dim if isinstance(dim, int) or dim.isidentifier() else "?" for dim in dims])
-    return _text(tensor.name) + (f": {tensor.dtype} {sizes}" if dims else "")
+    sizes = ", ".join(str(dim) if isinstance(dim, int) or dim.isidentifier() else "?" for dim in dims)
+    return flow(tensor.name) + (f": {tensor.dtype} [{sizes}]" if dims else "")
 
 
 def _output_lines(outputs: Sequence[Tensor], stated: bool) -> Iterator[str]:
     yield from (f"# Output {_described(each)}" for each in outputs)
-    names = ", ".join(_text(each.name) for each in outputs)
+    names = flow([each.name for each in outputs])
     if not stated:
-        yield f"outputs: [{names}]  # the model doesn't state its outputs, so this is a GUESS"
+        yield f"outputs: {names}  # the model doesn't state its outputs, so this is a GUESS"
     elif outputs:
-        yield f"# outputs: [{names}]  # fewer, or earlier tensors"
+        yield f"# outputs: {names}  # fewer, or earlier tensors"
 
 
-def _batch_line(inputs: Sequence[Input]) -> str:
-    batch = next((each.shape[0] for each in inputs if each.shape and isinstance(each.shape[0], int)), 1)
-    return f"batch: {batch}  # or a range: {{min: 1, opt: 4, max: 8}}"
+def _batch_line(inputs: Sequence[Input], choices: Choices) -> str:
+    own = next((each.shape[0] for each in inputs if each.shape and isinstance(each.shape[0], int)), 1)
+    return f"batch: {flow(choices.batch or own)}  # a number, or a range: {{min: 1, opt: 4, max: 8}}"
 
 
-def _preprocess_lines(inputs: Sequence[Input], usual_color: str) -> Iterator[str]:
-    pictures = [each for each in inputs if each.layout]
-    if not pictures:
+def _preprocess_lines(
+    picture: Input | None, known: Preprocess | None, usual_color: str, choices: Choices
+) -> Iterator[str]:
+    if known:
+        keys = _stated(known, "resize", "mean", "std")
+        keys |= {key: keys[key][0] for key in ("mean", "std") if len(set(keys[key])) == 1}
+        if any("deepstream" in target.get("bundles", ()) for target in choices.targets.values()):
+            keys.pop("pad", None)  # nvinfer's bars are black
+        yield f"preprocess: {flow(keys)}"
+    elif picture:
+        color = "gray" if picture.shape[1 if picture.layout == "nchw" else 3] == 1 else usual_color
+        yield "# As in training: (pixel - mean) / std on pixels of 0..255. Calibration and bundles rely on it."
+        yield f"# preprocess: {{resize: stretch, color: {color}, mean: 0, std: 255}}"
+
+
+def _stated(settings: Any, *always: str) -> dict[str, Any]:
+    """The keys that the model set, and some that a user will want to see even at their defaults."""
+    dumped: dict[str, Any] = settings.model_dump(mode="json", exclude_none=True)
+    return {key: value for key, value in dumped.items() if key in settings.model_fields_set or key in always}
+
+
+def _data_lines(data: Path | None, folder: Path) -> Iterator[str]:
+    if data:
+        yield f"calibration: {{data: {_relative(data, folder)}}}  # its training part"
+        yield f"validation: {{data: {_relative(data, folder)}}}  # its validation part"
+    else:
+        yield "# calibration: {data: images/}  # a few hundred typical samples: images, or .npy/.npz arrays"
+
+
+def _label_lines(labels: Sequence[str]) -> Iterator[str]:
+    if not labels:
         return
-    if known := pictures[0].preprocess:
-        color = f"color: {known.color}, " if known.color else ""
-        mean = shown([f"{value:g}" for value in known.mean])
-        yield f"preprocess: {{{color}mean: {mean}, std: {known.std[0]:g}}}  # from the data layer"
-        return
-    channels = pictures[0].shape[1 if pictures[0].layout == "nchw" else 3]
-    color = "gray" if channels == 1 else usual_color
-    yield "# As in training: (pixel - mean) / std on pixels of 0..255. Calibration and bundles rely on it."
-    yield f"# preprocess: {{resize: stretch, color: {color}, mean: 0, std: 255}}"
+    yield "labels: ["
+    line = " "
+    for label in map(flow, labels):
+        if line.strip() and len(line) + len(label) > _LINE:
+            yield line
+            line = " "
+        line += f" {label},"
+    yield f"{line[:-1]}]"

@@ -22,7 +22,7 @@ def load_config(path: Path) -> Config:
 def validate(document: Document) -> Config:
     if not isinstance(document.value, dict):
         cause = f"{document.where(())}: this is not a config: it has no `models:` key."
-        raise EngineryError(cause, "`enginery init MODEL_FILE` writes one.")
+        raise EngineryError(cause, "`enginery init SOURCE` writes one.")
     try:
         config = Config.model_validate(document.value, context={"folder": document.path.absolute().parent})
     except ValidationError as error:

@@ -83,7 +83,7 @@ def lay_out(outcomes: list[Outcome], plan: Plan, request: Request, store: Store)
         models = {outcome.model for outcome in outcomes}
         outdated = [name for model in models for name in written[model] if name not in spared]
         changed = [o for o in outcomes if o.build.name not in written or not is_laid_out(o, store.memo)]
-        gone = _outdated_builds(plan, folder)
+        gone = _outdated_builds(plan, request, folder)
         for build in (*gone, *(outcome.build.name for outcome in changed)):
             outdated += sorted(written[build], key=lambda name: not name.endswith("/manifest.json"))
         files = {outcome: _files_of(outcome, store) for outcome in changed}
@@ -115,7 +115,7 @@ def needs_laying_out(outcomes: list[Outcome], plan: Plan, request: Request, memo
     return bool(
         not all(memo.has(f"{folder.path}/{name}", file.sha256) for name, file in files.items())
         or not all(is_laid_out(outcome, memo) for outcome in outcomes)
-        or _outdated_builds(plan, folder)
+        or _outdated_builds(plan, request, folder)
     )
 
 
@@ -157,14 +157,14 @@ def _config_of(build: Build, folder: OutFolder) -> str:
     return os.path.relpath(build.config.path, folder.path)
 
 
-def _outdated_builds(plan: Plan, folder: OutFolder) -> list[str]:
+def _outdated_builds(plan: Plan, request: Request, folder: OutFolder) -> list[str]:
     """The other builds of the run's models that their config has dropped, or that have other weights."""
     selected, models = {b.name for b in plan.builds}, {b.model: b for b in plan.builds}
     outdated = []
     for name, config in folder.configs.items():
         if name in selected or not (build := models.get(name.partition("/")[0])):
             continue
-        dropped = name not in plan.listed and config == _config_of(build, folder)
+        dropped = name not in plan.listed and config == _config_of(build, folder) and not request.keeps_others
         then = folder.manifest(name).get("inputs", {})
         now = build.steps["export"].inputs
         if dropped or any(then[key]["sha256"] != now[key].digest for key in then.keys() & now.keys()):

@@ -5,7 +5,7 @@ import pytest
 
 from converters.errors import EngineryError
 from pipelines import cli
-from pipelines.commands import init
+from pipelines.config import inspection
 
 
 @pytest.mark.parametrize(("fix", "shown"), [("Name the outputs.", False), ("The log names the node.", True)])
@@ -14,7 +14,8 @@ def test_a_frameworks_chatter_shows_only_if_the_error_points_to_it(monkeypatch, 
         subprocess.run([sys.executable, "-c", "import sys; sys.stderr.write('chatter')"], check=True)
         raise EngineryError("It is refused.", fix)
 
-    monkeypatch.setattr(init, "starter_config", inspect)
-    assert cli.main(["init", "model.pb", "--config", str(tmp_path / "enginery.yaml")]) == 1
+    monkeypatch.setattr(inspection, "starter_config", inspect)
+    (tmp_path / "model.pb").touch()
+    assert cli.main(["init", str(tmp_path / "model.pb"), "--config", str(tmp_path / "enginery.yaml")]) == 1
     told = capfd.readouterr().err
     assert "It is refused." in told and ("chatter" in told) == shown

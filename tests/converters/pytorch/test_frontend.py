@@ -213,7 +213,7 @@ def test_the_starter_finds_the_factory_and_a_size_that_works(saved, tmp_path):
     code = (saved / "nets.py").read_text()
     (tmp_path / "nets.py").write_text(code + "\ndef build():\n    return Classifier()\n")
     shutil.copy(saved / "plain.pt", tmp_path)
-    text = starter_config(tmp_path / "plain.pt", tmp_path)
+    text = starter_config(tmp_path / "plain.pt", tmp_path).text
     assert all(
         line in text
         for line in ("path: nets.py", "factory: build", "weights: plain.pt", "x: {shape: [3, 32, 32]}")
