@@ -55,7 +55,11 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
         *_input_lines(model.inputs, shapes, guessed, model.states_inputs),
         *_output_lines(model.outputs, model.states_outputs),
         _batch_line(model.inputs, choices),
-        *([_OWN_PREPROCESS] if model.normalises else _preprocess_lines(picture, preprocess, frontend.color, choices)),
+        *(
+            [_OWN_PREPROCESS]
+            if model.normalises
+            else _preprocess_lines(picture, preprocess, frontend.color, choices)
+        ),
         *([f"detection: {flow(_stated(card.detection, 'score', 'iou', 'max'))}"] if card.detection else []),
         f"precision: {flow(choices.precisions)}  # any of fp32, fp16 and int8, which needs calibration data",
         *_data_lines(choices.data, config_folder),
@@ -64,8 +68,9 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     name = _model_name(source)
     body = "".join(f"    {line}\n" for line in lines)
     targets = "".join(f"  {flow(target)}: {flow(keys)}\n" for target, keys in choices.targets.items())
+    targets += _MORE_TARGETS
     return Starter(
-        f"# Paths are relative to this file.\nmodels:\n  {flow(name)}:\n{body}\ntargets:\n{targets}{_MORE_TARGETS}",
+        f"# Paths are relative to this file.\nmodels:\n  {flow(name)}:\n{body}\ntargets:\n{targets}",
         _summary(name, card, picture, shapes),
         guesses=("inputs",) * guessed + ("outputs",) * (not model.states_outputs),
         lacks_preprocess=bool(picture and not (preprocess or model.normalises or picture.dtype == "uint8")),
@@ -132,7 +137,9 @@ def _source_lines(source: Source, folder: Path) -> Iterator[str]:
         yield f"  python: {flow(source.python)}"
 
 
-def _shapes(model: Description, card: ModelCard, size: tuple[int, int] | None) -> tuple[dict[str, list[int]], bool]:
+def _shapes(
+    model: Description, card: ModelCard, size: tuple[int, int] | None
+) -> tuple[dict[str, list[int]], bool]:
     """The shapes that the config must give, without the batch, and whether any is a guess."""
     pictures = [each for each in model.inputs if each.layout or not each.shape or len(each.shape) == 4]
     if size and not pictures:
@@ -142,7 +149,7 @@ def _shapes(model: Description, card: ModelCard, size: tuple[int, int] | None) -
     for each in model.inputs:
         fixed = model.states_inputs and each.shape and all(isinstance(dim, int) for dim in each.shape[1:])
         sides = size or (card.shape and card.shape[1:])
-        if sides and each in pictures[:1] and (size or not fixed or not model.outputs):
+        if sides and each in pictures[:1] and (size or not fixed):
             shape = _guessed(each)
             shapes[each.name] = [*sides, shape[2]] if each.layout == "nhwc" else [shape[0], *sides]
         elif not fixed:
@@ -150,11 +157,16 @@ def _shapes(model: Description, card: ModelCard, size: tuple[int, int] | None) -
     return shapes, guessed
 
 
-def _input_lines(inputs: Sequence[Input], shapes: dict[str, list[int]], guessed: bool, stated: bool) -> Iterator[str]:
+def _input_lines(
+    inputs: Sequence[Input], shapes: dict[str, list[int]], guessed: bool, stated: bool
+) -> Iterator[str]:
     yield from (f"# Input {_described(each)}" for each in inputs if each.name not in shapes)
     if not shapes:
         return
-    yield "inputs:  # without the batch" + ". The model doesn't state these sizes, so they are GUESSES" * guessed
+    yield (
+        "inputs:  # without the batch"
+        + ". The model doesn't state these sizes, so they are GUESSES" * guessed
+    )
     for each in (each for each in inputs if each.name in shapes):
         dtype = {} if stated or each.dtype == "float32" else {"dtype": each.dtype}
         yield f"  {flow(each.name)}: {flow({'shape': shapes[each.name]} | dtype)}"
@@ -204,7 +216,7 @@ def _preprocess_lines(
         yield f"preprocess: {flow(keys)}"
     elif picture:
         color = "gray" if picture.shape[1 if picture.layout == "nchw" else 3] == 1 else usual_color
-        yield "# As in training: (pixel - mean) / std on pixels of 0..255. Calibration and bundles rely on it."
+        yield "# As in training: (pixel - mean) / std on pixels of 0..255. All else relies on it."
         yield f"# preprocess: {{resize: stretch, color: {color}, mean: 0, std: 255}}"
 
 

@@ -58,7 +58,8 @@ def describe_source(source: Source) -> Description:
     model = _for_child(source)
     if model.format == "family":
         card = _card(source, model)
-        picture = Tensor(name=card.input, dtype="float32", shape=(BATCH, *(card.shape or (3, "?", "?"))))
+        channels = card.shape[0] if card.shape else 3
+        picture = Tensor(name=card.input, dtype="float32", shape=(BATCH, channels, "?", "?"))
         return Description([as_input(picture)], (), card=card)
     inputs = [as_input(tensor) for tensor in _described(source, model)]
     return Description(inputs, (), states_inputs=model.format == "program")

@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "stop after one of: %(choices)s"
     parser.add_argument("--until", choices=TASKS, default=TASKS[-1], metavar="TASK", help=text)
     source_options.add_source_options(parser)
-    parser.epilog = f"With SOURCE, --target takes {source_options.TARGET}, and --precision {source_options.PRECISION}."
+    parser.epilog = (
+        f"With SOURCE, --target takes {source_options.TARGET}, and --precision {source_options.PRECISION}."
+    )
 
 
 def run(args: argparse.Namespace) -> int:

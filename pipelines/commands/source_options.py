@@ -120,7 +120,12 @@ def _targets(typed: tuple[str, ...], bundles: tuple[str, ...], ssh: str | None) 
 
 def _target(typed: str) -> tuple[str, dict[str, Any]]:
     first, colon, second = (re.sub(r"\s+", "-", part.strip()) for part in typed.partition(":"))
-    if not first or (colon and not second) or (first == "tensorrt") > bool(second) or (first == "rtx" and second):
+    if (
+        not first
+        or (colon and not second)
+        or (first == "tensorrt") > bool(second)
+        or (first == "rtx" and second)
+    ):
         raise EngineryError(f"--target cannot be '{typed}'.", f"It takes {TARGET}.")
     if "rtx" in (first, second) and first in ("rtx", "tensorrt"):
         return "rtx", {"tensorrt": "rtx"}

@@ -42,7 +42,11 @@ def _check(choices: Choices) -> None:
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise EngineryError(f"--ssh '{keys.get('ssh')}': {problem}.", "Write it as me@orin.") from error
-        platform = resolve_platform(PlatformChoice.of(target))
+        try:
+            platform = resolve_platform(PlatformChoice.of(target))
+        except EngineryError as error:
+            fix = error.fix.replace("Add `release:`", f"Write `--target {target.board}:RELEASE`")
+            raise EngineryError(error.cause, fix) from error
         require_loadable(target.bundles, platform, BuilderOptions.of(target))
         for precision in choices.precisions:
             scheme_for(platform, GraphOptions.of(target), precision)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
-"""This module reads a file of class names."""
+"""This module reads class names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from converters.errors import EngineryError
@@ -11,8 +11,14 @@ LABELS = "labels.txt"
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s*([:,;=\t]|[.)](?!\d)|\s-\s)\s*|\s+)(\S.*)")
 
 
-def read_labels(path: Path) -> tuple[str, ...]:
-    """One name for each class, from the first on."""
+def read_labels(labels: Path | Sequence[str]) -> tuple[str, ...]:
+    """One name for each class, from the first on, out of a file or a list."""
+    names = _read(labels) if isinstance(labels, Path) else [" ".join(name.split()) for name in labels]
+    # Servers skip an empty line, which would give every later class its neighbour's name.
+    return tuple(name or f"class {index}" for index, name in enumerate(names))
+
+
+def _read(path: Path) -> list[str]:
     try:
         text = decode_text(path.read_bytes(), path)
     except OSError as error:
@@ -26,9 +32,7 @@ def read_labels(path: Path) -> tuple[str, ...]:
         lines = lines[::2]
     if len(lines) == 1:  # as DeepStream's own classifiers have them
         lines = [name.strip() for name in lines[0].removesuffix(";").split(";")]
-    names = _by_number([line for line in lines if line], path) or lines
-    # Servers skip an empty line, which would give every later class its neighbour's name.
-    return tuple(name or f"class {index}" for index, name in enumerate(names))
+    return _by_number([line for line in lines if line], path) or lines
 
 
 def text_file(lines: Iterable[str]) -> bytes:

@@ -48,8 +48,8 @@ class BundleOptions(Settings):
 class ModelBundleOptions(Settings):
     """The model's side of a bundle."""
 
-    labels: InputPath | None = None
-    """A text file of class names, one a line, from class 0 on."""
+    labels: InputPath | tuple[str, ...] | None = None
+    """The class names from class 0 on: a list, or a text file with one a line. Default: the model's own."""
     deepstream: DeepStream = DeepStream()
     """Details of the DeepStream bundle."""
     triton: Triton = Triton()

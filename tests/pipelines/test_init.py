@@ -1,11 +1,22 @@
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from converters.errors import EngineryError
+from converters.families.card import ModelCard
+from converters.onnx.frontend import OnnxFrontend
+from converters.settings.cleanup import Detection
+from converters.settings.preprocess import Preprocess
+from converters.settings.shapes import Span
 from pipelines import cli
 from pipelines.config import inspection
+from pipelines.config.load import load_config
+from pipelines.request import EXAMPLE
+from tests.conftest import ROOT
 
 
 @pytest.mark.parametrize(("fix", "shown"), [("Name the outputs.", False), ("The log names the node.", True)])
@@ -19,3 +30,109 @@ def test_a_frameworks_chatter_shows_only_if_the_error_points_to_it(monkeypatch, 
     assert cli.main(["init", str(tmp_path / "model.pb"), "--config", str(tmp_path / "enginery.yaml")]) == 1
     told = capfd.readouterr().err
     assert "It is refused." in told and ("chatter" in told) == shown
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A folder that holds best.onnx, as the current one."""
+    shutil.copy(EXAMPLE.parent / "shapes.onnx", tmp_path / "best.onnx")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ENGINERY_STORE", str(tmp_path / "store"))
+    return tmp_path
+
+
+def enginery(*arguments):
+    command = [sys.executable, "-m", "pipelines", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+
+
+def written(*options):
+    assert cli.main(["init", "best.onnx", "--force", *options]) == 0
+    return load_config(Path("enginery.yaml"))
+
+
+def test_one_line_builds_and_a_second_keeps_the_first_engine_and_the_users_edit(here):
+    first = enginery("build", "best.onnx")
+    assert first.returncode == 0, first.stderr
+    with (here / "out/enginery.yaml").open("a") as config:
+        config.write("# mine\n")
+    second = enginery("build", "best.onnx", "--target", "jetson-orin-nano:jetpack-6.2", "--precision", "fp32")
+    assert second.returncode == 0, second.stderr
+    assert (here / "out/best/rtx-fp16/model.engine").is_file()
+    assert (here / "out/best/jetson-orin-nano-fp32/kit").is_dir()
+    assert (here / "out/enginery.yaml.edited").read_text().endswith("# mine\n")
+    assert list(load_config(here / "out/enginery.yaml").targets) == ["jetson-orin-nano"]
+
+
+def test_a_config_of_the_users_in_out_is_not_replaced(here, capsys):
+    (here / "enginery.yaml").write_text("mine")
+    assert cli.main(["build", "best.onnx", "--out", "."]) == 1
+    assert "did not write" in capsys.readouterr().err and (here / "enginery.yaml").read_text() == "mine"
+
+
+def test_pictures_are_not_measured_with_a_guessed_preprocessing(here, capsys):
+    assert cli.main(["build", "best.onnx", "--data", str(EXAMPLE.parent / "calibration")]) == 1
+    assert "Fill in `preprocess`" in capsys.readouterr().err and (here / "out/enginery.yaml").is_file()
+
+
+def test_each_option_becomes_its_key(here):
+    targets = "rtx, Jetson-Orin-Nano:JetPack 6.2,jetson-orin-nano:jetpack-5.1.3,tensorrt:10.3"
+    config = written(
+        "--target", targets, "--bundle", "triton", "--precision", "FP32,int8", "--batch", "1,4,8"
+    )
+    names = ["rtx", "jetson-orin-nano-jetpack-6.2", "jetson-orin-nano-jetpack-5.1.3", "tensorrt-10.3"]
+    assert list(config.targets) == names
+    assert [target.bundles for target in config.targets.values()] == [()] + [("triton",)] * 3
+    model = config.models["best"]
+    assert model.precision == ("fp32", "int8") and model.batch == Span(min=1, opt=4, max=8)
+    config = written("--target", "rtx,jetson-nano", "--ssh", "me@orin", "--size", "32x48", "--data", ".")
+    assert [target.ssh for target in config.targets.values()] == [None, "me@orin"]
+    model = config.models["best"]
+    assert model.inputs["image"].shape == (3, 32, 48) and model.precision == ("fp16",)
+    assert model.calibration.data.resolve() == model.validation.data.resolve() == here
+
+
+def test_all_that_a_model_states_is_in_its_config_as_text(here, monkeypatch):
+    labels = (
+        "no",
+        "1.10",
+        "a: b, #c]",
+        "café ☕",
+        "$HOME",
+        "~",
+        *(f"class {number}" for number in range(40)),
+    )
+    preprocess = Preprocess(resize="letterbox", pad=114, antialias=False, mean=(1, 2.5, 3), std=(255,))
+    detection = Detection(head="yolov8", iou=0.7)
+    card = ModelCard(task="segment", preprocess=preprocess, labels=labels, detection=detection)
+    describe = OnnxFrontend.describe
+    monkeypatch.setattr(OnnxFrontend, "describe", lambda *given: describe(*given)._replace(card=card))
+    model = written().models["best"]
+    assert (model.task, model.preprocess, model.detection) == ("segment", preprocess, detection)
+    assert model.labels == labels
+    assert written("--task", "raw").models["best"].detection is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("build missing.pt", "missing.pt does not exist"),
+        ("build enginery.yaml", "--config enginery.yaml"),
+        ("build best.onnx --config a.yaml", "Give only one"),
+        ("build --size 640", "goes with a SOURCE"),
+        ("build best.onnx --data nowhere", "--data 'nowhere' does not exist"),
+        ("build best.onnx --size 0", "--size cannot be"),
+        ("build best.onnx --batch 8,1", "smallest size first"),
+        ("build best.onnx --precision in8", "int8"),
+        ("build best.onnx --task detekt", "detect"),
+        ("build best.onnx --target tensorrt", "tensorrt:VERSION"),
+        ("build best.onnx --target jetson-orin-nanno", "jetson-orin-nano"),
+        ("build best.onnx --target jetson-orin-nano", "--target jetson-orin-nano:RELEASE"),
+        ("build best.onnx --bundle deepstream", "cannot load"),
+        ("build best.onnx --bundle tritn", "triton"),
+        ("build best.onnx --target jetson-nano,jetson-orin-nano --ssh me@orin", "one machine"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_named_before_anything_is_written(here, capsys, arguments, told):
+    assert cli.main(arguments.split()) == 1
+    assert told in capsys.readouterr().err and not (here / "out").exists()

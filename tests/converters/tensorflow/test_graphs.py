@@ -168,7 +168,9 @@ def test_checkpoint_takes_the_side_of_inference(export, worker, tmp_path, choice
 
 def test_starter_config_of_a_training_checkpoint_exports(export, worker, tmp_path):
     worker.make("graph_models:checkpoint", prefix=tmp_path / "model.ckpt-7")
-    (model,) = yaml.safe_load(starter_config(tmp_path / "model.ckpt-7.meta", tmp_path).text)["models"].values()
+    (model,) = yaml.safe_load(starter_config(tmp_path / "model.ckpt-7.meta", tmp_path).text)[
+        "models"
+    ].values()
     assert model["outputs"] == ["net/result"]
     assert export(tmp_path / model["source"]["path"], outputs=model["outputs"]).proved
 
