@@ -10,6 +10,7 @@ from onnx_ir.passes import common
 
 from converters.errors import EngineryError, Unsupported
 from converters.evaluate.runtime import CannotRun, Session
+from converters.families.ultralytics.metadata import read_metadata
 from converters.findings import Check, Findings
 from converters.frontends.ends import adapt_inputs, choose_outputs, find_outputs, refresh_shapes
 from converters.frontends.frontend import Description
@@ -17,6 +18,7 @@ from converters.frontends.inputs import InputPlan, as_input, as_tensor, asked_in
 from converters.frontends.result import PARITY, check_parity, node_layers, write_export
 from converters.graph.cutting import remove_unused_inputs, set_outputs
 from converters.graph.files import describe
+from converters.graph.interface import Tensor
 from converters.graph.names import name_of
 from converters.onnx.external import is_linked
 from converters.onnx.frontend import external_data
@@ -24,6 +26,7 @@ from converters.onnx.reading import read_model
 from converters.onnx.ssd.graph import OnnxSsd, may_be_ssd
 from converters.predictor.runner import Arrays
 from converters.progress import report
+from converters.settings.shapes import InputSettings
 from converters.settings.source import ExportSettings, Source
 from converters.tensorflow.finishing import finish
 from converters.tensorflow.planning import Planner
@@ -77,11 +80,19 @@ def _as_repaired_ssd(model: ir.Model, settings: ExportSettings, out: Path) -> Fi
 
 def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out: Path) -> Findings:
     layers = node_layers(model)
+    card, doubt = read_metadata(model)
+    if card and card.shape:
+        settings = _with_stated_size(settings, describe(model.graph.inputs[0]), card.shape)
+    if doubt and not settings.outputs:
+        findings.warnings.append(doubt)
     if settings.outputs:
         given = asked_inputs(settings, _input_names(model))
+        own = sorted(name_of(value) for value in model.graph.outputs)
         choose_outputs(model, settings.outputs, layers)
         kept = {name: given[name] for name in _input_names(model) if name in given}
         settings = settings.model_copy(update={"inputs": kept})
+        if card and sorted(name_of(value) for value in model.graph.outputs) != own:
+            card = card.model_copy(update={"task": None, "detection": None})
     plan = plan_inputs([describe(value) for value in model.graph.inputs], settings)
     for value, spec in zip(model.graph.inputs, plan.native, strict=True):
         if value.shape is None and not spec.shape:
@@ -91,12 +102,24 @@ def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out
             )
     refresh_shapes(model, plan.native)
     adapt_inputs(model, plan)
-    graph = write_export(model, plan, "onnx", layers, out)
+    graph = write_export(model, plan, "onnx", layers, out, card)
     if random := sorted(node.op_type for node in model.graph.all_nodes() if _RANDOM.fullmatch(node.op_type)):
         findings.checks.append(Check.not_run(PARITY, f"{random[0]} gives other numbers on every run"))
     elif runs := _source_runs(settings, plan, findings):
         check_parity(graph, runs, findings)
     return findings
+
+
+def _with_stated_size(settings: ExportSettings, picture: Tensor, stated: Sequence[int]) -> ExportSettings:
+    """The settings with the stated size for each open axis that they do not speak of."""
+    asked = asked_inputs(settings, [picture.name]).get(picture.name, InputSettings())
+    if asked.shape:
+        return settings
+    own = picture.shape[1:]
+    shape = tuple(dim if dim in settings.axes else size for dim, size in zip(own, stated, strict=True))
+    if shape == own:
+        return settings
+    return settings.model_copy(update={"inputs": {picture.name: asked.model_copy(update={"shape": shape})}})
 
 
 def describe_source(source: Source) -> Description:
@@ -107,7 +130,8 @@ def describe_source(source: Source) -> Description:
             (image,), outputs = OnnxSsd(model, None).ssd.repaired_ends()
             return Description([as_input(as_tensor(image))], list(map(as_tensor, outputs)), normalises=True)
     inputs = [as_input(describe(value)) for value in model.graph.inputs]
-    return Description(inputs, [describe(value) for value in model.graph.outputs])
+    outputs = [describe(value) for value in model.graph.outputs]
+    return Description(inputs, outputs, card=read_metadata(model).card)
 
 
 def _source_runs(

@@ -1,0 +1,1 @@
+"""This package reads what Ultralytics' checkpoints and ONNX files state. None of it imports Ultralytics."""
