@@ -45,9 +45,9 @@ class Classification(Head):
         for value in values:
             head, wide = cls(results=(name_of(value),)), _wide_axes(value)
             is_float = value.dtype is not None and value.dtype.is_floating_point()
-            if len(ranked := _wide_axes(_ranked_scores(value))) == 1 and value.shape and len(wide) <= 1:
+            if len(ranked := _wide_axes(ranked_scores(value))) == 1 and value.shape and len(wide) <= 1:
                 numbers.append(replace(head, classes=ranked[0]))
-            elif is_float and len(wide) == 1 and wide[0] is not None and not _selected(value):
+            elif is_float and len(wide) == 1 and wide[0] is not None and not is_selected(value):
                 scores[head] = (op(value.producer()) in ("Softmax", "LogSoftmax"), wide[0])
         return max(scores, key=lambda head: scores[head], default=next(iter(numbers), None))
 
@@ -99,7 +99,7 @@ def _wide_axes(value: ir.Value | None) -> list[int | None]:
     return [size for size in fixed_sizes(value)[1:] if size != 1] if value else []
 
 
-def _ranked_scores(output: ir.Value) -> ir.Value | None:
+def ranked_scores(output: ir.Value) -> ir.Value | None:
     """The scores, if the output is the index of the best one or of the best few."""
     value = output
     while (node := value.producer()) and op(node) in RESHAPES | {"Cast"}:
@@ -109,6 +109,6 @@ def _ranked_scores(output: ir.Value) -> ir.Value | None:
     return None if output.dtype == ir.DataType.FLOAT else node.inputs[0]
 
 
-def _selected(output: ir.Value) -> bool:
+def is_selected(output: ir.Value) -> bool:
     behind_layers = ancestors([output], lambda node: op(node) not in WEIGHTED | {"Shape"})
     return any(op(value.producer()) in SELECTING for value in behind_layers)

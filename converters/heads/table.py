@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 TASKS = (
     "converters.heads.raw:Head",
     "converters.heads.classification:Classification",
+    "converters.heads.semantic:Semantic",
     "converters.heads.detection:Detection",
 )
 """The heads of a finished graph. The last one that recognises the outputs is the graph's."""

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Callable, Iterator, Optional, Sequence
 
+from .class_maps import without_ties
 from .comparison import Verdict, by_shape, compare_outputs
 from .detections import match_detections
 from .matching import Matches
@@ -29,6 +30,7 @@ def compare_engine(
 
     def criterion(pairs: Pairs) -> Iterator[Verdict]:
         require_numbers(pairs)
+        pairs = [(wanted, without_ties(wanted, got, limits.score)) for wanted, got in pairs]
         selected = {name for rows in lists for name in (rows.count, *rows.outputs)}
         selected.update(() if score_threshold is None else DETECTION_OUTPUTS)
         yield from similar_tensors(pairs, [name for name in pairs[0][0] if name not in selected], limits)

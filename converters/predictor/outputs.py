@@ -6,6 +6,7 @@ DETECTION_OUTPUTS = ("detection_boxes", "detection_scores", "detection_classes",
 MASKS, KEYPOINTS, ANGLES = "detection_masks", "detection_keypoints", "detection_angles"
 EXTRA_OUTPUTS = (MASKS, KEYPOINTS, ANGLES)
 """A detector may have one of these too, row for row with its boxes."""
+PROBABILITIES, CLASS_MAP, CLASS_SCORES = "probabilities", "class_map", "class_scores"
 
 
 class Limits(NamedTuple):
