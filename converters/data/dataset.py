@@ -13,12 +13,13 @@ import numpy as np
 
 from converters.data.arrays import ArrayFile
 from converters.data.axes import fixed_batch, is_batched
-from converters.data.entry import Entry, check_count
+from converters.data.entry import Entry, Listing, Part, check_count
 from converters.data.images import PictureInput
-from converters.data.listing import entries
+from converters.data.listing import listing
 from converters.errors import EngineryError
 from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.graph.interface import Interface
+from converters.predictor.preprocessing import Placement
 from converters.predictor.runner import Arrays
 
 MOST_HELD_OUT = 128
@@ -35,6 +36,9 @@ class Sample:
     read: Callable[[], Arrays]
     """Gives every input, without the batch axis."""
     label: int | None = None
+    entry: Entry | None = None
+    """Only a picture has this and `read_placed`."""
+    read_placed: Callable[[], tuple[Arrays, Placement]] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,20 @@ class Batch:
     feeds: Arrays
     """Where the graph's batch is fixed, the last sample is repeated to fill it."""
     rows: int
+    placements: Sequence[Placement | None]
+    """Where each picture lies in the input."""
 
 
 @contextmanager
-def open_samples(data: Path, interface: Interface) -> Iterator[list[Sample]]:
-    """Sorted by content, so that neither file names nor their order can change a result."""
+def open_samples(
+    data: Path, interface: Interface, part: Part = "train", listed: Listing | None = None
+) -> Iterator[list[Sample]]:
+    """Sorted by content, so that neither file names nor their order can change a result.
+
+    `listed` is that part's listing, if the caller has it already.
+    """
     with tempfile.TemporaryDirectory(prefix="enginery-") as scratch:
-        found = entries(data)
+        found = (listed or listing(data, part)).entries
         files = [ArrayFile(entry, interface) for entry in found if not entry.is_image]
         check_count(len(found) - len(files) + sum(file.count for file in files), data)
         samples = []
@@ -92,7 +103,8 @@ def groups(samples: Sequence[Sample], interface: Interface) -> list[Sequence[Sam
 
 
 def read_batch(samples: Sequence[Sample], interface: Interface) -> Batch:
-    rows = [sample.read() for sample in samples]
+    read = [sample.read_placed() if sample.read_placed else (sample.read(), None) for sample in samples]
+    rows = [row for row, _ in read]
     rows += rows[-1:] * ((fixed_batch(interface) or 0) - len(rows))
     feeds = {
         spec.name: _stacked([row[spec.name] for row in rows])
@@ -100,7 +112,7 @@ def read_batch(samples: Sequence[Sample], interface: Interface) -> Batch:
         else rows[0][spec.name]
         for spec in interface.inputs
     }
-    return Batch(samples, feeds, len(rows))
+    return Batch(samples, feeds, len(rows), [placement for _, placement in read])
 
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:
@@ -123,7 +135,8 @@ def _picture(entry: Entry, picture_input: PictureInput) -> Sample:
         raise EngineryError(
             f"The image '{entry.name}' cannot be read: {error.strerror}.", "Check its permissions."
         ) from error
-    return Sample(entry.name, digest, partial(picture_input.read, entry), entry.label)
+    read, read_placed = partial(picture_input.read, entry), partial(picture_input.read_placed, entry)
+    return Sample(entry.name, digest, read, entry.label, entry, read_placed)
 
 
 def _rows(file: ArrayFile) -> Iterator[Sample]:

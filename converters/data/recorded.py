@@ -8,6 +8,7 @@ import numpy as np
 
 from converters.data.axes import fixed_batch, is_batched
 from converters.data.dataset import Sample, fitted, open_samples
+from converters.data.entry import Part
 from converters.data.generated import probe
 from converters.graph.interface import Input, Interface, Size
 from converters.predictor.runner import Arrays
@@ -15,7 +16,9 @@ from converters.predictor.runner import Arrays
 _SAMPLES_FOR_RANGE = 4
 
 
-def recorded_inputs(interface: Interface, data: Path | None, at_least: int = 1) -> list[Arrays]:
+def recorded_inputs(
+    interface: Interface, data: Path | None, at_least: int = 1, part: Part = "train"
+) -> list[Arrays]:
     """Feeds at the smallest and at the largest shapes: from the data if there is any, else generated.
 
     Each of the two sizes is repeated until it has had `at_least` samples.
@@ -25,7 +28,7 @@ def recorded_inputs(interface: Interface, data: Path | None, at_least: int = 1) 
     if data is None:
         return [probe(interface, size, seed) for seed, size in enumerate(sizes)]
     feeds = []
-    with open_samples(data, interface) as samples:
+    with open_samples(data, interface, part) as samples:
         supply = cycle(samples)
         for size in sizes:
             count = fixed_batch(interface) or getattr(interface.batch, size)
@@ -34,12 +37,12 @@ def recorded_inputs(interface: Interface, data: Path | None, at_least: int = 1) 
     return feeds
 
 
-def with_ranges_of(data: Path, interface: Interface) -> Interface:
+def with_ranges_of(data: Path, interface: Interface, part: Part = "train") -> Interface:
     """Gives each float input that states no scale about the range of the data, for generated values.
 
     Far outside it, a sound engine would clip or overflow. Two digits of each end give no sample away.
     """
-    feeds = recorded_inputs(interface, data, at_least=_SAMPLES_FOR_RANGE)
+    feeds = recorded_inputs(interface, data, _SAMPLES_FOR_RANGE, part)
 
     def ranged(spec: Input) -> Input:
         if spec.range or spec.preprocess or np.dtype(spec.dtype).kind != "f":

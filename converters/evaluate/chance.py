@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -139,7 +138,7 @@ def _other_preprocessing(
     for usual, swap in changes:
         color = order[::-1] if swap else order
         scale = usual and tuple(part[:: -1 if color == "bgr" else 1][:channels] for part in usual)
-        changed = [replace(s, read=partial(read, i, swap, scale)) for i, s in enumerate(samples)]
+        changed = [Sample(s.name, s.digest, partial(read, i, swap, scale)) for i, s in enumerate(samples)]
         try:
             found = Baseline(plain, interface, changed).predictions()
         except EngineryError:  # NaN, at a scale that the model is not made for

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import compress
 
 from converters.data.dataset import Sample, open_samples, split
+from converters.data.entry import Listing
+from converters.data.listing import listing
 from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.runtime import cores
 from converters.graph.interface import Interface
@@ -28,6 +30,8 @@ class Splits:
     """The last calibration samples, last first. A method and the layers to keep are chosen on them."""
     shared: int = 0
     """How many validation samples were left out, for being calibration samples too."""
+    listed: Listing | None = None
+    """That of `validation.data`."""
 
     @property
     def shortage(self) -> str:
@@ -42,25 +46,41 @@ class Splits:
 
 
 @contextmanager
-def open_splits(settings: PlanSettings, interface: Interface, calibrated: int | None) -> Iterator[Splits]:
-    """`calibrated` is how many samples Calibrate used, or None if this plan rests on no calibration."""
+def open_splits(
+    settings: PlanSettings, interface: Interface, calibrated: int | None, *, fitted: bool = True
+) -> Iterator[Splits]:
+    """`calibrated` is how many samples Calibrate used, or None if this plan rests on no calibration.
+
+    A plan that is not `fitted` to them, as FP16's is not, is judged on all of a data set that has one part.
+    """
     with ExitStack() as stack:
         data, validation = settings.calibration.data, settings.validation
-        if validation and (calibrated is None or data is None):
-            samples = stack.enter_context(open_samples(validation.data, interface))
-            yield Splits(samples, _distinct(samples))
+        listed = listing(validation.data, "val") if validation else None
+
+        def judging() -> list[Sample]:
+            assert validation
+            return stack.enter_context(open_samples(validation.data, interface, listed=listed))
+
+        one_part = bool(validation and listed and validation.data == data and not listed.has_parts)
+        one_set = one_part and listed is not None and listed.form != "plain"
+        if validation and (calibrated is None or data is None or (one_set and not fitted)):
+            samples = judging()
+            yield Splits(samples, _distinct(samples), listed=listed)
             return
         if data is None:
             yield Splits()
             return
         every = stack.enter_context(open_samples(data, interface))
         used, held_out = (every, []) if calibrated == len(every) else split(every)
-        offered = held_out or used
-        if validation and validation.data != data:
-            offered = stack.enter_context(open_samples(validation.data, interface))
-            held_out = _unseen(offered, used)
-        shared = len(offered) - len(held_out) if validation else 0
-        yield Splits(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared)
+        offered, shared = held_out or used, 0
+        if one_set:  # of which only a sample may have been calibrated on
+            offered, seen = judging(), {sample.digest for sample in used}
+            held_out = list({each.digest: each for each in offered if each.digest not in seen}.values())
+        elif validation and not one_part:
+            held_out = _unseen(offered := judging(), used)
+        if validation and not (one_set and held_out):
+            shared = len(offered) - len(held_out)
+        yield Splits(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared, listed)
 
 
 def _distinct(samples: Sequence[Sample]) -> int:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from converters.cleanup.passes.finite import refuse_broken_weights
 from converters.data.dataset import open_samples, split
+from converters.data.entry import MOST_TRAINING_PICTURES
+from converters.data.listing import listing
 from converters.data.parallel import over_batches
 from converters.errors import EngineryError
 from converters.evaluate.runtime import CannotRun
@@ -23,8 +25,10 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
         raise EngineryError("There is nothing to calibrate on.", "Set calibration.data for this model.")
     model, interface = load_graph(clean), Interface.beside(clean)
     refuse_broken_weights(model)
-    with open_samples(data, interface) as samples:
-        used, held_out = split(samples) if settings.hold_out else (samples, [])
+    listed = listing(data, "train")
+    with open_samples(data, interface, listed=listed) as samples:
+        judged_apart = listed.has_parts and settings.validation_part
+        used, held_out = split(samples) if settings.hold_out and not judged_apart else (samples, [])
         # A corrupt image should fail this stage, whichever side of the split it fell on.
         for _ in over_batches(lambda batch: None, held_out, interface, "reading held-out samples"):
             pass
@@ -39,7 +43,9 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
             raise EngineryError(error.cause, error.fix or fix) from error
     refuse_wrong_scale(interface, statistics.peaks, "calibration.data")
     statistics.write(out)
+    pictures = [sample.digest.hex() for sample in used if sample.entry]
     return Findings(
         warnings=data_warnings(model, interface, statistics, samples),
         facts={"calibration_samples": len(used), "held_out_samples": len(held_out)},
+        measurements={"pictures": pictures[:MOST_TRAINING_PICTURES]},
     )

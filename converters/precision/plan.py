@@ -39,7 +39,8 @@ def plan_precision(
             "but this model has no calibration data.",
             "Set calibration.data to a few hundred typical inputs, or calibration.cache to your own cache.",
         )
-    with open_splits(settings, interface, observed.samples if observed else None) as splits:
+    calibrated = observed.samples if observed else None
+    with open_splits(settings, interface, calibrated, fitted=fmt is not None) as splits:
         evaluator = PlanEvaluator(model, interface, observed, splits, settings.accuracy, findings)
         if scheme.precision == "fp32":
             evaluator.check_without_plan(trained=False)

@@ -15,8 +15,8 @@ class Sampling(Settings):
     """The part of `calibration` that the statistics depend on. The method is not in it."""
 
     data: InputPath | None = None
-    """The samples to calibrate on: a folder of images, a text file that lists them, or `.npy`/`.npz` arrays
-    of model input."""
+    """The samples to calibrate on: a folder of images, a text file that lists them, `.npy`/`.npz` arrays of
+    model input, or a data set (a data.yaml, a COCO JSON file or class folders), for its training part."""
     device: Choice[Literal["cpu", "cuda"]] = "cpu"
     """Where ONNX Runtime gathers the statistics."""
 
@@ -35,7 +35,8 @@ class Calibration(Sampling):
 
 class Validation(Settings):
     data: InputPath
-    """Samples to judge accuracy on, in the same forms as `calibration.data`."""
+    """Samples to judge accuracy on, in the same forms as `calibration.data`. A data set gives its
+    validation part and its labels."""
 
 
 class Accuracy(Settings):
@@ -63,6 +64,8 @@ class CalibrateSettings(Settings):
     calibration: Sampling
     hold_out: bool = True
     """Whether part of the data is kept back, because the model has no validation data."""
+    validation_part: bool = False
+    """Whether the data's own validation part, if it has one, judges the model. Then nothing is kept back."""
 
 
 class PlanSettings(Settings):

@@ -1,22 +1,28 @@
 """This module finds and hashes the user's files that a step reads."""
 
+import json
 import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from converters.errors import EngineryError, suggest
 from converters.frontends.sources import source_files
 from pipelines.plan.steps import Input
 from pipelines.store.hashing import digest_of
-from pipelines.store.memo import Memo, stamp
+from pipelines.store.memo import Memo, settled_by, stamp
+
+if TYPE_CHECKING:
+    from converters.data.entry import Part
 
 
 class Inputs:
     """This hashes each file and folder once a run, however many steps read it."""
 
-    def __init__(self, memo: Memo) -> None:
-        self._memo = memo
-        self._found: dict[tuple[str, bool], Input] = {}
+    def __init__(self, memo: Memo, code: str) -> None:
+        """`code` is a hash of Enginery's own, since another version may find other files."""
+        self._memo, self._code = memo, code
+        self._found: dict[tuple[str, str | None], Input] = {}
 
     def source(self, source: dict[str, Any], named: list[str]) -> Input:
         """A model's own files, and those that they lead to: external weights and shards."""
@@ -27,12 +33,32 @@ class Inputs:
                 raise _missing(path)
         return self._hashed(files, named)
 
-    def named(self, setting: str, path: str) -> Input:
-        if (key := (path, is_data(setting))) not in self._found:
+    def named(self, setting: str, path: str, part: "Part | None" = None) -> Input:
+        """`part` is that of a data set, where the setting's name does not say it."""
+        is_set = setting.rpartition(".")[2] == "data"
+        part = (part or ("val" if setting.startswith("validation.") else "train")) if is_set else None
+        if (key := (path, part)) not in self._found:
             if not os.path.exists(path):
                 raise _missing(path)
-            self._found[key] = self._hashed(_files_of(setting, path), [path])
+            self._found[key] = self._hashed(self._data_files(path, part) if part else _files_of(path), [path])
         return self._found[key]
+
+    def _data_files(self, path: str, part: "Part") -> list[str]:
+        """A data set is listed again only if something that the listing looked at has changed."""
+        name = f"data:{part}:{path}"
+        if known := self._memo.get(name, self._code):
+            files, looked_at, stamps = json.loads(known)
+            # A link may break with no change to its folder.
+            if stamps == digest_of(list(map(stamp, looked_at))) and all(map(os.path.exists, files)):
+                return list(files)
+        from converters.data.listing import listing
+
+        started, found = time.time_ns(), listing(Path(path), part)
+        files, looked_at = list(map(str, found.files)), [*map(str, found.read), *found.looked_at]
+        stamps = digest_of(list(map(stamp, looked_at)))
+        if found.form != "plain" and all(settled_by(each, started) for each in looked_at):
+            self._memo.put(name, self._code, json.dumps([files, looked_at, stamps]))
+        return files
 
     def _source_files(self, source: dict[str, Any], named: list[str]) -> list[str]:
         """The search reads the files, so it is repeated only when they or their folders have changed."""
@@ -64,8 +90,8 @@ def _missing(path: str) -> EngineryError:
 
 
 def is_data(setting: str) -> bool:
-    """Whether the setting names samples."""
-    return setting.rpartition(".")[2] == "data"
+    """Whether the setting names samples, or their labels."""
+    return setting.rpartition(".")[2] in ("data", "masks")
 
 
 def roles(paths: dict[str, str]) -> dict[str, str]:
@@ -91,12 +117,7 @@ def _stamps(files: list[str], named: list[str]) -> str:
     return digest_of([stamp(path) for path in (*files, *sorted(folders))])
 
 
-def _files_of(setting: str, path: str) -> list[str]:
-    if is_data(setting):
-        from converters.data.listing import data_files
-
-        # The stage itself names a listed file that is missing, with its line.
-        return [name for name in dict.fromkeys(map(str, data_files(Path(path)))) if os.path.isfile(name)]
+def _files_of(path: str) -> list[str]:
     if os.path.isdir(path):
         return sorted(str(file) for file in Path(path).rglob("*") if file.is_file())
     return [path]

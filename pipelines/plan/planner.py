@@ -80,7 +80,7 @@ class _Planner:
         self._token = os.urandom(8).hex()
         self._installed = Installed(sys.path, store.memo)
         self._code = code_digests(store.memo)
-        self._inputs = Inputs(store.memo)
+        self._inputs = Inputs(store.memo, self._code["config"])
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._by_key: dict[str, Step] = {}
 

@@ -30,8 +30,9 @@ class Calibrate(StageTask):
         calibration, validation = build.model.calibration, build.model.validation
         if not calibration.data:
             return None
-        hold_out = not validation or validation.data == calibration.data
-        return build.slice(CalibrateSettings(calibration=Sampling.of(calibration), hold_out=hold_out))
+        same = validation is not None and validation.data == calibration.data
+        sampling, hold_out = Sampling.of(calibration), same or not validation
+        return build.slice(CalibrateSettings(calibration=sampling, hold_out=hold_out, validation_part=same))
 
     @staticmethod
     def work(job: Job) -> Findings:

@@ -31,9 +31,8 @@ class WriteKit(StageTask):
         model, builder = build.model, BuilderOptions.of(build.target)
         # An FP32 build doesn't depend on calibration, so its device check doesn't borrow those images.
         data = model.validation.data if model.validation else model.calibration.data if build.scheme else None
-        return build.slice(
-            KitSettings(platform=build.platform, builder=builder, accuracy=model.accuracy, data=data)
-        )
+        settings = KitSettings(platform=build.platform, builder=builder, accuracy=model.accuracy, data=data)
+        return build.slice(settings.model_copy(update={"part": "val"}) if model.validation else settings)
 
     @staticmethod
     def work(job: Job) -> Findings:

@@ -27,7 +27,8 @@ class PlanPrecision(StageTask):
     def configure(build: BuildConfig) -> Slice | None:
         """FP32 has this stage only to be measured, where there is something to hold it to.
 
-        Calibration data then stands in for validation data only for a limit, or if it can hold labels.
+        Calibration data then stands in for validation data only for a limit, or if it is a list or an
+        .npz file, whose labels count there too.
         """
         from converters.settings.precision import Calibration, PlanSettings, Scheme
 
@@ -35,7 +36,7 @@ class PlanPrecision(StageTask):
         if build.scheme:
             return build.slice(PlanSettings.of(model), scheme=build.scheme.model_dump())
         data = None if model.validation else model.calibration.data
-        labelled = data and data.suffix.lower() not in ("", ".npy")
+        labelled = data and data.suffix.lower() not in ("", ".npy", ".yaml", ".yml", ".json")
         if build.problem or not (model.validation or model.accuracy.asked or labelled):
             return None
         calibration = Calibration.model_construct(data=data)

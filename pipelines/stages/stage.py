@@ -102,7 +102,8 @@ class StageTask(luigi.Task, metaclass=_Uncached):
     @staticmethod
     def inputs(piece: Slice, files: Inputs) -> dict[str, Input]:
         """The user's files that the result depends on, by the setting that names them."""
-        return {setting: files.named(setting, path) for setting, path in piece["paths"].items()}
+        part = piece["settings"].get("part")
+        return {setting: files.named(setting, path, part) for setting, path in piece["paths"].items()}
 
     @staticmethod
     def portable(piece: Slice) -> dict[str, Any]:

@@ -30,10 +30,18 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def _settled(status: os.stat_result) -> bool:
+def _settled(status: os.stat_result, moment: int) -> bool:
     """Whether a further write would be sure to change the file's stamp: clocks of file systems tick."""
     tick = 2 * _SECOND if status.st_ctime_ns % _SECOND == 0 else _SECOND // 50
-    return time.time_ns() - status.st_ctime_ns > tick
+    return moment - status.st_ctime_ns > tick
+
+
+def settled_by(path: StrPath, moment: int) -> bool:
+    """Whether the path's stamp tells of every change since that time, in nanoseconds."""
+    try:
+        return _settled(os.stat(path), moment)
+    except OSError:
+        return True
 
 
 class Memo:
@@ -71,7 +79,7 @@ class Memo:
         status = os.stat(path)
         digest = self.get(path, _stamp(status))
         if digest is None:
-            settled = _settled(status)
+            settled = _settled(status, time.time_ns())
             digest = digest_of_file(path)
             if settled:
                 self.put(path, _stamp(status), digest)

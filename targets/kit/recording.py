@@ -41,10 +41,11 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
     fed = interface if record.precision in FORMATS else as_fed(interface)
     data, limits = settings.data, limits_for(record.precision, settings.accuracy)
     if for_release and data:
-        fed, data = with_ranges_of(data, interface), None
+        fed, data = with_ranges_of(data, interface, settings.part), None
         # A budget that is stricter than the default was met on the samples alone.
         limits = Limits(*map(min, limits, _LIMITS[record.precision]))
-    feeds = recorded_inputs(fed, data, at_least=_SAMPLES if selects or record.precision in FORMATS else 1)
+    count = _SAMPLES if selects or record.precision in FORMATS else 1
+    feeds = recorded_inputs(fed, data, count, settings.part)
     reference = next(path for path in (prepared / "reference.onnx", prepared / files.MODEL) if path.exists())
     try:
         session = Session(reference, optimize=reference.name != files.MODEL or record.int8 != "qdq")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
+from converters.data.entry import Part
 from converters.settings.base import Bytes, Choice, InputPath, Many, Seconds, Settings, locate_python
 from converters.settings.precision import Accuracy
 from targets.platform import Platform
@@ -89,3 +90,5 @@ class KitSettings(Settings):
     accuracy: Accuracy = Accuracy()
     data: InputPath | None = None
     """Samples to record for the check on the device. Without them, inputs are generated."""
+    part: Part = "train"
+    """The part of `data` to record."""

@@ -2,8 +2,8 @@ import unicodedata
 
 import pytest
 
-from converters.data.listing import data_files, entries
 from converters.errors import EngineryError
+from tests.converters.data.data_sets import data_files, entries
 
 NAMES = ("a.jpg", "b c.jpg", "in/d.jpg")
 

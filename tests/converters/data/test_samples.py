@@ -6,13 +6,12 @@ import pytest
 from PIL import Image, ImageOps
 
 from converters.data import decoding, entry
-from converters.data import listing as folders
 from converters.data.dataset import groups, open_samples, read_batch, split
-from converters.data.listing import data_files, entries
 from converters.data.recorded import generated_samples, recorded_inputs
 from converters.errors import EngineryError
 from converters.graph.interface import BATCH, Input, Interface
 from converters.settings.shapes import Span
+from tests.converters.data.data_sets import data_files, entries
 
 
 def interface(*inputs, **axes):
@@ -260,8 +259,7 @@ def test_an_image_in_a_format_that_is_not_read_is_an_error(tmp_path):
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):
-    for module in (entry, folders):
-        monkeypatch.setattr(module, "MAX_SAMPLES", 3)
+    monkeypatch.setattr(entry, "MAX_SAMPLES", 3)
     for level in range(3):
         flat(tmp_path / f"{level}.png", level)
     assert len(data_files(tmp_path)) == 3
