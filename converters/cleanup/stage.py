@@ -74,9 +74,11 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def clean_model(exported: Path, settings: CleanSettings, out: Path) -> Findings:
-    """Writes clean.onnx and clean.json into `out`."""
+def clean_model(exported: Path, settings: CleanSettings, out: Path, for_nvinfer: bool = False) -> Findings:
+    """Writes clean.onnx and clean.json into `out`. `for_nvinfer` adapts the model's own preprocessing."""
     interface = Interface.beside(exported)
+    if for_nvinfer and (stated := interface.card and interface.card.preprocess):
+        settings = settings.model_copy(update={"preprocess": stated.for_nvinfer()})
     state = State(load_graph(exported), interface, settings, batch_axes(interface))
     report("running the exported graph")
     state.run(PASSES)

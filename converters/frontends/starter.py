@@ -209,10 +209,12 @@ def _preprocess_lines(
     picture: Input | None, known: Preprocess | None, usual_color: str, choices: Choices
 ) -> Iterator[str]:
     if known:
+        served = any("deepstream" in target.get("bundles", ()) for target in choices.targets.values())
+        if served and (fed := known.for_nvinfer()) != known:
+            yield f"# DeepStream cannot feed just what the model states: {flow(_stated(known, 'resize'))}"
+            known = fed
         keys = _stated(known, "resize", "mean", "std")
         keys |= {key: keys[key][0] for key in ("mean", "std") if len(set(keys[key])) == 1}
-        if any("deepstream" in target.get("bundles", ()) for target in choices.targets.values()):
-            keys.pop("pad", None)  # nvinfer's bars are black
         yield f"preprocess: {flow(keys)}"
     elif picture:
         color = "gray" if picture.shape[1 if picture.layout == "nchw" else 3] == 1 else usual_color

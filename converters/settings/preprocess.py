@@ -1,6 +1,6 @@
 """These settings say how a picture becomes a model's input."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -34,7 +34,8 @@ class Preprocess(Settings):
     white_level: PositiveFloat | None = None
     """The value of white in images of more than 8 bits, such as 4095 for 12. Default: what the data shows."""
     fold: bool = False
-    """Moves `mean` and `std` into the graph, so that the engine takes pixels of 0..255."""
+    """Moves `mean` and `std` into the graph, so that the engine takes pixels of 0..255. A model with a
+    DeepStream bundle does that by default if its channels differ in `std`."""
 
     @model_validator(mode="after")
     def _one_per_channel(self) -> Self:
@@ -43,6 +44,16 @@ class Preprocess(Settings):
             if len(values) not in allowed:
                 raise ValueError(f"{key} has {len(values)} numbers; give one, or one per channel")
         return self
+
+    def for_nvinfer(self, chosen: Collection[str] = ()) -> Self:
+        """What DeepStream can feed, so that it is also what is measured. The `chosen` keys stay.
+
+        nvinfer has one scale factor for all channels, pads with black and cannot crop.
+        """
+        fed: dict[str, object] = {"fold": True} if len(set(self.std)) > 1 else {}
+        if self.resize != "stretch":
+            fed |= {"pad": 0} if self.resize == "letterbox" else {"resize": "stretch"}
+        return self.model_copy(update={key: value for key, value in fed.items() if key not in chosen})
 
 
 def as_typed(mean: Iterable[float], std: Iterable[float]) -> str:

@@ -14,7 +14,7 @@ from pipelines.config.schema import Config, ModelSettings, TargetSettings
 from pipelines.config.slices import BuildConfig, paths_in
 from pipelines.stages import STAGES
 from pipelines.store.hashing import digest_of
-from targets.bundles.servers import as_nvinfer_pads, require_loadable
+from targets.bundles.servers import require_loadable
 from targets.catalogue.lookup import resolve_platform
 from targets.platform import Platform
 from targets.scheme import scheme_for
@@ -80,9 +80,8 @@ class _Compiler:
         return number
 
     def model(self, name: str, model: ModelSettings) -> CompiledModel:
-        targets = [self._config.targets[target] for target in model.targets or self._config.targets]
-        if any("deepstream" in target.bundles for target in targets):
-            model = model.model_copy(update={"preprocess": as_nvinfer_pads(model.preprocess)})
+        if (given := model.preprocess) and self._feeds_nvinfer(model):
+            model = model.model_copy(update={"preprocess": given.for_nvinfer(given.model_fields_set)})
         where: dict[str, str] = {}
         for location, path in paths_in(model.model_dump()):
             where.setdefault(str(path), self._document.where(("models", name, *location)))
@@ -97,6 +96,10 @@ class _Compiler:
             cause = f"{place}: no target builds these precisions."
             raise EngineryError(cause, "Widen the model's `precision`, or a target's.")
         return {"timeout": model.timeout, "builds": builds, "where": where}
+
+    def _feeds_nvinfer(self, model: ModelSettings) -> bool:
+        targets = self._config.targets
+        return any("deepstream" in targets[name].bundles for name in model.targets or targets)
 
     def _precisions(self, model: ModelSettings, target: str) -> list[str]:
         narrowed = self._config.targets[target].precision
@@ -116,8 +119,8 @@ class _Compiler:
             scheme = scheme_for(platform, GraphOptions.of(target), precision)
         except EngineryError as error:
             problem = (error.cause, error.fix)
-        device = self._devices[target_name]
-        build = BuildConfig(name, model, target, platform, precision, device, scheme, problem)
+        device, nvinfer = self._devices[target_name], self._feeds_nvinfer(model)
+        build = BuildConfig(name, model, target, platform, precision, device, scheme, problem, nvinfer)
         numbers: dict[str, int | None] = {}
         for kind, stage in STAGES.items():
             if kind not in shared:

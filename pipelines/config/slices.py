@@ -28,6 +28,8 @@ class BuildConfig:
     """How the target computes in this precision. FP32 has none."""
     problem: tuple[str, str] | None
     """The cause and the fix, if the target cannot do what the config asks."""
+    feeds_nvinfer: bool
+    """Whether any of the model's targets has a DeepStream bundle."""
 
     @property
     def has_engine(self) -> bool:

@@ -26,7 +26,8 @@ class CleanOnnx(StageTask):
     def configure(build: BuildConfig) -> Slice:
         from converters.settings.cleanup import CleanSettings
 
-        return build.slice(CleanSettings.of(build.model))
+        adapts = build.feeds_nvinfer and not build.model.preprocess
+        return build.slice(CleanSettings.of(build.model), **({"for_nvinfer": True} if adapts else {}))
 
     @staticmethod
     def work(job: Job) -> Findings:
@@ -34,7 +35,9 @@ class CleanOnnx(StageTask):
         from converters.settings.cleanup import CleanSettings
 
         exported = job.folder("export") / "exported.onnx"
-        return clean_model(exported, CleanSettings.model_validate(job.settings), job.out)
+        settings = dict(job.settings)
+        for_nvinfer = settings.pop("for_nvinfer", False)
+        return clean_model(exported, CleanSettings.model_validate(settings), job.out, for_nvinfer)
 
     @classmethod
     def preload(cls) -> None:

@@ -47,7 +47,7 @@ class Deployment:
     def read(cls, folder: Path, settings: BundleSettings) -> "Deployment":
         prepared = Prepared.read(folder / "prepared.json")
         interface = engine_interface(folder)
-        labels = read_labels(settings.model.labels) if settings.model.labels else ()
+        labels = read_labels(settings.model.labels or (interface.card.labels if interface.card else ()))
         return cls(folder, prepared, interface, settings, labels)
 
     @property

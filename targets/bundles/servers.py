@@ -8,7 +8,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from converters.errors import EngineryError
-from converters.settings.preprocess import Preprocess
 from targets.platform import Platform
 from targets.settings.build import BuilderOptions
 
@@ -22,13 +21,6 @@ SERVERS = {
     "deepstream": Server("DeepStream", "targets.bundles.deepstream.bundle:plan_deepstream"),
     "triton": Server("Triton", "targets.bundles.triton:plan_triton"),
 }
-
-
-def as_nvinfer_pads(preprocess: Preprocess | None) -> Preprocess | None:
-    """Black bars unless the config chose others, so that what is calibrated and measured is what is fed."""
-    if preprocess and preprocess.resize == "letterbox" and "pad" not in preprocess.model_fields_set:
-        return preprocess.model_copy(update={"pad": 0})
-    return preprocess
 
 
 def require_loadable(bundles: Collection[str], platform: Platform, builder: BuilderOptions) -> None:

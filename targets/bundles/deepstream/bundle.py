@@ -5,8 +5,8 @@ build, and the graph and its cache lie beside it: a rebuild then comes as near a
 """
 
 import math
-import shlex
 
+from targets.bundles.deepstream.app import NVINFER, app_configs
 from targets.bundles.deepstream.bindings import require_bindings
 from targets.bundles.deepstream.inputs import input_properties
 from targets.bundles.deepstream.keyfile import Group, key_file
@@ -14,9 +14,7 @@ from targets.bundles.deepstream.outputs import parsing_for
 from targets.bundles.deployment import Bundle, Deployment
 from targets.bundles.labels import LABELS, text_file
 from targets.kit.script import files
-from targets.kit.specs import input_files, plugin_names
-
-NVINFER, APP = "config_infer.txt", "app.txt"
+from targets.kit.specs import input_files
 
 _MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 
@@ -36,9 +34,9 @@ def plan_deepstream(deployment: Deployment) -> Bundle:
     if parsing.class_attributes:
         groups["class-attrs-all"] = parsing.class_attributes
     texts[NVINFER] = key_file([f"nvinfer config of {settings.name}, for {settings.platform.title}."], groups)
-    command = f"{_preload(deployment)}deepstream-app -c {APP}"
-    texts[APP] = key_file([f"In this folder, run: {command}"], _app(deployment))
-    return Bundle(input_files(deployment.folder, settings.builder) | texts, engine_name(deployment), warnings)
+    texts |= app_configs(deployment, has_own_parser=bool(parsing.sources))
+    held = input_files(deployment.folder, settings.builder) | parsing.sources | texts
+    return Bundle(held, engine_name(deployment), warnings)
 
 
 def engine_name(deployment: Deployment) -> str:
@@ -80,31 +78,3 @@ def _engine(deployment: Deployment, warnings: list[str]) -> Group:
     if settings.builder.workspace:
         properties["workspace-size"] = math.ceil(settings.builder.workspace / 2**20)
     return properties
-
-
-def _preload(deployment: Deployment) -> str:
-    """nvinfer loads one library, which is the parser's."""
-    builder = deployment.settings.builder
-    libraries = [*builder.plugins, *plugin_names(builder)]
-    return f"LD_PRELOAD={shlex.quote(':'.join(libraries))} " if libraries else ""
-
-
-def _app(deployment: Deployment) -> dict[str, Group]:
-    """As many copies of one video as the engine's batch, tiled, into a sink that needs no display."""
-    batch = deployment.interface.batch.max
-    columns = math.ceil(math.sqrt(batch))
-    frame: Group = {"width": 1280, "height": 720}
-    return {
-        "application": {"enable-perf-measurement": 1, "perf-measurement-interval-sec": 5},
-        "source0": {
-            "enable": 1,
-            "type": 3,
-            "uri": deployment.nvinfer.source.replace("%", "%%"),  # a printf format
-            "num-sources": batch,
-        },
-        "streammux": {"batch-size": batch, "batched-push-timeout": 40000} | frame,
-        "primary-gie": {"enable": 1, "gie-unique-id": 1, "config-file": NVINFER},
-        "tiled-display": {"enable": 1, "rows": math.ceil(batch / columns), "columns": columns} | frame,
-        "osd": {"enable": 1, "border-width": 2, "text-size": 12, "text-color": (1, 1, 1, 1), "font": "Serif"},
-        "sink0": {"enable": 1, "type": 1, "sync": 0},
-    }

@@ -107,7 +107,11 @@ def _resizing(deployment: Deployment, preprocess: Preprocess, warnings: list[str
             "pictures than were measured.",
             "Remove preprocess.pad, or set it to 0.",
         )
-    if deployment.deepstream < (6, 0):
+    properties: Group = {"maintain-aspect-ratio": 1}
+    if deployment.deepstream >= (6, 0):
+        properties["symmetric-padding"] = int(preprocess.align == "center")
+    elif preprocess.align == "center":
         warnings.append("Before DeepStream 6, nvinfer pads on the right and below, not on both sides.")
-        return {"maintain-aspect-ratio": 1}
-    return {"maintain-aspect-ratio": 1, "symmetric-padding": 1}
+    if deployment.deepstream >= (6, 1):  # or it drops each box that reaches into the lower bar
+        properties["crop-objects-to-roi-boundary"] = 1
+    return properties

@@ -1,6 +1,7 @@
 """This module says what nvinfer must do with the model's outputs."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.graph.interface import Tensor
@@ -20,6 +21,17 @@ _PARSER_KEYS = {
 _CLUSTER_BY_NMS, _NO_CLUSTERING = 2, 4
 _THRESHOLD = 0.25
 
+_OUR_PARSER = {
+    "network-type": 3,
+    "parse-bbox-instance-mask-func-name": "NvDsInferParseEnginery",
+    "custom-lib-path": "parser/libenginery_parser.so",
+    "output-instance-mask": 1,
+    "segmentation-threshold": 0.5,
+    "output-tensor-meta": 1,
+}
+_DRAWN_AS_MASKS = ("segment", "pose", "obb", "semantic")
+_NOTHING = ("background", "unlabeled", "unlabelled", "void")
+
 
 @dataclass(frozen=True)
 class Parsing:
@@ -27,10 +39,14 @@ class Parsing:
     labels: list[str]
     """The lines of the label file."""
     class_attributes: Group = field(default_factory=dict)
+    sources: dict[str, Path] = field(default_factory=dict)
+    """The files of our own parser, if it is needed."""
 
 
 def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
     options = deployment.nvinfer
+    if deployment.interface.task in _DRAWN_AS_MASKS and not (options.network or options.parser):
+        return _as_masks(deployment)
     network = options.network or _network(deployment)
     properties: Group = {"network-type": _NETWORK_TYPES[network]}
     if options.parser:
@@ -47,8 +63,7 @@ def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
         properties[_PARSER_KEYS[network]] = options.parser
     if options.parser_library:
         properties["custom-lib-path"] = options.parser_library
-    # A semicolon separates the labels of one line.
-    labels = [label.replace(";", ",") for label in deployment.labels]
+    labels = _labels(deployment)
     if network == "detector":
         return _detector(deployment, properties, labels)
     if network == "classifier" and not options.parser:
@@ -65,6 +80,50 @@ def parsing_for(deployment: Deployment, warnings: list[str]) -> Parsing:
     if network != "other" and options.threshold is not None:
         properties[f"{network}-threshold"] = options.threshold
     return Parsing(properties, [";".join(labels)] if labels and network == "classifier" else labels)
+
+
+def _labels(deployment: Deployment) -> list[str]:
+    """A semicolon separates the labels of one line."""
+    return [label.replace(";", ",") for label in deployment.labels]
+
+
+def _as_masks(deployment: Deployment) -> Parsing:
+    if deployment.nvinfer.parser_library:
+        raise EngineryError(
+            "nvinfer loads one library, and this task needs the bundle's own parser.",
+            "Name your function in deepstream.parser, or set deepstream.network: other.",
+        )
+    sources = {
+        f"parser/{name}": Path(__file__).parent / "parser" / name for name in ("Makefile", "parser.cpp")
+    }
+    if deployment.interface.task != "semantic":
+        boxes = _detector(deployment, {}, _labels(deployment))
+        del boxes.properties["parse-bbox-func-name"]
+        return Parsing(boxes.properties | _OUR_PARSER, boxes.labels, boxes.class_attributes, sources)
+    labels = _pixel_classes(deployment)
+    properties = _OUR_PARSER | {"num-detected-classes": len(labels), "cluster-mode": _NO_CLUSTERING}
+    if hidden := [number for number, label in enumerate(labels) if label.strip("_").lower() in _NOTHING]:
+        properties["filter-out-class-ids"] = hidden
+    return Parsing(properties, labels, sources=sources)
+
+
+def _pixel_classes(deployment: Deployment) -> list[str]:
+    interface, labels = deployment.interface, _labels(deployment)
+    if (preprocess := interface.inputs[0].preprocess) and preprocess.resize == "letterbox":
+        raise EngineryError(
+            "nvinfer would stretch the class map over the frame with the letterbox's bars in it.",
+            "Set preprocess.resize: stretch, or deepstream.network: other.",
+        )
+    scores = (each for each in interface.outputs if interface.meanings.get(each.name) == "class_scores")
+    count = next((max(int(each.shape[1]), 2) for each in scores), len(labels))
+    if not count:
+        raise EngineryError(
+            "The graph doesn't tell how many classes its map has.", "Give the model 'labels'."
+        )
+    if labels and len(labels) != count:
+        cause = f"The class map has {count} classes, but 'labels' has {len(labels)} names."
+        raise EngineryError(cause, "Give one name for every class.")
+    return labels or [f"class {number}" for number in range(count)]
 
 
 def _network(deployment: Deployment) -> str:

@@ -11,6 +11,7 @@ KEYS_SINCE = {
     "segmentation-output-order": (5, 1),
     "network-input-order": (6, 0),
     "symmetric-padding": (6, 0),
+    "crop-objects-to-roi-boundary": (6, 1),
     "parse-segmentation-func-name": (8, 0),
     "strongly-typed": (9, 0),
 }

@@ -81,7 +81,8 @@ def test_raw_outputs_are_attached_as_tensor_meta_and_a_kit_lacks_only_the_engine
     config = read(folder / "config_infer.txt")["property"]
     assert (config["network-type"], config["output-tensor-meta"]) == ("100", "1")
     assert config["model-engine-file"] == "model.onnx_b2_gpu0_fp32.engine"
-    assert sorted(path.name for path in folder.iterdir()) == ["app.txt", "config_infer.txt", "model.onnx"]
+    apps = {"app.txt", "app_screen.txt", "app_file.txt"}
+    assert {path.name for path in folder.iterdir()} == {*apps, "config_infer.txt", "model.onnx"}
 
 
 def test_nvinfer_s_arithmetic_equals_preprocess(tmp_path):
@@ -95,6 +96,15 @@ def test_nvinfer_s_arithmetic_equals_preprocess(tmp_path):
 def test_infer_dims_are_channels_first_even_for_nhwc(tmp_path):
     config = properties(tmp_path, text=NHWC, picture=picture("nhwc"))
     assert (config["infer-dims"], config["network-input-order"]) == ("3;20;30", "1")
+
+
+@pytest.mark.parametrize(("align", "symmetric"), [("center", "1"), ("corner", "0")])
+def test_a_letterbox_lies_where_it_was_measured_and_keeps_boxes_that_reach_into_it(
+    tmp_path, align, symmetric
+):
+    fed = picture(resize="letterbox", pad=0, align=align)
+    config = properties(tmp_path, picture=fed, platform=classic("10.3", deepstream="7.1"))
+    assert (config["symmetric-padding"], config["crop-objects-to-roi-boundary"]) == (symmetric, "1")
 
 
 def test_a_rebuild_by_deepstream_would_make_the_same_network(tmp_path):

@@ -37,7 +37,7 @@ def classic(version, **fields):
     return Platform(builder="tensorrt", tensorrt=version, **fields)
 
 
-def prepare(folder, text=CNN, batch=None, seed=0, picture=None, cache=None, opset=13, **record):
+def prepare(folder, text=CNN, batch=None, seed=0, picture=None, cache=None, opset=13, meant=None, **record):
     """Writes what PrepareTarget would. `picture` holds the first input's layout and preprocess."""
     folder.mkdir(parents=True)
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "custom": 1]>' + text)
@@ -53,6 +53,7 @@ def prepare(folder, text=CNN, batch=None, seed=0, picture=None, cache=None, opse
         inputs=tuple(Input(**fields) for fields in inputs),
         outputs=tuple(map(describe, graph.outputs)),
         axes={BATCH: Span.model_validate(batch or ({"min": 1, "opt": 2, "max": 4} if BATCH in text else 1))},
+        **meant or {},
     ).write_beside(folder / "model.onnx")
     if cache:
         (folder / "calibration.cache").write_text(cache)
