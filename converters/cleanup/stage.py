@@ -23,6 +23,8 @@ from converters.cleanup.passes.task import append_task, refuse_other_task, settl
 from converters.cleanup.passes.tidy import inline_functions, tidy
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.state import Pass, State, rewrite, until_stable
+from converters.cleanup.widening.dequantize import dequantize
+from converters.cleanup.widening.float16 import widen_float16
 from converters.findings import Findings
 from converters.graph.files import load_graph, refreshed, save_graph
 from converters.graph.interface import Interface
@@ -44,6 +46,8 @@ PASSES: tuple[Pass, ...] = (
     rewrite("dead outputs", drop_dead_outputs),
     rewrite("float64", narrow_float64),
     rewrite("opset", raise_opset),
+    rewrite("float16", widen_float16),
+    rewrite("dequantize", dequantize),
     check_weights,
     check_results,
     # These need known shapes. They run once the batch is proved dynamic, or else before it is made so.

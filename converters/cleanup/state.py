@@ -43,6 +43,8 @@ class Change:
     outputs: Callable[[Arrays], Arrays] = dict
     moved: Mapping[str, str] = field(default_factory=dict)
     """Tensors whose values now go by another name."""
+    proof: Callable[[str, Sequence[Run]], Check] | None = None
+    """For a rewrite that removes rounding, and so cannot reproduce the runs: its own check on their feeds."""
 
 
 @dataclass
@@ -118,11 +120,18 @@ class State:
         self.refresh(layers=lineage.carry(self.interface.layers, self.model, change.moved))
         self.runs = [Run(change.feeds(run.feeds), change.outputs(run.outputs)) for run in self.runs]
         self.findings.require(
-            self.check(name),
+            self._prove(name, change.proof) if change.proof and self.runs else self.check(name),
             "The repair changed what the model computes, so nothing was written. Name earlier tensors in "
             "`outputs` to find the first that differs, and report the model to Enginery's maintainers.",
         )
         return True
+
+    def _prove(self, name: str, proof: Callable[[str, Sequence[Run]], Check]) -> Check:
+        """The rewritten graph takes the export's place as the truth."""
+        check = proof(name, self.runs)
+        self.record()
+        self.exported = self.exported and replace(self.fork(), exported=None)
+        return check
 
     def refresh(self, **changes: object) -> None:
         """Brings the interface's inputs up to date with the graph's."""
@@ -226,7 +235,7 @@ class State:
 
     @property
     def tolerance(self) -> float:
-        ends = (*self.graph.inputs, *self.graph.initializers.values())
+        ends = (*self.graph.inputs, *self.graph.outputs, *self.graph.initializers.values())
         half = any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in ends)
         return _HALF_TOLERANCE if half else TOLERANCE
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from converters.graph.editing import Builder, replace_output
 from converters.graph.names import values_in
 
 FLOAT = ir.DataType.FLOAT
@@ -21,6 +22,24 @@ def to_float32(model: ir.Model, old: ir.DataType) -> tuple[list[ir.Node], int]:
                 value.type = _retyped(value.type)
                 tensors += 1
     return nodes, tensors
+
+
+def widen_inside(model: ir.Model, old: ir.DataType) -> bool:
+    """`to_float32`, but inputs and outputs keep their type, behind casts. Says whether anything had it."""
+    graph = model.graph
+    inputs = [value for value in graph.inputs if value.dtype == old and not value.is_initializer()]
+    outputs = [value for value in graph.outputs if value.dtype == old and value not in inputs]
+    changed = any(to_float32(model, old))
+    build = Builder(graph, old.name.lower())
+    for value in inputs:
+        if readers := value.uses():
+            wide = build.at(graph[0], value.name).cast(value, FLOAT)
+            for node, index in readers:
+                node.replace_input_with(index, wide)
+        value.dtype = old
+    for value in outputs:
+        replace_output(value, build.cast(value, old))
+    return changed
 
 
 def _retyped(old: ir.TypeProtocol | None) -> ir.TypeProtocol:
@@ -45,4 +64,6 @@ def _retype_attributes(node: ir.Node, old: ir.DataType) -> bool:
 def as_float32(array: np.ndarray) -> np.ndarray:
     """Finite numbers stay finite: a mask of -1e300 must not turn 0 × mask into NaN."""
     largest = np.finfo(np.float32).max
-    return np.where(np.isfinite(array), np.clip(array, -largest, largest), array).astype(np.float32)
+    return np.where(np.isfinite(array), np.clip(array.astype(np.float64), -largest, largest), array).astype(
+        np.float32
+    )
