@@ -5,6 +5,8 @@ from enginery_command import hidden_package
 if _message := hidden_package(__path__[0]):
     raise ImportError(_message)
 
+from typing import TYPE_CHECKING
+
 from converters.errors import EngineryError
 from pipelines import launch
 from pipelines.api import build, run_nightly, run_release, select
@@ -23,6 +25,9 @@ from pipelines.tasks import (
 )
 from pipelines.version import VERSION as __version__
 
+if TYPE_CHECKING:
+    from pipelines.prediction.predictor import Predictor
+
 __all__ = [
     "BuildEngine",
     "Calibrate",
@@ -32,6 +37,7 @@ __all__ = [
     "Nightly",
     "Outcome",
     "PlanPrecision",
+    "Predictor",
     "PrepareTarget",
     "Release",
     "Report",
@@ -43,5 +49,15 @@ __all__ = [
     "run_release",
     "select",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """The predictor needs NumPy, which a rerun must not wait for."""
+    if name != "Predictor":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from pipelines.prediction.predictor import Predictor
+
+    return Predictor
+
 
 launch.install()

@@ -14,6 +14,7 @@ from pipelines.version import VERSION
 COMMANDS = {
     "init": "inspect a model and write a config for it",
     "build": "build engines from a model or a config; with neither, the packaged example",
+    "run": "run a build on pictures or video, and draw what it finds",
     "check": "report what would stop a build on each target, with no GPU",
     "explain": "give the cause and the fix for a trtexec, DeepStream or builder log",
     "why": "say which stages would run again, and what changed",

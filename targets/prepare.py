@@ -10,6 +10,7 @@ from converters.graph.files import load_graph, refreshed, save_graph
 from converters.graph.interface import Interface
 from converters.graph.lineage import Lineage
 from converters.graph.operators import QDQ
+from converters.graph.shapes import infer_shapes
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.formats.int8 import INT8
@@ -35,6 +36,7 @@ from targets.settings.graph import PrepareSettings
 from targets.tracing.sizes import Sizes
 
 MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.cache", "prepared.json"
+SIMULATION = "simulation.onnx"
 
 _PLAIN_NMS_IN_FP16 = (
     "TensorRT 8.5 fails to build NMS from plain operators with FP16 allowed. If this build fails, use FP32 "
@@ -210,7 +212,25 @@ class _Stage:
             "opset": self.model.opset_imports[""],
             "plugin_ops": list(self.prepared.plugin_ops),
             "int8": self.prepared.int8,
+            "simulation": self._write_simulation(),
         }
+
+    def _write_simulation(self) -> str:
+        """Returns the file that shows on a CPU what the engine will give.
+
+        That is the builder's graph, unless it leaves plugins or the rounding to TensorRT.
+        """
+        plan, prepared = self.plan, self.prepared
+        has_twins = bool(prepared.plugin_ops) and self.reference is not self.model
+        if not has_twins and (not plan or prepared.typed or plan.form == "qdq"):
+            return MODEL
+        graph = self.reference
+        if plan:
+            from converters.precision.simulation import simulated
+
+            graph = simulated(infer_shapes(graph.clone()), plan)
+        save_graph(graph, self.out / SIMULATION)
+        return SIMULATION
 
 
 def _has_external_data(model: ir.Model) -> bool:

@@ -4,6 +4,7 @@ model.onnx         what the builder is given, with its `Interface` in model.json
 calibration.cache  INT8 by cache
 reference.onnx     what the engine should compute: float32, plain ops, the inputs and outputs of
                    model.onnx. Absent where model.onnx is itself that graph.
+simulation.onnx    that graph with the precision's rounding. Absent where model.onnx shows it.
 prepared.json      the record below
 nvdla/             NVDLA's network and table
 """

@@ -1,6 +1,5 @@
 """An image file is decoded to a Pillow image if it has 8 bits a channel, otherwise to its own values."""
 
-import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,23 +11,11 @@ from PIL import ExifTags, Image
 
 from converters.data.entry import HEIF, Entry
 from converters.errors import EngineryError
-
-MAX_PIXELS = 80_000_000
+from converters.predictor.photos import CORRUPT, MAX_PIXELS, eight_bit, orientation_of, upright
 
 _FORMATS = ("JPEG", "PNG", "BMP", "DIB", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-_CORRUPT = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
-# By EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on a mistyped one.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
@@ -43,17 +30,16 @@ class DeepImage:
     inverted: bool = False
 
     def eight_bit(self, white: float) -> Image.Image:
-        scaled = self.values.astype(np.float32) * np.float32(255 / white)
-        levels = np.rint(scaled).clip(0, 255).astype(np.uint8)
+        levels = eight_bit(self.values, white)
         levels = 255 - levels if self.inverted else levels
-        return _upright(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), self.orientation)
+        return upright(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), self.orientation)
 
 
 def read_plain(entry: Entry, mode: str) -> Image.Image:
     with _explained(entry.name), _opened(entry) as image:
         plain = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
         # Only now: loading a TIFF turns it, and drops the tag.
-        return _upright(plain, _orientation(image))
+        return upright(plain, orientation_of(image))
 
 
 def read_deep(entry: Entry) -> DeepImage | None:
@@ -70,7 +56,7 @@ def read_deep(entry: Entry) -> DeepImage | None:
                 from imagecodecs import png_decode
 
                 values = png_decode(path.read_bytes())
-                return DeepImage(_colours(values), _orientation(image))
+                return DeepImage(_colours(values), orientation_of(image))
             if image.format == "PPM" and (deep := _deep_ppm(path, image)):
                 return deep
             return DeepImage(_colours(np.asarray(image))) if image.mode[0] in "IF" else None
@@ -152,14 +138,6 @@ def _check_size(pixels: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
-
-
-def _upright(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
-
-
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -172,7 +150,7 @@ def _explained(name: str) -> Iterator[None]:
         raise EngineryError(
             f"The image '{name}' cannot be read: {error.strerror}.", "Check its permissions."
         ) from error
-    except _CORRUPT as error:
+    except CORRUPT as error:
         reason = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise EngineryError(
             f"The image '{name}' is corrupt: {reason}.", "Replace it, or remove it from the data."

@@ -11,9 +11,8 @@ import numpy as np
 from converters.data.decoding import DeepImage, read_deep
 from converters.data.entry import Entry
 from converters.errors import EngineryError
+from converters.predictor.photos import OVERSHOOT, WHITES, white_of
 
-_WHITES = (1, 255, 1023, 4095, 16383, 65535)
-_OVERSHOOT = 0.05  # resampling and black-level subtraction leave values a little out of range
 _FIX = (
     "Set preprocess.white_level to the value of white: 255 for 8 bits, 1023 for 10, 4095 for 12, 16383 for "
     "14, 65535 for 16, or 1 for floats of 0..1. All the images must have the same."
@@ -39,16 +38,16 @@ def white_level(pictures: Iterable[Entry]) -> float | None:
     if not frames:
         return None
     top = max(frames, key=lambda frame: frame.peak)
-    white = _white_of(top)
+    white = white_of(top.dtype, top.peak)
     if white is None:
         raise EngineryError(
             f"The bit depth of the images is unclear: their highest value is {top.peak:g}, in '{top.name}' "
             f"({top.dtype.name}), and their files do not say which value is white.",
             _FIX,
         )
-    lower = [level for level in _WHITES if level < white]
+    lower = [level for level in WHITES if level < white]
     dark = [frame for frame in frames if lower and frame.bright <= lower[-1]]
-    shallow = [frame for frame in dark if frame.peak and _white_of(frame) in lower]
+    shallow = [frame for frame in dark if frame.peak and white_of(frame.dtype, frame.peak) in lower]
     if 2 * len(dark) > len(frames) or 10 * len(shallow) > len(frames):
         other = (shallow or dark)[0]
         raise EngineryError(
@@ -59,26 +58,14 @@ def white_level(pictures: Iterable[Entry]) -> float | None:
     return white
 
 
-def _white_of(frame: _Frame) -> int | None:
-    """The white that a frame reaches, or the only one that it can have."""
-    if frame.dtype.kind == "f" and frame.peak <= 1 + _OVERSHOOT:
-        return 1
-    # A type of 32 bits is mostly one of 8 that went through some arithmetic.
-    if frame.dtype.itemsize > 2 and 128 <= frame.peak <= 255 * (1 + _OVERSHOOT):
-        return 255
-    if 16383 < frame.peak <= 65535:
-        return 65535
-    return next((white for white in _WHITES[1:] if (white + 1) * 255 / 256 <= frame.peak <= white), None)
-
-
 def check_range(deep: DeepImage, white: float, name: str) -> None:
     """A few pixels out of range are clipped. More mean that the image is not on this scale."""
-    if (low := _percentile(deep, 1)) < -white * _OVERSHOOT:
+    if (low := _percentile(deep, 1)) < -white * OVERSHOOT:
         raise EngineryError(
             f"The image '{name}' has values down to {low:g}, where black is 0.",
             "Give values that are already normalised as .npy arrays.",
         )
-    if (high := _percentile(deep, 99)) > white * (1 + _OVERSHOOT):
+    if (high := _percentile(deep, 99)) > white * (1 + OVERSHOOT):
         raise EngineryError(f"The image '{name}' has values up to {high:g}, where white is {white:g}.", _FIX)
 
 

@@ -1,4 +1,6 @@
-"""This package runs an engine and compares outputs. Every kit carries a copy of it.
+"""This package runs an engine, compares its outputs, and turns photos into predictions.
 
-It keeps to Python 3.6 and NumPy, and its modules import each other by relative names.
+Every kit carries the part that checks an engine, which needs only NumPy. Every build's folder carries
+the part that predicts, which needs Pillow too. Both keep to Python 3.6, and their modules import each other
+by relative names.
 """

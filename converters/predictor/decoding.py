@@ -5,6 +5,8 @@ from typing import Dict, Mapping, Sequence
 
 import numpy as np
 
+from converters.errors import EngineryError
+
 from .prediction import Patch, Prediction
 from .preprocessing import Placement
 from .resampling import centres, enlarged
@@ -35,6 +37,14 @@ def decode(
         prediction.probabilities = meant["probabilities"].astype(np.float32).ravel()
     elif "logits" in meant:
         prediction.probabilities = _probabilities(meant["logits"].astype(np.float32).ravel())
+    elif "logits_or_probabilities" in meant:
+        values = meant["logits_or_probabilities"].astype(np.float32).ravel()
+        are_shares = values.min() >= 0 and abs(values.sum() - 1) < 0.02
+        prediction.probabilities = values if are_shares else _probabilities(values)
+    if prediction.probabilities is not None and not np.isfinite(prediction.probabilities).all():
+        raise EngineryError(
+            "The model gave NaN for a class.", "Check `preprocess`, or try a higher precision."
+        )
     if "class_map" in meant or "class_scores" in meant:
         prediction.class_map = _class_map(meant, placement)
     return prediction
@@ -53,13 +63,14 @@ def _decode_objects(prediction: Prediction, meant: Meant, placement: Placement, 
     prediction.classes = meant["classes"].ravel()[rows].astype(np.int64)
     ends = meant["boxes"].reshape(-1, 2, 2)[rows, :, ::-1] * np.array(placement.input, float)
     if "angles" in meant:
-        corners = prediction.corners = placement.to_photo(_turned(ends, meant["angles"].ravel()[rows]))
+        corners = placement.to_photo(_turned(ends, meant["angles"].ravel()[rows]))
+        prediction.corners = np.nan_to_num(corners)
         ends = np.stack([corners.min(1), corners.max(1)], 1)
     else:
         ends = placement.to_photo(ends)
     boxes = prediction.boxes = _inside(ends, placement).reshape(-1, 4)
     if "keypoints" in meant:
-        points = meant["keypoints"][rows].astype(np.float32)
+        points = np.nan_to_num(meant["keypoints"][rows].astype(np.float32))
         points[..., :2] = _inside(placement.to_photo(points[..., :2] * placement.input), placement)
         prediction.keypoints = points
     if "masks" in meant:

@@ -95,7 +95,8 @@ class _Compiler:
             place = self._document.where(("models", name, "precision"))
             cause = f"{place}: no target builds these precisions."
             raise EngineryError(cause, "Widen the model's `precision`, or a target's.")
-        return {"timeout": model.timeout, "builds": builds, "where": where}
+        labels = str(model.labels) if isinstance(model.labels, Path) else list(model.labels or ()) or None
+        return {"timeout": model.timeout, "labels": labels, "builds": builds, "where": where}
 
     def _feeds_nvinfer(self, model: ModelSettings) -> bool:
         targets = self._config.targets

@@ -25,6 +25,8 @@ class CompiledBuild(TypedDict):
 
 class CompiledModel(TypedDict):
     timeout: float
+    labels: str | list[str] | None
+    """A file's path, or the names themselves."""
     builds: list[CompiledBuild]
     where: dict[str, str]
     """The file and line on which each of its paths was typed."""

@@ -90,8 +90,8 @@ class _Sources:
         yield from self._data(folder)
 
     def _find_data(self, folder: str) -> list[str]:
-        """What is below a package and is no module. A kit copies its script and the predictor whole."""
-        copied = (f"{folder}/", "converters/predictor/") if folder.endswith("/script") else ()
+        """What is below a package and is no module. A kit copies its script whole."""
+        copied = (f"{folder}/",) if folder.endswith("/script") else ()
         inside = [(file.rpartition("/")[0], file) for file in self._files if file.startswith(f"{folder}/")]
         return [file for file in self._files if file.startswith(copied)] + [
             file

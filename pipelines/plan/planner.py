@@ -1,5 +1,6 @@
 """This module resolves a request into builds and steps, each with a sound key before anything runs."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -111,7 +112,13 @@ class _Planner:
         model = config["models"][name]
         slices = {kind: config["slices"][number] for kind, number in listed["slices"].items()}
         origin = Origin(str(path), config["scope"], config["thresholds"])
-        build = Build(name, listed["target"], listed["precision"], origin, {})
+        build = Build(name, listed["target"], listed["precision"], origin, {}, code=self._code["config"])
+        if labels := model["labels"]:
+            build.labels = labels
+            with contextlib.suppress(OSError):  # the manifest says what is wrong with the file
+                build.labels_digest = (
+                    self._store.memo.digest(labels) if isinstance(labels, str) else digest_of(labels)
+                )
         for kind, above in self._required(slices, until).items():
             upstream = {each: build.steps[each] for each in above}
             identity = (path, name, kind, listed["slices"][kind], *upstream.values())

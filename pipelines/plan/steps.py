@@ -153,6 +153,11 @@ class Build:
     config: Origin
     steps: dict[str, Step]
     """By kind, in the order in which they run."""
+    labels: str | list[str] | None = None
+    """A file's path, or the names. They shape the manifest, and no step but the bundles'."""
+    labels_digest: str | None = None
+    code: str = ""
+    """The hash of all of Enginery, a part of which is copied into the build's folder."""
 
     @property
     def name(self) -> str:

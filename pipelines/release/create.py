@@ -13,7 +13,7 @@ from pipelines.release import lock as locks
 from pipelines.release.archive import SUMS, archive_name, read_sums, sums_text, verify_archive, write_archive
 from pipelines.release.lock import Lock, LockedBuild, LockedFile, LockedStep, SampleSet, read_lock
 from pipelines.release.privacy import public_manifest, public_outcome, remade_key
-from pipelines.report.manifest import stored_files
+from pipelines.report.manifest import program_files, stored_files
 from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Released, Report
@@ -124,10 +124,12 @@ def gather(outcomes: list[Outcome], store: Store, folder: Path, include_samples:
         for path in stored.keys() - files.keys():
             store.copy_out(stored[path], str(folder / path))
             files[path] = LockedFile(sha256=stored[path].sha256, size=stored[path].size)
-        description = folder / name / "manifest.json"
-        write_bytes(description, json_bytes(public_manifest(outcome, store, include_samples)))
-        digest, size = digest_of_file(description), description.stat().st_size
-        files[f"{name}/manifest.json"] = LockedFile(sha256=digest, size=size)
+        described = json_bytes(public_manifest(outcome, store, include_samples))
+        for path, content in (program_files(outcome) | {"manifest.json": described}).items():
+            write_bytes(folder / name / path, content)
+            files[f"{name}/{path}"] = LockedFile(
+                sha256=digest_of_file(folder / name / path), size=len(content)
+            )
     data = _inputs(public, of_data=True)
     listed, withheld = (data, {}) if include_samples else ({}, data)
     return Lock(
@@ -159,7 +161,13 @@ def _locked(outcome: Outcome) -> LockedBuild:
         for kind, step in outcome.build.steps.items()
     }
     passed = outcome.check("plan", "accuracy").get("status") == "passed"
-    return LockedBuild(status=outcome.status, verified=outcome.verified, within_budget=passed, steps=steps)
+    return LockedBuild(
+        status=outcome.status,
+        verified=outcome.verified,
+        within_budget=passed,
+        steps=steps,
+        labels=outcome.build.labels_digest,
+    )
 
 
 def _digests(lock: Lock) -> dict[str, str]:

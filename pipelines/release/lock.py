@@ -38,6 +38,8 @@ class LockedBuild(Record):
     within_budget: bool
     """Whether the accuracy check ran and passed."""
     steps: dict[str, LockedStep]
+    labels: str | None = None
+    """The hash of the names that the config gave for the manifest."""
 
 
 class LockedFile(Record):
@@ -99,6 +101,8 @@ class Lock(Record):
             yield Difference(f"{build.name} is not in the lock")
             return
         locked = self.builds[build.name].steps
+        if self.builds[build.name].labels not in (None, build.labels_digest):
+            yield Difference(f"{build.name}: its labels are not the release's", of_inputs=True)
         build = build if self.format == 1 else public_build(build)
         for kind in filter((locked | build.steps).__contains__, STAGES):
             step, family = build.steps.get(kind), STAGES[kind].__name__

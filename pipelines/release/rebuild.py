@@ -13,8 +13,9 @@ from pipelines.plan.steps import Build
 from pipelines.release.archive import verify_archive
 from pipelines.release.create import gather
 from pipelines.release.lock import Lock
-from pipelines.report.manifest import PREPARED
+from pipelines.report.manifest import PREPARED, SIMULATION
 from pipelines.report.outcome import Outcome
+from pipelines.report.predictor_package import PACKAGE
 from pipelines.request import Request
 from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.hashing import digest_of_file
@@ -86,6 +87,11 @@ class _Comparison:
             return DIFFERENT, outcome.error.splitlines()[0]
         if file.endswith(TIMING_CACHE):
             return EQUIVALENT, "holds only the builder's timings"
+        if file.removeprefix(f"{outcome.build.name}/").startswith(PACKAGE):
+            return EQUIVALENT, "is Enginery's own code, of another version"
+        if file.removeprefix(f"{outcome.build.name}/").startswith(SIMULATION):
+            graph, why = self.file(f"{outcome.build.name}/model.onnx", outcome)
+            return (DIFFERENT, why) if graph == DIFFERENT else (EQUIVALENT, "simulates an equivalent graph")
         drift = list(self.released.drift(outcome.build))
         cause = "; ".join(change.text for change in drift[:3])
         if file not in self.rebuilt.files and outcome.status == "kit":

@@ -8,9 +8,17 @@ from collections.abc import Iterator
 from converters.errors import EngineryError
 from pipelines.plan.inputs import is_data
 from pipelines.plan.steps import Build, Plan
-from pipelines.report.manifest import build_files, manifest, measurements, model_files
+from pipelines.report.manifest import (
+    SIMULATION,
+    build_files,
+    manifest,
+    measurements,
+    model_files,
+    program_files,
+)
 from pipelines.report.out_folder import Content, OutFolder, opened
 from pipelines.report.outcome import Outcome
+from pipelines.report.predictor_package import PACKAGE
 from pipelines.request import Request
 from pipelines.store.atomic import json_bytes
 from pipelines.store.hashing import digest_of
@@ -46,9 +54,17 @@ def refuse_obstacles(plan: Plan, request: Request, store: Store) -> None:
 
 def _names_of(build: Build) -> Iterator[str]:
     """The files and folders that a build may write."""
-    names = ["model.onnx", "model.onnx.data", "manifest.json", "measurements.json", LOG]
+    names = [
+        "model.onnx",
+        "model.onnx.data",
+        SIMULATION,
+        f"{SIMULATION}.data",
+        "manifest.json",
+        "measurements.json",
+        LOG,
+    ]
     names += ["calibration.cache"] * (build.precision == "int8")
-    names += ["model.engine", "kit/"] if "kit" in build.steps else ["nvdla/"]
+    names += ["model.engine", "kit/", PACKAGE] if "kit" in build.steps else ["nvdla/"]
     if "bundle" in build.steps:
         names += [f"{server}/" for server in build.steps["bundle"].portable["target"]["bundles"]]
     yield from (f"{build.model}/{name}" for name in _GRAPHS)
@@ -98,6 +114,10 @@ def lay_out(outcomes: list[Outcome], plan: Plan, request: Request, store: Store)
         stamps = {name: stamp(f"{path}/{name}") for name in files[outcome]}
         store.memo.put(f"build:{path}", version_of(outcome), json.dumps(stamps))
     notes = [f"You had edited a file of Enginery's. Your copy is now {path}." for path in folder.set_aside]
+    problems = {o.model: json.loads(files[o]["manifest.json"]).get("labels_problem") for o in changed}  # type: ignore[arg-type]
+    notes += [
+        f"{model}'s predictions will have no labels. {text}" for model, text in problems.items() if text
+    ]
     if builds := ", ".join(dict.fromkeys([*gone, *map(os.path.dirname, lost)])):
         notes.append(f"Outdated files were taken out of {builds}. The store still has them.")
     return notes
@@ -142,7 +162,8 @@ def _spared_statistics(plan: Plan, files: dict[str, File], folder: OutFolder) ->
 def version_of(outcome: Outcome) -> str:
     steps = [step.key for step in outcome.build.steps.values()]
     made = [(done.result.outputs, done.seconds) for done in outcome.done.values()]
-    return digest_of([VERSION, steps, made, outcome.warnings, outcome.failed and outcome.failed[1]])
+    program = [VERSION, outcome.build.code, outcome.build.labels, outcome.build.labels_digest]
+    return digest_of([program, steps, made, outcome.warnings, outcome.failed and outcome.failed[1]])
 
 
 def _by_folder(folder: OutFolder) -> dict[str, list[str]]:
@@ -174,7 +195,7 @@ def _outdated_builds(plan: Plan, request: Request, folder: OutFolder) -> list[st
 
 def _files_of(outcome: Outcome, store: Store) -> dict[str, Content]:
     """The manifest is last, so that it never stands beside files that it does not describe."""
-    files: dict[str, Content] = dict(build_files(outcome))
+    files: dict[str, Content] = {**build_files(outcome), **program_files(outcome)}
     if outcome.failed:
         log = store.backend.read(f"logs/{outcome.failed[0].key}.log") or b""
         files[LOG] = log + f"\n{outcome.error}\n".encode(errors="backslashreplace")

@@ -35,6 +35,22 @@ def _read(path: Path) -> list[str]:
     return _by_number([line for line in lines if line], path) or lines
 
 
+def by_class_id(labels: list[str], count: int, offset: int = 0, background: int | None = None) -> list[str]:
+    """One name for each of `count` ids. A file may leave out the background, and the ids below `offset`."""
+    first = offset + (background == 0)
+    if len(labels) == count - first:
+        return ["background"] * first + labels
+    if len(labels) == count - 1 and background == count - 1 - offset:
+        return [*labels, "background"]
+    # With a name too many, such as a background that the model lacks, every class would get another's.
+    if len(labels) != count:
+        raise EngineryError(
+            f"The model's class ids go from {first} to {count - 1}, but 'labels' has {len(labels)} names.",
+            "Give one name a line for every class, and no other lines.",
+        )
+    return labels
+
+
 def text_file(lines: Iterable[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 

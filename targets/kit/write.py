@@ -1,12 +1,11 @@
 """A kit holds the graph, the recorded runs, and the builder that turns them into a checked engine."""
 
-import re
 import shutil
 from pathlib import Path
 
 from converters.findings import Findings
-from converters.predictor import cuda
 from targets.kit.identity import runs_identity, source_identity
+from targets.kit.modules import PREDICTOR, with_imports
 from targets.kit.recording import record_runs, why_unjudged
 from targets.kit.script import files, main
 from targets.kit.script.spec import BuildSpec
@@ -15,22 +14,12 @@ from targets.kit.trtexec import trtexec_gaps, trtexec_line
 from targets.platform import Platform
 from targets.settings.build import KitSettings
 
-_IMPORT = re.compile(r"^ *from (converters\.predictor|)\.(\w+) import", re.MULTILINE)
-
-
-def _builder() -> dict[str, Path]:
-    """The script, and as much of the predictor as it imports. The rest would need Pillow."""
-    script, predictor = Path(main.__file__).parent, Path(cuda.__file__).parent
-    modules = [*script.glob("*.py"), predictor / "__init__.py"]
-    for module in modules:
-        for package, name in _IMPORT.findall(module.read_text(encoding="utf-8")):
-            if (imported := (predictor if package else module.parent) / f"{name}.py") not in modules:
-                modules.append(imported)
-    folders = {script: files.SCRIPT, predictor: f"{files.SCRIPT}/predictor"}
-    return dict(sorted((f"{folders[module.parent]}/{module.name}", module) for module in modules))
-
-
-_BUILDER = _builder()
+_SCRIPT = Path(main.__file__).parent
+_FOLDERS = {_SCRIPT: files.SCRIPT, PREDICTOR: f"{files.SCRIPT}/predictor"}
+# Of the predictor it takes what the script imports. The rest would need Pillow.
+_BUILDER = {
+    f"{_FOLDERS[module.parent]}/{module.name}": module for module in with_imports(_SCRIPT.glob("*.py"))
+}
 # A change to these checks an engine again, and does not rebuild it.
 _CHECKER = [f"{files.SCRIPT}/check.py"] + [
     name for name in _BUILDER if "/predictor/" in name and not name.endswith("/cuda.py")

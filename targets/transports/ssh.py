@@ -5,13 +5,14 @@ sends only what is new. Each build gets a folder of hard links to them, in `engi
 """
 
 import io
+import secrets
 import shlex
 import shutil
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +22,7 @@ from converters.progress import report
 from targets.kit.script import files
 from targets.kit.script.failure import ABANDONED
 from targets.kit.script.supervision import LOCKS
+from targets.settings.build import Transport
 from targets.transports.docker import docker_command
 from targets.transports.job import GRACE_SECONDS, Job, Outcome
 from targets.transports.openssh import INSTALL, LINK_FAILED, Link
@@ -54,19 +56,34 @@ class _File:
 def run_over_ssh(job: Job) -> Outcome:
     assert job.transport.ssh
     link = Link(job.transport.ssh, job.transport.ssh_config, job.transport.timeout + GRACE_SECONDS)
-    # A host that doesn't answer this first call is not waited for.
-    folder, missing = _open(link, job)
-    try:
-        _retried(lambda: _send(link, folder, missing))
+    hashes = files.contents(job.kit) | {files.CONTENTS: files.sha256(job.kit / files.CONTENTS)}
+    wanted = [_File(job.kit / name, f"kit/{name}", sha256) for name, sha256 in hashes.items()]
+    wanted += [_File(path, f"result/{path.name}", files.sha256(path)) for path in job.result.iterdir()]
+    with _folder_with(link, job.transport, job.name, wanted) as folder:
         outcome = _retried(lambda: _run(link, job, folder))
         _retried(lambda: _fetch(link, job, folder))
+    return outcome
+
+
+def sent(link: Link, transport: Transport, sources: dict[str, Path]) -> AbstractContextManager[str]:
+    """Gives a folder on the host that has these files, by their paths in it, and then removes it."""
+    wanted = [_File(source, path, files.sha256(source)) for path, source in sources.items()]
+    return _folder_with(link, transport, secrets.token_hex(8), wanted)
+
+
+@contextmanager
+def _folder_with(link: Link, transport: Transport, name: str, wanted: list[_File]) -> Iterator[str]:
+    # A host that doesn't answer this first call is not waited for.
+    folder, missing = _open(link, transport, name, wanted)
+    try:
+        _retried(lambda: _send(link, folder, missing))
+        yield folder
     except TransientError:
         raise  # nothing can be removed over a dead link; a later build sweeps the folder away
     except BaseException:
         _remove(link, folder)
         raise
     _remove(link, folder)
-    return outcome
 
 
 def _retried(step: Callable[[], T]) -> T:
@@ -79,17 +96,14 @@ def _retried(step: Callable[[], T]) -> T:
     return step()
 
 
-def _open(link: Link, job: Job) -> tuple[str, list[_File]]:
+def _open(link: Link, transport: Transport, name: str, wanted: list[_File]) -> tuple[str, list[_File]]:
     """Makes the job's folder. Returns its absolute path, and the files that the host lacks."""
     report(f"Reaching {link.host}")
-    hashes = files.contents(job.kit) | {files.CONTENTS: files.sha256(job.kit / files.CONTENTS)}
-    wanted = [_File(job.kit / name, f"kit/{name}", sha256) for name, sha256 in hashes.items()]
-    wanted += [_File(path, f"result/{path.name}", files.sha256(path)) for path in job.result.iterdir()]
-    root = _from_home(job.transport.remote_folder.rstrip("/") + "/enginery")
+    root = from_home(transport.remote_folder.rstrip("/") + "/enginery")
     script = (
-        f"unset CDPATH; mkdir -p {root}; cd {root}; mkdir -p files jobs/{job.name}/result; "
+        f"unset CDPATH; mkdir -p {root}; cd {root}; mkdir -p files jobs/{name}/result; "
         f"find files jobs -mindepth 1 -maxdepth 1 -mtime +{_KEPT_DAYS} -exec rm -rf {{}} + || true; "
-        f"cd jobs/{job.name}; pwd; {_LINK_KNOWN}"
+        f"cd jobs/{name}; pwd; {_LINK_KNOWN}"
     )
     with tempfile.TemporaryFile() as listing:
         listing.write(_listing(wanted))
@@ -135,7 +149,7 @@ def _run(link: Link, job: Job, folder: str) -> Outcome:
         line = f"docker rm --force enginery-{job.name} >/dev/null 2>&1; {line}"
     else:
         options = [f"{kit}/{files.LAUNCHER}", *job.options(result, _SILENCE_SECONDS), "--locks", LOCKS]
-        line = f"{_from_home(job.transport.python or 'python3')} {shlex.join(options)}"
+        line = f"{from_home(job.transport.python or 'python3')} {shlex.join(options)}"
     # With the shell in between, a builder that is killed doesn't look like a dropped link.
     outcome = stream(link.command(f"{line}; exit $?"), link.timeout, INSTALL)
     if outcome.status in (LINK_FAILED, ABANDONED) or outcome.status < 0:
@@ -162,6 +176,6 @@ def _remove(link: Link, folder: str) -> None:
         pass
 
 
-def _from_home(path: str) -> str:
+def from_home(path: str) -> str:
     """Quotes a path for the host's shell, but lets a leading `~/` mean the home folder there."""
     return '"$HOME"/' + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)

@@ -78,7 +78,7 @@ def test_a_dropped_precision_or_target_is_taken_out(project):
     assert not task.complete()
     report = project.add().built()
     left = {path for path in project.out.glob("tiny/*/**/*") if path.is_file()}
-    assert {path for path in left if path.parent.name != "desktop-fp32"} == {notes}
+    assert {path for path in left if "desktop-fp32" not in path.parts} == {notes}
     assert "tiny/desktop-fp16" in report.notes[0] and task.complete()
     project.target("orin", **ORIN).built()  # the user's file in kit/ is not in the way
 

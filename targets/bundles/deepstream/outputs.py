@@ -9,6 +9,7 @@ from converters.heads.detection import Detection
 from targets.bundles.deepstream.keyfile import Group
 from targets.bundles.deepstream.scores import require_scores, segmentation_properties
 from targets.bundles.deployment import Deployment
+from targets.bundles.labels import by_class_id
 
 _STOCK_PARSER = "NvDsInferParseCustomTfSSD"
 _STOCK_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so"
@@ -190,15 +191,4 @@ def _one_for_each_class(deployment: Deployment, labels: list[str]) -> list[str]:
         return labels
     if not labels:
         return [f"class {index}" for index in range(count)]
-    first = nms.class_offset + (nms.background_class == 0)
-    if len(labels) == count - first:
-        return ["background"] * first + labels
-    if len(labels) == count - 1 and nms.background_class == count - 1 - nms.class_offset:
-        return [*labels, "background"]
-    # With a name too many, such as a background that the model lacks, every class would get another's.
-    if len(labels) != count:
-        raise EngineryError(
-            f"The model's class ids go from {first} to {count - 1}, but 'labels' has {len(labels)} names.",
-            "Give one name a line for every class, and no other lines.",
-        )
-    return labels
+    return by_class_id(labels, count, nms.class_offset, nms.background_class)
