@@ -1,6 +1,7 @@
 """The PrepareTarget stage turns one clean graph into what one target's builder is given."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import onnx_ir as ir
@@ -30,6 +31,7 @@ from targets.lowering.lower import lower
 from targets.lowering.operators.negative_indices import count_from_start
 from targets.lowering.operators.nms import candidate_count, lower_nms
 from targets.lowering.operators.nms_plugins import plugin_nodes, twin_of
+from targets.lowering.raw_outputs import without_head
 from targets.lowering.rewrite import kept_in_fp32
 from targets.prepared import Prepared
 from targets.settings.graph import PrepareSettings
@@ -51,17 +53,19 @@ def prepare_target(
 ) -> Findings:
     """`plan` is the folder of PlanPrecision; None for FP32. Only NVDLA's table reads `exported`."""
     refuse_errors(hardware_blockers(settings.platform, settings.options, settings.precision))
-    stage = _Stage(clean, plan, settings, out)
-    if settings.platform.builder == "nvdla":
-        stage.write_nvdla_tables(exported)
-    else:
-        stage.lower()
-        stage.apply_plan()
-        stage.check()
-        stage.prove()
-        if settings.deepstream:
-            stage.shape_for_nvinfer()
-    stage.write()
+    with tempfile.TemporaryDirectory(prefix="enginery-") as scratch:
+        graph = without_head(clean, Path(scratch)) if settings.raw_outputs else clean
+        stage = _Stage(graph, plan, settings, out)
+        if settings.platform.builder == "nvdla":
+            stage.write_nvdla_tables(exported)
+        else:
+            stage.lower()
+            stage.apply_plan()
+            stage.check()
+            stage.prove()
+            if settings.deepstream:
+                stage.shape_for_nvinfer()
+        stage.write()
     return stage.findings
 
 

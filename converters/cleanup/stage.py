@@ -19,7 +19,7 @@ from converters.cleanup.passes.plugins import declare_plugins
 from converters.cleanup.passes.preprocess import defer_uint8, fold_preprocess, settle_preprocess
 from converters.cleanup.passes.sequences import dissolve_sequences
 from converters.cleanup.passes.simplify import simplify
-from converters.cleanup.passes.task import append_task, refuse_other_task, settle_task
+from converters.cleanup.passes.task import append_task, refuse_other_task, remember_raw_outputs, settle_task
 from converters.cleanup.passes.tidy import inline_functions, tidy
 from converters.cleanup.runs import batch_axes
 from converters.cleanup.state import Pass, State, rewrite, until_stable
@@ -70,6 +70,7 @@ PASSES: tuple[Pass, ...] = (
     prove_body,
     declare_shapes,
     rewrite("num_detections", count_as_column),
+    remember_raw_outputs,
     append_task,
     append_head,
     require_independent_images,

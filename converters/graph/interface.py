@@ -58,6 +58,13 @@ class Padding(Record):
     rows: tuple[Rows, ...]
 
 
+class RawOutputs(Record):
+    """These are the outputs as they were before cleanup appended a head. They are still in the graph."""
+
+    outputs: tuple[Tensor, ...]
+    padding: Padding | None
+
+
 class Interface(Record):
     format: Literal[1] = 1
     framework: Literal["caffe", "tensorflow", "pytorch", "onnx"]
@@ -69,6 +76,7 @@ class Interface(Record):
     """Source layer, in order → the tensor that holds its result, or that of the node it was fused into."""
     padding: Padding | None = None
     card: ModelCard | None = None
+    raw: RawOutputs | None = None
     task: Task = "raw"
     meanings: dict[str, Meaning] = Field(default_factory=dict)
     """Those outputs whose meaning is known, by name. Cleanup settles them and the task."""

@@ -24,7 +24,7 @@ OPTIONS = {
     "batch": ("N", "the batch size, or MIN,MAX or MIN,OPT,MAX (default: 1)"),
     "size": ("S", "the picture's side, or HEIGHT,WIDTH (default: the model's own)"),
     "task": ("T", "the task, if the model does not state it; `raw` keeps the model's own outputs"),
-    "bundle": ("B", "the servers to write a configuration for, such as deepstream or triton"),
+    "bundle": ("B", "the servers to write a configuration for: deepstream, triton or ultralytics"),
     "ssh": ("HOST", "the board to build on, such as me@orin"),
 }
 
@@ -115,6 +115,10 @@ def _targets(typed: tuple[str, ...], bundles: tuple[str, ...], ssh: str | None) 
         raise EngineryError(f"--ssh names one machine, but there are {len(served)} targets.", fix)
     for keys in served:
         keys |= {key: value for key, value in (("ssh", ssh), ("bundles", list(bundles))) if value}
+    if "ultralytics" in bundles and (others := [name for name in bundles if name != "ultralytics"]):
+        for name, keys in [(name, keys) for name, keys in targets.items() if "bundles" in keys]:
+            targets[f"{name}-ultralytics"] = keys | {"bundles": ["ultralytics"]}  # its engine has no head
+            keys["bundles"] = others
     return targets
 
 

@@ -1,4 +1,4 @@
-"""This stage writes the DeepStream and Triton bundles that a target asks for."""
+"""This stage writes the bundles that a target asks for."""
 
 from __future__ import annotations
 

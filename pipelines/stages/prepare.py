@@ -38,6 +38,7 @@ class PrepareTarget(StageTask):
             plugin_ops=build.model.plugin_ops,
             data=build.model.calibration.data if build.precision in FORMATS else None,
             deepstream="deepstream" in build.target.bundles,
+            raw_outputs="ultralytics" in build.target.bundles,
         )
         return build.slice(settings) | {"problem": build.problem}
 

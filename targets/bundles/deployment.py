@@ -30,6 +30,8 @@ class Bundle:
     engine: str
     """The engine's path in the folder."""
     warnings: list[str]
+    header: bytes = b""
+    """What the server expects in front of the engine, in the same file."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Deployment:
     def values(self) -> dict[str | None, ir.Value]:
         """The graph's outputs, by name. The graph is loaded only for a bundle that asks."""
         return {value.name: value for value in load_graph(self.folder / files.MODEL).graph.outputs}
+
+    @property
+    def has_loop(self) -> bool:
+        return any(op(each.producer()) == "Loop" for each in ancestors(list(self.values.values())))
 
     def unused_labels(self) -> list[str]:
         """A warning, if the model looks like a classifier but for the number of its labels."""

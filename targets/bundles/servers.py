@@ -20,6 +20,7 @@ class Server(NamedTuple):
 SERVERS = {
     "deepstream": Server("DeepStream", "targets.bundles.deepstream.bundle:plan_deepstream"),
     "triton": Server("Triton", "targets.bundles.triton:plan_triton"),
+    "ultralytics": Server("Ultralytics", "targets.bundles.ultralytics:plan_ultralytics"),
 }
 
 
@@ -28,7 +29,7 @@ def require_loadable(bundles: Collection[str], platform: Platform, builder: Buil
         server, without = SERVERS[name].title, f"remove '{name}' from this target's bundles"
         if platform.builder == "nvdla":
             raise EngineryError(f"NVDLA gets no engine for {server} to serve.", f"To build it, {without}.")
-        if platform.builder == "rtx" or platform.version[:1] == (9,):
+        if platform.builder == "rtx" or (platform.version[:1] == (9,) and name != "ultralytics"):
             raise EngineryError(
                 f"{server} cannot load a {platform.title} engine.",
                 f"Give the target the server's own `release` or `tensorrt`, or {without}.",
@@ -38,8 +39,13 @@ def require_loadable(bundles: Collection[str], platform: Platform, builder: Buil
                 f"DeepStream cannot load a {platform.title} engine: up to 9.1 it runs on TensorRT 10.",
                 f"Give the target a `release` that has DeepStream (see `enginery targets`), or {without}.",
             )
-        if name == "deepstream" and builder.version_compatible:
+        if name == "ultralytics" and len(set(bundles)) > 1:
             raise EngineryError(
-                "DeepStream cannot load a version-compatible engine: nvinfer allows no host code in one.",
+                "Ultralytics needs an engine with raw outputs, and the other bundles a decoded one.",
+                "Give the 'ultralytics' bundle a target of its own.",
+            )
+        if name != "triton" and builder.version_compatible:
+            raise EngineryError(
+                f"{server} cannot load a version-compatible engine: it allows no host code in one.",
                 f"Remove `version_compatible`, or {without}.",
             )

@@ -24,7 +24,9 @@ def write_bundles(prepared: Path, engine: Path | None, settings: BundleSettings,
             if isinstance(content, bytes):
                 file.write_bytes(content)
             elif content:
-                shutil.copyfile(content, file)
+                with content.open("rb") as source, file.open("wb") as copy:
+                    copy.write(bundle.header if path == bundle.engine else b"")
+                    shutil.copyfileobj(source, copy)
         findings.warnings += [warning for warning in bundle.warnings if warning not in findings.warnings]
     return findings
 

@@ -41,3 +41,5 @@ class PrepareSettings(Settings):
     """INT8 only: the calibration data, for the ranges of tensors that lowering makes."""
     deepstream: bool = False
     """Whether nvinfer will load the engine, and so must be able to bind its inputs and outputs."""
+    raw_outputs: bool = False
+    """Whether the program that loads the engine decodes the model's own outputs, and so wants no head."""

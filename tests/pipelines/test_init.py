@@ -92,6 +92,21 @@ def test_each_option_becomes_its_key(here):
     assert model.calibration.data.resolve() == model.validation.data.resolve() == here
 
 
+def test_the_ultralytics_bundle_gets_a_target_of_its_own_beside_others(here):
+    targets = written("--target", "jetson-nano", "--bundle", "ultralytics,deepstream").targets
+    bundles = {name: target.bundles for name, target in targets.items()}
+    assert bundles == {"jetson-nano": ("deepstream",), "jetson-nano-ultralytics": ("ultralytics",)}
+
+
+def test_deepstream_gets_a_preprocessing_that_it_can_feed(here, monkeypatch):
+    stated = Preprocess(resize="crop", mean=(120, 110, 100), std=(58, 57, 56))
+    describe = OnnxFrontend.describe
+    card = ModelCard(preprocess=stated)
+    monkeypatch.setattr(OnnxFrontend, "describe", lambda *given: describe(*given)._replace(card=card))
+    fed = written("--target", "jetson-nano", "--bundle", "deepstream").models["best"].preprocess
+    assert (fed.resize, fed.fold, fed.std) == ("stretch", True, stated.std)
+
+
 def test_all_that_a_model_states_is_in_its_config_as_text(here, monkeypatch):
     labels = (
         "no",

@@ -161,3 +161,13 @@ def test_a_stage_whose_worker_dies_under_a_users_task_is_a_failure_in_the_report
     luigi.build([Mine()], local_scheduler=True, no_lock=True, workers=2)
     (build,) = project.report()["builds"]
     assert build["status"] == "failed" and "exit code 9" in build["error"]
+
+
+def test_a_std_for_each_channel_is_folded_for_deepstream_unasked(project):
+    project.add(preprocess={"mean": [120, 110, 100], "std": [58, 57, 56]})
+    project.target(board="jetson-orin-nano", release="jetpack-6.2", bundles=["deepstream"]).built()
+    config = (project.out / "tiny/desktop-fp32/deepstream/config_infer.txt").read_text()
+    assert "net-scale-factor=1\n" in config and "offsets=0;0;0\n" in config
+    assert "preprocess.fold" in [
+        repair["name"] for repair in project.read("tiny/desktop-fp32/manifest.json")["repairs"]
+    ]

@@ -9,7 +9,7 @@ from converters.cleanup.state import Change, State
 from converters.errors import EngineryError, Unsupported
 from converters.graph.editing import Builder, unique_name
 from converters.graph.files import describe
-from converters.graph.interface import Meaning
+from converters.graph.interface import Meaning, RawOutputs
 from converters.graph.names import name_of, tensors_of
 from converters.graph.shapes import rank_of
 from converters.heads.class_map import Picture, PixelClasses, scores_behind
@@ -53,6 +53,11 @@ def refuse_other_task(state: State) -> None:
             f"`task` is {task}, but the model states that its task is {stated}.",
             f"Set `task: {stated}`, or `task: raw` for the model's own outputs.",
         )
+
+
+def remember_raw_outputs(state: State) -> None:
+    outputs = tuple(map(describe, state.graph.outputs))
+    state.refresh(raw=RawOutputs(outputs=outputs, padding=state.interface.padding))
 
 
 def append_task(state: State) -> None:
