@@ -26,6 +26,7 @@ def select(
     take: str = "all",
     wait: float = 600,
     recheck: bool = False,
+    refresh: bool = False,
 ) -> Request:
     """The options of the command line, as one value."""
     if until not in TASKS:
@@ -43,6 +44,7 @@ def select(
         take=take,
         wait=wait,
         recheck=recheck,
+        refresh=refresh,
         lock=Path(lock) if lock else None,
     )
 

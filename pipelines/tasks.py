@@ -44,6 +44,7 @@ class Selection(luigi.Task):
     out = _Text("out", description="The folder for engines and reports")
     store = _Text(None, description="A folder or s3:// URL for the cache. Default: the user's cache folder")
     recheck = luigi.BoolParameter(description="Run the engines on their devices again")
+    refresh = luigi.BoolParameter(description="Ask the hub again which commit a branch or tag stands for")
     locked = luigi.BoolParameter(description="Fail on any drift from the lock file")
     lock = _Text(None, description="The lock file. Default: <out>/release/enginery.lock")
 
@@ -68,6 +69,7 @@ class Selection(luigi.Task):
             lock=lock_path(self.locked, self.lock, out),
             until=self.until,
             recheck=self.recheck,
+            refresh=self.refresh,
             **machines,
         )
         return replace(request, task=self.task_id)

@@ -8,6 +8,8 @@ from converters.settings.preprocess import Preprocess
 class ModelCard(Record):
     """`enginery init` writes the card into the config. In a build, it stands in for keys that are missing."""
 
+    commit: str | None = None
+    """The commit of the hub's repo that it was read from."""
     task: Task | None = None
     input: str = "images"
     """The name of the input that takes the picture."""

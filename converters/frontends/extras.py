@@ -8,7 +8,12 @@ import sys
 
 from converters.errors import EngineryError
 
-_PACKAGES = {"tensorflow": "tensorflow tf2onnx tf-keras", "torch": "torch safetensors onnxscript"}
+_PACKAGES = {
+    "tensorflow": "tensorflow tf2onnx tf-keras",
+    "torch": "torch safetensors onnxscript",
+    "timm": "timm onnxscript",
+    "transformers": "transformers torch torchvision timm onnxscript",
+}
 
 
 def require_extra(extra: str, *modules: str) -> None:

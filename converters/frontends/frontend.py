@@ -11,6 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from converters.frontends.companions import files_within
+
 if TYPE_CHECKING:
     from converters.depfile.collect import Depfile
     from converters.families.card import ModelCard
@@ -60,6 +62,10 @@ class Frontend:
     def claims(self, source: StoredSource) -> bool:
         """Whether the source is this framework's, whatever its suffix."""
         return False
+
+    def files_of(self, named: Path) -> list[Path]:
+        """The file that the source names, or those in its folder that an export may read."""
+        return files_within(named)
 
     def files_behind(self, named: Path) -> list[Path]:
         """The other files that an export reads because the source names this one."""

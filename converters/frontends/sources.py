@@ -8,7 +8,6 @@ from pathlib import Path
 from converters.caffe.frontend import CaffeFrontend
 from converters.errors import EngineryError
 from converters.families.table import FAMILIES
-from converters.frontends.companions import files_within
 from converters.frontends.frontend import Frontend, StoredSource
 from converters.onnx.frontend import OnnxFrontend
 from converters.pytorch.frontend import PyTorchFrontend
@@ -55,7 +54,7 @@ def frontend_of(source: StoredSource) -> Frontend:
 
 def runs_user_code(source: StoredSource) -> bool:
     """Then only the export's depfile can tell all that it reads."""
-    return any(source.get(key) for key in ("factory", "layers", "allow_pickle"))
+    return any(source.get(key) for key in ("factory", "layers", "allow_pickle", "trust_remote_code"))
 
 
 def home_folder(source: StoredSource) -> str:
@@ -69,6 +68,6 @@ def source_files(source: StoredSource) -> list[Path]:
     frontend = frontend_of(source)
     files: list[Path] = []
     for named in filter(None, (source.get("path"), source.get("weights"), *source.get("depends", ()))):
-        files += files_within(Path(named)) + frontend.files_behind(Path(named))
+        files += frontend.files_of(Path(named)) + frontend.files_behind(Path(named))
     files += map(Path, source.get("layers", ()))
     return [file for file in dict.fromkeys(files) if file.is_file()]

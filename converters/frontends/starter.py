@@ -46,6 +46,8 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     frontend = frontend_of(source.model_dump(mode="json"))
     model = frontend.describe(source)
     card = _card(model, choices)
+    if source.name and card.commit:  # the rest of the config is true of that commit
+        source = source.model_copy(update={"name": f"{source.name.partition('@')[0]}@{card.commit}"})
     shapes, guessed = _shapes(model, card, choices.size)
     picture = next((each for each in model.inputs if each.layout), None)
     preprocess = card.preprocess or (picture and picture.preprocess)

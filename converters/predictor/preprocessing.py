@@ -69,7 +69,9 @@ class Preprocessing(NamedTuple):
             corner = (0, 0) if self.align == "corner" else ((size[0] - width) // 2, (size[1] - height) // 2)
             return Placement(photo, size, *corner, width, height)
         least = [int(side / self.crop_ratio + _ROUNDED_RATIO) for side in size]
-        if least[0] == least[1]:
+        if self.resize == "squash":
+            width, height = least
+        elif least[0] == least[1]:
             width, height = (least[0] * side // min(photo) for side in photo)
         else:
             shrink = min(photo[0] / least[0], photo[1] / least[1])
@@ -113,7 +115,9 @@ class Preprocessing(NamedTuple):
         ends = ((left + size[0]) * across, (top + size[1]) * down)
         box = (left * across, top * down, min(ends[0], placement.photo[0]), min(ends[1], placement.photo[1]))
         return as_array(
-            as_image(photo).resize(size, _FILTERS[self.filter], box if self.resize == "crop" else None)
+            as_image(photo).resize(
+                size, _FILTERS[self.filter], box if self.resize in ("crop", "squash") else None
+            )
         )
 
 

@@ -56,7 +56,7 @@ def export(
                 if not (expected := _record(flat, plan, is_last=plan is plans[-1])):
                     continue
             try:
-                job = Job(flat, _tensors(plan.example), plan.dynamic, folder)
+                job = Job(flat, _tensors(plan.example), plan.dynamic, folder, source.format == "family")
                 exported = export_graph(job, source.exporter)
                 break
             except FixedAxis:

@@ -40,6 +40,7 @@ def export(settings: ExportSettings, out: Path, depfile: Depfile | None) -> Find
     source = _for_child(settings.source)
     if source.format == "family":
         settings = _with_stated_shape(settings, source)
+        source = source._replace(size=_picture_size(settings))
     plans = _plans(plan_inputs(_declared(settings, source), settings))
     try:
         return _export(settings, source, plans, out, depfile)
@@ -103,6 +104,13 @@ def _with_stated_shape(settings: ExportSettings, source: Model) -> ExportSetting
     card = _card(settings.source, source)
     name, given = next(iter(settings.inputs.items()), (card.input, InputSettings()))
     return settings.model_copy(update={"inputs": {name: given.model_copy(update={"shape": card.shape})}})
+
+
+def _picture_size(settings: ExportSettings) -> tuple[int, int] | None:
+    match next(iter(settings.inputs.values())).shape:
+        case (_, int(height), int(width)):
+            return height, width
+    return None
 
 
 def _described(source: Source, model: Model) -> list[Tensor]:

@@ -43,6 +43,8 @@ class Job:
     dynamic: list[dict[int, str]]
     """For each input, the names of its dynamic axes."""
     folder: Path
+    is_library: bool = False
+    """Whether the network is a family's. Those assert their sizes all over, and trace many times faster."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ def export_graph(job: Job, exporter: str) -> Exported:
     traced = _attempt("trace", job, faults) if exporter != "dynamo" else None
     if traced and (exporter == "trace" or not traced.frozen):
         return traced
+    # Where every size is fixed, only a branch on a value could go another way.
+    is_static = job.is_library and not any(job.dynamic)
+    if traced and is_static and lines_that_read_values(job.network, job.example).isdisjoint(traced.frozen):
+        return Exported("trace", traced.file)
     if exporter != "trace" and _HAS_DYNAMO and (captured := _attempt("dynamo", job, faults)):
         return captured
     if isinstance(faults.get("dynamo"), FixedAxis):

@@ -28,6 +28,9 @@ class Model(NamedTuple):
     ignore_weights: list[str]
     allow_pickle: bool
     exporter: str
+    trust_remote_code: bool = False
+    size: tuple[int, int] | None = None
+    """The picture's height and width, if `inputs` fixes them. Some networks are built for one size."""
 
 
 class Loaded(NamedTuple):

@@ -23,13 +23,7 @@ def load_weights(
 ) -> list[str]:
     """Fills every parameter and buffer, or fails. Returns warnings."""
     wanted = network.state_dict()
-    found = dict(_state_dicts(checkpoint, ""))
-    if not found:
-        raise EngineryError(f"'{file}' holds no tensors by name.", "Save model.state_dict() in it.")
-    if key is not None and key not in found:
-        raise EngineryError(
-            f"source.weights_key: '{file}' has no weights under '{key}'.", suggest(key, found)
-        )
+    found = _found(checkpoint, file, key)
     aligned = {name: _aligned(state, wanted) for name, state in found.items() if key in (None, name)}
     fits = {name: _fit(state, wanted) for name, (state, _) in aligned.items()}
     best = [name for name, fit in fits.items() if fit == max(fits.values())]
@@ -43,18 +37,43 @@ def load_weights(
     }
     _require_match(state, wanted, file)
     network.load_state_dict(state, strict=False)
-    warnings = []
-    if others := first_few([name for name in best if name != chosen], 4):
-        warnings.append(
-            f"'{file}' holds several sets of weights that fit. '{chosen}' was used, not {others}; "
-            "source.weights_key chooses."
-        )
+    warnings = _rivals(file, chosen, [name for name in best if name != chosen])
     if left_out := first_few(outside, 4):
         warnings.append(f"'{file}' holds tensors outside the network, which were left out: {left_out}.")
     return warnings
 
 
-def _state_dicts(value: Any, key: str) -> Iterator[tuple[str, State]]:
+def usual_state(checkpoint: Any, file: str, key: str | None) -> tuple[State, list[str]]:
+    """The weights and warnings, for a library that fits them to its network itself."""
+    found = _found(checkpoint, file, key)
+    largest = [name for name, state in found.items() if len(state) == max(map(len, found.values()))]
+    chosen = key if key is not None else next((name for name in _USUAL_KEYS if name in largest), largest[0])
+    others = [name for name in largest if name != chosen and key is None]
+    return {_bare(name): tensor for name, tensor in found[chosen].items()}, _rivals(file, chosen, others)
+
+
+def _found(checkpoint: Any, file: str, key: str | None) -> dict[str, State]:
+    found = dict(state_dicts(checkpoint))
+    if not found:
+        raise EngineryError(f"'{file}' holds no tensors by name.", "Save model.state_dict() in it.")
+    if key is not None and key not in found:
+        raise EngineryError(
+            f"source.weights_key: '{file}' has no weights under '{key}'.", suggest(key, found)
+        )
+    return found
+
+
+def _rivals(file: str, chosen: str, others: Sequence[str]) -> list[str]:
+    if not others:
+        return []
+    return [
+        f"'{file}' holds several sets of weights that fit. '{chosen}' was used, not {first_few(others, 4)}; "
+        "source.weights_key chooses."
+    ]
+
+
+def state_dicts(value: Any, key: str = "") -> Iterator[tuple[str, State]]:
+    """Each set of tensors in a checkpoint, with the keys that lead to it."""
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     if isinstance(value, (list, tuple)):
@@ -66,7 +85,7 @@ def _state_dicts(value: Any, key: str) -> Iterator[tuple[str, State]]:
         yield key, tensors
     for name, item in value.items():
         if not str(name).startswith("optim"):
-            yield from _state_dicts(item, f"{key}.{name}" if key else str(name))
+            yield from state_dicts(item, f"{key}.{name}" if key else str(name))
 
 
 def _bare(name: str) -> str:
@@ -120,7 +139,7 @@ def _require_match(state: State, wanted: State, file: str) -> None:
     faults = [f"{len(names)} {what}: {first_few(names, 4)}" for what, names in kinds.items() if names]
     if not faults:
         return
-    fix = "Check source.weights, and that source.factory and source.args build the network that was trained."
+    fix = "Check source.weights, and that the rest of `source` names the network that was trained."
     if not missing and not unlike:
         fix += " If the left-over tensors served only in training, list them in source.ignore_weights."
     raise EngineryError(

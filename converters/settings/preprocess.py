@@ -11,11 +11,12 @@ from converters.settings.base import Choice, Many, Settings
 class Preprocess(Settings):
     """Resizes, then computes `(pixel - mean) / std` on pixels of 0..255."""
 
-    resize: Choice[Literal["stretch", "crop", "letterbox"]] = "stretch"
+    resize: Choice[Literal["stretch", "crop", "squash", "letterbox"]] = "stretch"
     """How a picture gets the input's size. `stretch` ignores its proportions. `crop` scales the short side to
-    the size divided by `crop_ratio`, and keeps the centre. `letterbox` fits it whole, between bars."""
+    the size divided by `crop_ratio`, and keeps the centre. `squash` does that to each side, ignoring the
+    proportions. `letterbox` fits it whole, between bars."""
     crop_ratio: float = Field(0.875, gt=0, le=1)
-    """The share of the short side that `crop` keeps."""
+    """The share of the short side that `crop` keeps, or of each side that `squash` does."""
     align: Choice[Literal["center", "corner"]] = "center"
     """Where `letterbox` puts the picture: in the middle, or at the top left with bars right and below."""
     pad: int = Field(114, ge=0, le=255)

@@ -17,8 +17,8 @@ class Source(Settings):
     path: InputPath | None = None
     """The model's file or folder, or the Python file that holds `factory`."""
     name: str | None = None
-    """A published model, in place of `path`: `timm:NAME`, `hf:REPO`, `hf:REPO@REVISION` or
-    `torchvision:NAME`."""
+    """A published model, in place of `path`: `timm:NAME`, `hf:REPO` or `torchvision:NAME`. The first two may
+    end in `@REVISION`: a branch, a tag or a commit."""
     weights: InputPath | None = None
     """The weights, where they lie apart: a `.caffemodel`, or the file that goes with a PyTorch factory, a
     TensorFlow `.meta` or a Keras `.json`."""
@@ -51,7 +51,8 @@ class Source(Settings):
     factory: str | None = None
     """PyTorch: the function or class that makes the network."""
     args: dict[str, FreeForm] = Field(default_factory=dict)
-    """PyTorch: the factory's keyword arguments."""
+    """PyTorch: the factory's keyword arguments. timm: those of `create_model`. transformers: keys of the
+    model's config."""
     weights_key: str | None = None
     """PyTorch: the checkpoint's entry that holds the weights, such as `ema`. Default: the one that fits."""
     ignore_weights: Many[str] = ()
@@ -62,6 +63,8 @@ class Source(Settings):
     """PyTorch: `auto` traces, and turns to `dynamo` (torch.export) where a trace can't be trusted."""
     allow_pickle: bool = False
     """PyTorch, and Keras Lambda layers: lets the file run arbitrary code. Only for files that you trust."""
+    trust_remote_code: bool = False
+    """transformers: runs the Python code that comes with the model. Only for models that you trust."""
 
     @model_validator(mode="before")
     @classmethod

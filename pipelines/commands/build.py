@@ -45,6 +45,11 @@ def _from_source(args: argparse.Namespace, request: Request) -> Request:
         option = "--config" if args.config else "--model"
         raise EngineryError(f"{option} is for a config, but '{args.source}' names a model.", "Give only one.")
     source, choices = source_options.source_of(args.source), source_options.choices_of(args)
+    if request.lock and isinstance(source, str):
+        from pipelines.release.lock import read_lock
+
+        locked = (name for name in read_lock(request.lock).commits if name.partition("@")[0] == source)
+        source = next(locked, source)
     starter = inspect_model(source, request.out.absolute(), choices)
     config = request.out / CONFIG
     with opened(request.out) as folder:

@@ -43,6 +43,8 @@ def add_run(parser: argparse.ArgumentParser, workers: int = 1) -> None:
     text = "seconds to wait for another machine to take a step (default: %(default)s)"
     parser.add_argument("--wait", type=float, default=Request.wait, metavar="S", help=text)
     parser.add_argument("--recheck", action="store_true", help="run the engines on their devices again")
+    text = "ask the hub again which commit a branch or tag stands for"
+    parser.add_argument("--refresh", action="store_true", help=text)
     parser.add_argument("--locked", action="store_true", help="fail on any drift from the lock file")
     parser.add_argument("--lock", metavar="F", help="the lock file (default: <out>/release/enginery.lock)")
 
@@ -52,7 +54,7 @@ def request_of(args: argparse.Namespace, until: str = "BuildEngine") -> Request:
     out = Path(args.out or "out")
     names = ("model", "target", "precision", "store", "workers", "scheduler", "take", "wait", "recheck")
     lock = lock_path(given.get("locked", False), given.get("lock"), out)
-    options = {name: given[name] for name in names if name in given}
+    options = {name: given[name] for name in (*names, "refresh") if name in given}
     return select(args.config, out=out, lock=lock, until=until, **options)
 
 

@@ -10,6 +10,7 @@ from converters.errors import EngineryError, suggest
 from converters.precision.formats.table import PRECISIONS
 from pipelines.config.compiled import CompiledBuild, CompiledConfig, CompiledModel, Slice
 from pipelines.plan.code import code_digests
+from pipelines.plan.commits import Commits
 from pipelines.plan.depfiles import provisional, resolved
 from pipelines.plan.inputs import Inputs
 from pipelines.plan.steps import Build, Input, Origin, Plan, Step
@@ -22,7 +23,7 @@ from pipelines.store.store import Store
 
 
 def make_plan(request: Request, store: Store) -> Plan:
-    planner = _Planner(store)
+    planner = _Planner(request, store)
     configs, errors = {}, []
     for path in request.configs:
         try:
@@ -76,12 +77,13 @@ def _refuse_shared_names(configs: dict[Path, CompiledConfig]) -> None:
 
 
 class _Planner:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, request: Request, store: Store) -> None:
         self._store = store
         self._token = os.urandom(8).hex()
         self._installed = Installed(sys.path, store.memo)
         self._code = code_digests(store.memo)
         self._inputs = Inputs(store.memo, self._code["config"])
+        self._commits = Commits(request, store, self._installed)
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._by_key: dict[str, Step] = {}
 
@@ -124,7 +126,7 @@ class _Planner:
             identity = (path, name, kind, listed["slices"][kind], *upstream.values())
             if identity not in self._steps:
                 label = name if STAGES[kind].per_model else build.name
-                step = self._step(kind, label, slices[kind], upstream, model)
+                step = self._step(kind, label, slices[kind], upstream, model, origin.scope)
                 self._steps[identity] = self._by_key.setdefault(step.key, step)
             build.steps[kind] = self._steps[identity]
         return build
@@ -140,13 +142,15 @@ class _Planner:
         }
 
     def _step(
-        self, kind: str, label: str, piece: Slice, upstream: dict[str, Step], model: CompiledModel
+        self, kind: str, label: str, piece: Slice, upstream: dict[str, Step], model: CompiledModel, scope: str
     ) -> Step:
         stage, settings, timeout, where = STAGES[kind], piece["settings"], model["timeout"], model["where"]
         problem = Failure(*known_problem) if (known_problem := piece.get("problem")) else None
         inputs: dict[str, Input] = {}
         tools: dict[str, str] = {}
         try:
+            piece = stage.pinned(piece, self._commits, scope)
+            settings = piece["settings"]
             inputs = stage.inputs(piece, self._inputs)
             tools = stage.tools(settings, self._installed)
         except EngineryError as error:

@@ -92,6 +92,14 @@ class Lock(Record):
         )
 
     @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each model from a hub, by its `source.name`."""
+        exports = (
+            build.steps["export"].settings for build in self.builds.values() if "export" in build.steps
+        )
+        return {each["source"]["name"]: each["commit"] for each in exports if "commit" in each}
+
+    @property
     def never_ran(self) -> list[str]:
         return [name for name, build in self.builds.items() if build.status == "built" and not build.verified]
 

@@ -12,7 +12,7 @@ from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Build
 from pipelines.release.archive import verify_archive
 from pipelines.release.create import gather
-from pipelines.release.lock import Lock
+from pipelines.release.lock import NAME, Lock
 from pipelines.report.manifest import PREPARED, SIMULATION
 from pipelines.report.outcome import Outcome
 from pipelines.report.predictor_package import PACKAGE
@@ -39,7 +39,9 @@ def rebuild(archive: Path, lock: Lock, request: Request) -> list[Verdict]:
         folder = Path(temporary)
         verify_archive(archive, unpack_to=folder / "released")
         store = Store(str(folder / "store"))
-        request = replace(request, store=store.location, out=folder / "out")
+        request = replace(
+            request, store=store.location, out=folder / "out", commits_of=folder / "released" / NAME
+        )
         builds = [build for build in make_plan(request, store).builds if build.name in lock.builds]
         if not builds:
             cause = "The config has none of the release's builds."

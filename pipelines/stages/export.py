@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipelines.config.compiled import Slice
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
+    from pipelines.plan.commits import Commits
     from pipelines.plan.inputs import Inputs
     from pipelines.plan.steps import Input
     from pipelines.plan.tools import Installed
@@ -40,6 +41,10 @@ class ExportOnnx(StageTask):
         from converters.settings.source import ExportSettings
 
         return export_model(ExportSettings.model_validate(job.settings), job.out)
+
+    @staticmethod
+    def pinned(piece: Slice, commits: Commits, scope: str) -> Slice:
+        return commits.pinned(piece, scope)
 
     @staticmethod
     def inputs(piece: Slice, files: Inputs) -> dict[str, Input]:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pipelines.config.compiled import Slice
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
+    from pipelines.plan.commits import Commits
     from pipelines.plan.inputs import Inputs
     from pipelines.plan.step_status import StepStatus
     from pipelines.plan.steps import Input, Step
@@ -98,6 +99,11 @@ class StageTask(luigi.Task, metaclass=_Uncached):
     def work(job: Job) -> Findings:
         """Writes the stage's files into `job.out`. It runs in a process of its own."""
         raise NotImplementedError
+
+    @staticmethod
+    def pinned(piece: Slice, commits: Commits, scope: str) -> Slice:
+        """The slice with a commit for whatever it names that can move."""
+        return piece
 
     @staticmethod
     def inputs(piece: Slice, files: Inputs) -> dict[str, Input]:

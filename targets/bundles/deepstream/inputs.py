@@ -94,7 +94,7 @@ def _picture(deployment: Deployment) -> Input:
 
 
 def _resizing(deployment: Deployment, preprocess: Preprocess, warnings: list[str]) -> Group:
-    if preprocess.resize == "crop":
+    if preprocess.resize in ("crop", "squash"):
         raise EngineryError(
             "nvinfer cannot crop the centre, so the engine would see other pictures than were measured.",
             "Set preprocess.resize: stretch, which is what nvinfer does.",
