@@ -105,8 +105,7 @@ class _Stage:
         if settings.deepstream:
             repairs += lower_types_for_nvinfer(model, self.platform.deepstream_release)
         if found := find_nms(model):
-            assert found.scores.shape is not None
-            self._record(nms=found.nms, class_count=found.scores.shape[-1] + found.nms.class_offset)
+            self._record(nms=found.nms, class_count=found.class_count)
             candidates = candidate_count(found)
             repairs.append(lower_nms(model, found, self.platform, settings.options.nms))
             repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)

@@ -23,13 +23,16 @@ from converters.heads.table import head_of
 from converters.precision.quantization.qdq import has_qdq
 from converters.precision.statistics.gather import refuse_nan
 from converters.precision.structure import layers
+from converters.predictor.detections import without_empty_masks
 from converters.predictor.metrics import sqnr_db
+from converters.predictor.outputs import MASKS
 from converters.predictor.runner import Arrays, Runner
 
 FLOAT = ir.DataType.FLOAT
 
 # A larger output is judged on evenly spaced values, so that the references fit in memory.
 _MOST_VALUES = 100_000
+_MASK_SIDE = 64
 _SQUASHING = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "ArgMax"})
 
 
@@ -42,17 +45,19 @@ class Baseline:
         judged = list(graph.outputs)
         if found := find_nms(self.model):
             judged = [value for value in judged if value.producer() is not found.node]
-            judged += [found.boxes, found.scores]
+            judged += [value for value in found.inputs if value is not found.further.get("pixel_boxes")]
         # Padded rows move when one of them is dropped, and padding alone always agrees.
         padding = interface.padding
         padded, before = (padding.outputs, padding.seam) if padding else ((), ())
+        if found:  # so do the rows that a model sorts itself, ahead of our cut
+            padded = (*padded, *(name_of(value) for value in found.inputs if _is_sorted(value, graph)))
         plain = [value for value in judged if value.name not in padded]
         last = [_last_layers(value, graph) for value in judged if value.name in padded]
         stand_ins = list(chain(*last))
         self._on_selected_rows = {
             name_of(value)
             for value in stand_ins
-            if set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
+            if padding and set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
         }
         names = interface.output_names
         self._head = head_of(names, found.nms) if found else head_of(names, values=plain)
@@ -123,6 +128,9 @@ class Baseline:
         if name in self._on_selected_rows:
             length = next((size for size in values.shape[:-1] if size > 1), 1)
             return values.reshape(length, -1)[:, :: values.size // _MOST_VALUES + 1].copy()
+        if name == MASKS and name in self._head.results and values.ndim == 4:
+            step = math.ceil(max(values.shape[2:]) / _MASK_SIDE)
+            return without_empty_masks(values[:, :, ::step, ::step]).copy()
         if name in self._head.results or values.size <= _MOST_VALUES:
             return values.copy()
         step = values.size // _MOST_VALUES + 1
@@ -150,6 +158,10 @@ def _logits_of(output: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     squashed = output.dtype != FLOAT or any(op(v.producer()) in _SQUASHING | SELECTING for v in tail)
     last = _last_layers(output, graph) if squashed else []
     return last or ([output] if output.dtype == FLOAT else [])
+
+
+def _is_sorted(value: ir.Value, graph: ir.Graph) -> bool:
+    return any(op(each.producer()) == "TopK" for each in _behind_layers(value, graph))
 
 
 def _behind_layers(output: ir.Value, graph: ir.Graph) -> set[ir.Value]:

@@ -6,11 +6,12 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from converters.graph.editing import Builder
+from converters.heads.picture import HEIGHT, WIDTH, Picture
 
 Order = Literal["xyxy", "yxyx", "xywh"]
 
 MANY_BOXES = 16
+SLACK = 1e-3
 _LARGEST_NORMALIZED = 2.0
 _DENSE = 1000
 
@@ -25,16 +26,18 @@ class BoxForm:
     def __str__(self) -> str:
         return f"{self.order} boxes in {'pixels' if self.pixels else '0..1'}"
 
-    def append_corners(self, build: Builder, boxes: ir.Value) -> ir.Value:
+    def append_corners(self, picture: Picture, boxes: ir.Value) -> ir.Value:
         """Normalised y1, x1, y2, x2."""
+        build = picture.build
         if self.order != "yxyx":
             boxes = build.op("Gather", boxes, [1, 0, 3, 2], axis=2)
         if self.order == "xywh":
             centres, halves = build.slice(boxes, 2, 0, 2), build.op("Mul", build.slice(boxes, 2, 2, 4), 0.5)
             low, high = build.op("Sub", centres, halves), build.op("Add", centres, halves)
             boxes = build.op("Concat", low, high, axis=2)
-        extent = np.array([[self.size * 2]], np.float32)
-        return build.op("Div", boxes, extent) if self.pixels else build.op("Identity", boxes)
+        if not self.pixels:
+            return build.op("Identity", boxes)
+        return build.op("Div", boxes, picture.sides([HEIGHT, WIDTH] * 2))
 
     def corners(self, boxes: np.ndarray) -> np.ndarray:
         """The same in NumPy."""
@@ -53,8 +56,8 @@ class BoxForm:
             return ""
         centres, sides = self._centres_and_sides(boxes)
         many = len(boxes) >= MANY_BOXES
-        if (share := (sides < 0).any(1).mean()) > 0.25:
-            return f"{share:.0%} of them would have a negative width or height"
+        if (sides < 0).any(1).mean() > 0.25:
+            return self.order_fault(boxes)
         if (share := (np.abs(centres - 0.5) > 0.6).any(1).mean()) > 0.25:
             return f"{share:.0%} of them would lie outside the picture"
         if many and (share := (sides > 1.05).any(1).mean()) > 0.5:
@@ -68,7 +71,19 @@ class BoxForm:
             one, other = (self._centres_and_sides(image)[0] for image in images[[0, -1]])
             if ((one - other).std(0) > 0.7 * one.std(0)).all():
                 return "a row's box would not stay at its place from one picture to the next"
-        if self.order == "xywh" and len(boxes) > 2 and (boxes[:, 2:] > boxes[:, :2]).all(1).mean() > 0.95:
+        return self.order_fault(boxes)
+
+    def order_fault(self, boxes: np.ndarray) -> str:
+        """Why some boxes' four values are not in this order."""
+        boxes = _distinct(boxes)
+        if not boxes.size:
+            return ""
+        centres, sides = self._centres_and_sides(boxes)
+        if (share := (sides < 0).any(1).mean()) > 0.25:
+            return f"{share:.0%} of them would have a negative width or height"
+        # Boxes that are all about the same can be so by chance.
+        varied = len(boxes) > 2 and centres.std(0).max() > 0.05
+        if self.order == "xywh" and varied and (boxes[:, 2:] > boxes[:, :2]).all(1).mean() > 0.95:
             return "each one's size would exceed its centre, as a far corner exceeds a near one"
         return ""
 
@@ -87,6 +102,14 @@ class BoxForm:
             return False
         with_x, with_y = np.corrcoef(np.arange(len(centres)), centres.T)[0, 1:]
         return bool(with_x > 0.7 and abs(with_y) < 0.35)
+
+
+def follow_the_cells(boxes: np.ndarray) -> bool:
+    """Whether a coordinate grows over the first rows, as in a feature map that is listed line by line."""
+    first = np.nan_to_num(boxes[: len(boxes) // 4, :2], posinf=0, neginf=0)
+    if len(first) < MANY_BOXES or not first.std(0).all():
+        return False
+    return bool(np.corrcoef(np.arange(len(first)), first.T)[0, 1:].max() > 0.6)
 
 
 def in_pixels(boxes: np.ndarray) -> bool:

@@ -1,6 +1,5 @@
 """The `boxes_scores` head reads two outputs: decoded boxes, and a score for each class."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import permutations
 from typing import Self
@@ -9,14 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.graph.editing import Builder
-from converters.heads.detector import SLACK, Detector, Shapes, sigmoid
+from converters.heads.boxes import SLACK
+from converters.heads.detector import Detector, Shapes, sigmoid
+from converters.heads.picture import Picture
 
 _BOX_WORDS = ("box", "loc", "coord")
 
 
 class BoxesScores(Detector):
-    def fit(self, shapes: Shapes, metadata: Mapping[str, str]) -> Self:
+    def fit(self, shapes: Shapes) -> Self:
         # The last layout is what ONNX's NonMaxSuppression reads: [A, 4] and [C, A].
         for box_order, score_order in ((1, 1), (-1, -1), (1, -1)):
             pairs = [
@@ -40,9 +40,9 @@ class BoxesScores(Detector):
     def is_finished(self, rows: np.ndarray, operators: frozenset[str]) -> bool:
         return self.classes == 1 and bool(operators & {"ReduceMax", "TopK"})
 
-    def append_table(self, build: Builder, raw: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
+    def append_table(self, picture: Picture, raw: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
         one_column = len(list(self.outputs.values())[1]) == 1
-        return raw[0], build.along("Unsqueeze", raw[1], [2]) if one_column else raw[1]
+        return raw[0], picture.build.along("Unsqueeze", raw[1], [2]) if one_column else raw[1]
 
     def verify_classes(self, scores: np.ndarray, rows: int) -> Self:
         """Finds the background, unless the config names it."""

@@ -1,4 +1,7 @@
-"""A detector's graph ends in NMS, and gives boxes, scores, classes and their count."""
+"""A detector's graph ends in NMS, and gives boxes, scores, classes and their count.
+
+It may give masks, keypoints or angles too, which are compared row for row with their boxes.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +14,9 @@ from converters.evaluate.figures import Figures
 from converters.heads.nms.rules import Nms
 from converters.heads.raw import Head, Metric
 from converters.predictor.comparison import Verdict
-from converters.predictor.detections import Detections, images_of, overlaps
+from converters.predictor.detections import Detections, alike_further, images_of, overlaps
 from converters.predictor.matching import Matches, pair_up
-from converters.predictor.outputs import DETECTION_OUTPUTS
+from converters.predictor.outputs import DETECTION_OUTPUTS, EXTRA_OUTPUTS
 from converters.predictor.runner import Outputs, Pairs
 from converters.settings.precision import Accuracy
 
@@ -44,7 +47,8 @@ class Detection(Head):
 
     @classmethod
     def recognise(cls, names: Collection[str], nms: Nms | None, values: Sequence[ir.Value]) -> Head | None:
-        return cls(nms=nms) if set(DETECTION_OUTPUTS) <= set(names) else None
+        results = (*DETECTION_OUTPUTS, *(name for name in EXTRA_OUTPUTS if name in names))
+        return cls(nms=nms, results=results) if set(DETECTION_OUTPUTS) <= set(names) else None
 
     @staticmethod
     def limits(figures: Figures, budget: Accuracy) -> dict[str, float]:
@@ -62,6 +66,10 @@ class Detection(Head):
             f"and {found.contested} only overlap one of the other side"
         )
         yield Verdict.of(not (found.missed or found.spurious or found.contested > excusable), detail, figures)
+        if found.error > tolerance:
+            further = " or ".join(f"'{name}'" for name in self.results if name in EXTRA_OUTPUTS)
+            detail = f"output {further} differs by {found.error:.3g} of its largest value"
+            yield Verdict("failed", f"{detail}; {tolerance:g} is allowed", figures)
         if not found.matched:
             yield Verdict("not_run", "neither model detected anything in the inputs", {})
 
@@ -81,6 +89,7 @@ class Detection(Head):
         """Pairs detections whose class is equal and whose score and corners are within `tolerance`.
 
         One that sits on the score threshold, or found no room in the other side's outputs, is not counted.
+        The error includes that of the pairs' masks, keypoints or angles, so it may exceed `tolerance`.
         """
         images = []
         for wanted, got in images_of(pairs):
@@ -91,6 +100,11 @@ class Detection(Head):
                 np.abs(wanted.scores[:, None] - got.scores) / score_scale,
             )
             alike = (distance <= tolerance) & (wanted.classes[:, None] == got.classes)
+            for name, values in wanted.further.items():
+                scale = max(np.abs(values[np.isfinite(values)]).max(initial=0), 1)
+                for row, column in np.argwhere(alike):
+                    apart = np.nan_to_num(values[row]) - np.nan_to_num(got.further[name][column])
+                    distance[row, column] = max(distance[row, column], np.abs(apart).max() / scale)
             rows, columns = pair_up(distance, alike)
             missed, contested = _unexplained(wanted, rows, got, tolerance * score_scale, self.nms)
             spurious, also_contested = _unexplained(got, columns, wanted, tolerance * score_scale, self.nms)
@@ -111,7 +125,8 @@ class Detection(Head):
             sure, claimed = (~(side.scores < cut + _CLEAR_OF_THE_CUT) for side in (wanted, got))
             overlap = overlaps(wanted.boxes, got.boxes)
             alike = (overlap >= _PARTNERS_IOU) & (wanted.classes[:, None] == got.classes)
-            rows, columns = pair_up(-overlap, alike & (sure[:, None] | claimed))
+            alike = alike_further(wanted, got, alike & (sure[:, None] | claimed), _PARTNERS_IOU)
+            rows, columns = pair_up(-overlap, alike)
             missed, spurious = int(np.delete(sure, rows).sum()), int(np.delete(claimed, columns).sum())
             images.append(Matches(len(rows), missed, spurious))
         return Matches.total(images)
@@ -131,7 +146,9 @@ def _unexplained(
             ahead = same_class & (other.scores >= scores[:, None] - slack)
             cut_off |= ahead.sum(1) >= nms.max_per_class
     # Clipping after suppression changes the overlaps, so the threshold says little about these boxes.
-    limit = nms.iou_threshold - 0.01 if nms and nms.clip != "after" else _LOWEST_USUAL_IOU
+    # Nor does it for rotated ones.
+    exact = nms and nms.clip != "after" and nms.suppression == "greedy"
+    limit = nms.iou_threshold - 0.01 if nms and exact else _LOWEST_USUAL_IOU
     rivals = (overlaps(own.boxes[alone], other.boxes) >= limit) & (other.scores >= scores[:, None] - slack)
     contested = (rivals & (same_class | bool(nms and nms.class_agnostic))).any(1)
     if not nms:

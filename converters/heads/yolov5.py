@@ -1,6 +1,5 @@
 """The `yolov5` head reads one table of boxes, objectness and class scores, or the maps that make it up."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -8,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import EngineryError
-from converters.graph.editing import Builder
 from converters.heads.boxes import MANY_BOXES
 from converters.heads.detector import Observations, Shapes, sigmoid
+from converters.heads.picture import Picture
 from converters.heads.yolo import Yolo
 from converters.predictor.runner import Outputs
 
@@ -32,16 +31,22 @@ class Yolov5(Yolo):
         varied = len(np.unique(scores[:rows], axis=0)) >= MANY_BOXES
         return bool(varied and self.has_rows_for(1) and max(first, best) < 0.005)
 
-    def may_drop(self, shape: Sequence[int | None]) -> bool:
+    def may_drop(self, name: str, shape: tuple[int, ...]) -> bool:
         """Its feature maps only repeat its table."""
-        return super().may_drop(shape) or (len(shape) == 4 and shape[3] == self.width + self.mask_weights)
+        return super().may_drop(name, shape) or (
+            len(shape) == 4 and shape[3] == self.all_columns + self.dropped
+        )
 
     def fit_table(self, shapes: Shapes) -> Self:
         """A map is [anchors, H, W, columns], or as the last Conv leaves it: [anchors × columns, H, W]."""
         anchors = self.settings.anchors
         if not anchors and any(len(shape) == 2 for shape in shapes.values()):
             return super().fit_table(shapes)
-        names = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
+        if self.task not in ("detect", "segment"):
+            raise self.unlike(f"one output {self.layout} for the task {self.task}", shapes)
+        names = [
+            name for name, shape in shapes.items() if len(shape) in (3, 4) and name != self.further.prototypes
+        ]
         maps = {name: shapes[name] for name in sorted(names, key=lambda name: -shapes[name][1])}
         if not maps:
             raise self.unlike(f"one output {self.layout}, or feature maps", shapes)
@@ -52,8 +57,8 @@ class Yolov5(Yolo):
                 f"The model gives {len(maps)} feature maps, which cannot be decoded without each one's "
                 "anchors.",
                 f"For a YOLOv5 or YOLOv7, set detection.anchors to {len(maps)} rows of widths and "
-                "heights, as in its YAML file. Others, YOLOv3 and v4 too, must be exported with their "
-                "box decoding.",
+                "heights, as in its YAML file. For a YOLOv8, set detection.head to yolov8. Others, YOLOv3 "
+                "and v4 too, must be exported with their box decoding.",
             )
         count, *others = {_columns(shape, row) for shape, row in zip(maps.values(), anchors, strict=True)}
         if others or not count:
@@ -75,7 +80,8 @@ class Yolov5(Yolo):
             return super().table(arrays)
         tables, (height, width) = [], self.boxes.size
         for name, anchors in zip(self.outputs, self.settings.anchors, strict=True):
-            maps = sigmoid(_by_anchor(arrays[name], anchors))
+            maps = _by_anchor(arrays[name], anchors)
+            maps[..., : self.width] = sigmoid(maps[..., : self.width])
             rows, columns = maps.shape[2:4]
             maps[..., 0] = (maps[..., 0] * 2 - 0.5 + np.arange(columns)) * width / columns
             maps[..., 1] = (maps[..., 1] * 2 - 0.5 + np.arange(rows)[:, None]) * height / rows
@@ -83,12 +89,12 @@ class Yolov5(Yolo):
             tables.append(maps.reshape(len(maps), -1, maps.shape[-1]))
         return np.concatenate(tables, axis=1)
 
-    def append_table(self, build: Builder, raw: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
+    def append_table(self, picture: Picture, raw: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
         if not self.settings.anchors:
-            return super().append_table(build, raw)
+            return super().append_table(picture, raw)
         maps = zip(raw, self.outputs.values(), self.settings.anchors, strict=True)
-        boxes, rests = zip(*(_append_map(build, *each, self.boxes.size) for each in maps), strict=True)
-        return build.op("Concat", *boxes, axis=1), build.op("Concat", *rests, axis=1)
+        boxes, rests = zip(*(_append_map(picture, *each, self.width) for each in maps), strict=True)
+        return picture.build.op("Concat", *boxes, axis=1), picture.build.op("Concat", *rests, axis=1)
 
 
 def _columns(shape: tuple[int, ...], anchors: tuple[float, ...]) -> int | None:
@@ -100,22 +106,26 @@ def _columns(shape: tuple[int, ...], anchors: tuple[float, ...]) -> int | None:
 
 
 def _append_map(
-    build: Builder, value: ir.Value, shape: tuple[int, ...], anchors: tuple[float, ...], size: tuple[int, int]
+    picture: Picture, value: ir.Value, shape: tuple[int, ...], anchors: tuple[float, ...], logits: int
 ) -> tuple[ir.Value, ir.Value]:
-    count, (rows, columns) = len(anchors) // 2, shape[1:3]
+    """The columns after the first `logits` are mask weights, which no Sigmoid follows."""
+    build, count, (rows, columns) = picture.build, len(anchors) // 2, shape[1:3]
     cells, width = count * rows * columns, int(np.prod(shape)) // (count * rows * columns)
     if len(shape) == 3:
-        value = build.op("Reshape", value, [-1, count, width, rows * columns])
+        value = build.op("Reshape", value, [0, count, width, picture.count(rows * columns)])
         value = build.op("Transpose", value, perm=[0, 1, 3, 2])
-    value = build.op("Sigmoid", build.op("Reshape", value, [-1, cells, width]))
-    anchor, y, x = np.unravel_index(np.arange(cells), (count, rows, columns))
-    stride = np.array([size[1] / columns, size[0] / rows], np.float32)
-    origins = (np.stack([x, y], -1).astype(np.float32) - 0.5) * stride
-    centres = build.op("Add", build.op("Mul", build.slice(value, 2, 0, 2), 2 * stride), origins[None])
+    table = build.op("Reshape", value, [0, picture.count(cells), width])
+    value = build.op("Sigmoid", table)
+    places, stride = picture.cells(rows, columns)
+    origins = picture.by_cell(np.repeat((places - 0.5) * stride, count, axis=0))
+    centres = build.op("Add", build.op("Mul", build.slice(value, 2, 0, 2), 2 * stride), origins)
     growth = build.slice(value, 2, 2, 4)
-    largest = 4 * np.array(anchors, np.float32).reshape(-1, 2)[anchor]
-    sizes = build.op("Mul", build.op("Mul", growth, growth), largest[None])
-    return build.op("Concat", centres, sizes, axis=2), build.slice(value, 2, 4, width)
+    largest = picture.by_cell(4 * np.reshape(anchors, (-1, 1, 1, 2)) * np.ones_like(places))
+    sizes = build.op("Mul", build.op("Mul", growth, growth), largest)
+    rest = build.slice(value, 2, 4, logits)
+    if logits < width:
+        rest = build.op("Concat", rest, build.slice(table, 2, logits, width), axis=2)
+    return build.op("Concat", centres, sizes, axis=2), rest
 
 
 def _by_anchor(maps: np.ndarray, anchors: tuple[float, ...]) -> np.ndarray:

@@ -5,9 +5,9 @@ from typing import Callable, Iterator, Optional, Sequence
 
 from .class_maps import without_ties
 from .comparison import Verdict, by_shape, compare_outputs
-from .detections import match_detections
+from .detections import match_detections, with_empty_masks
 from .matching import Matches
-from .outputs import DETECTION_OUTPUTS, Limits, Rows
+from .outputs import DETECTION_OUTPUTS, EXTRA_OUTPUTS, Limits, Rows
 from .rows import match_rows, require_sound_rows
 from .runner import Pairs
 from .tensors import require_numbers, similar_tensors
@@ -32,14 +32,15 @@ def compare_engine(
         require_numbers(pairs)
         pairs = [(wanted, without_ties(wanted, got, limits.score)) for wanted, got in pairs]
         selected = {name for rows in lists for name in (rows.count, *rows.outputs)}
-        selected.update(() if score_threshold is None else DETECTION_OUTPUTS)
+        selected.update(() if score_threshold is None else DETECTION_OUTPUTS + EXTRA_OUTPUTS)
         yield from similar_tensors(pairs, [name for name in pairs[0][0] if name not in selected], limits)
         if score_threshold is not None:
             match = partial(match_detections, limits=limits, threshold=score_threshold)
-            yield from as_sets(match, "detections")
+            further = "".join(f" with their '{name}'" for name in EXTRA_OUTPUTS if name in pairs[0][0])
+            yield from as_sets(match, "detections" + further)
         for rows in lists:
             require_sound_rows(rows, pairs)
             what = "rows of " + ", ".join(f"'{name}'" for name in rows.outputs)
             yield from as_sets(partial(match_rows, rows, tolerance=limits.score), what, _ONE_SWAP)
 
-    return compare_outputs(pairs, criterion)
+    return compare_outputs([(with_empty_masks(wanted), got) for wanted, got in pairs], criterion)

@@ -10,7 +10,8 @@ from converters.evaluate.runtime import CannotRun, Session
 from converters.heads.table import head_of
 from converters.precision.formats.table import FORMATS
 from converters.predictor.agreement import compare_engine
-from converters.predictor.outputs import Limits, Rows
+from converters.predictor.detections import with_empty_masks, without_empty_masks
+from converters.predictor.outputs import MASKS, Limits, Rows
 from converters.predictor.runner import Arrays
 from converters.settings.precision import Accuracy
 from targets.kit.drawing import with_objects
@@ -58,6 +59,8 @@ def record_runs(prepared: Path, settings: KitSettings, kit: Path, for_release: b
     all_zeros = not any(array.any() for outputs in results for array in outputs.values())
     if not uncompared and interface.padding and not interface.padding.rows and all_zeros:
         uncompared = "the graph selects nothing from the recorded inputs, so there was nothing to compare"
+    if record.nms and "mask_weights" in record.nms.further and not uncompared:
+        results = [outputs | {MASKS: without_empty_masks(outputs[MASKS])} for outputs in results]
     (kit / files.RECORDED).mkdir()
     lists = interface.padding.rows if interface.padding and not head.selects else ()
     return CheckSpec(
@@ -80,7 +83,7 @@ def why_unjudged(check: CheckSpec, kit: Path) -> str | None:
     if check.uncompared:
         return check.uncompared
     outputs = [{name: np.load(kit / path) for name, path in run.outputs.items()} for run in check.runs]
-    pairs = [(each, each) for each in outputs]
+    pairs = [(each, with_empty_masks(each)) for each in outputs]
     verdict = compare_engine(pairs, check.limits, check.score_threshold, check.rows)
     return None if verdict.status == "passed" else "the graph finds nothing in generated inputs"
 

@@ -27,6 +27,7 @@ from converters.predictor.runner import Arrays
 _SELECTION = "lowered selection"
 _OBJECTS = 40
 _SCORED = 600
+_SOME_CELLS, _SOME_PIXELS = 8, 640
 
 
 def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterator[Check]:
@@ -43,7 +44,7 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
         kept = tensors_of(source).keys() & tensors_of(lowered).keys()
         cut, selected = list(padding.seam) if kept.issuperset(padding.seam) else inputs, padding.outputs
     elif found and head.selects:
-        cut, selected = [name_of(found.boxes), name_of(found.scores)], head.results
+        cut, selected = list(map(name_of, found.inputs)), head.results
     else:
         yield _compared(clean, lowered, feeds, half)
         return
@@ -121,7 +122,12 @@ def crowded_boxes(found: NmsNode, batch: int) -> Arrays:
         places = rng.choice(image.size, count, replace=False)
         image.flat[places] = np.linspace(lowest - 0.1 * (1 - lowest), 1, count).clip(image.min())
     boxes = np.concatenate([centres - halves, centres + halves], axis=-1).astype(np.float32)
-    return {found.boxes.name or "": boxes, found.scores.name or "": scores}
+    feeds = {name_of(found.boxes): boxes, name_of(found.scores): scores}
+    for role, value in found.further.items():
+        shape = (batch, *(size or _SOME_CELLS for size in fixed_sizes(value)[1:]))
+        values = rng.integers(3, size=shape) if role == "classes" else rng.normal(0, 0.5, shape)
+        feeds[name_of(value)] = (boxes * _SOME_PIXELS if role == "pixel_boxes" else values).astype(np.float32)
+    return feeds
 
 
 def _compared_selection(

@@ -18,7 +18,7 @@ def nms_advice(state: State) -> str:
     nodes = [node for node in graph.all_nodes() if node.op_type == "NonMaxSuppression"]
     if not nodes:
         return ""
-    if state.has_other_axes:  # `detection` needs a fixed size too
+    if state.has_other_axes:
         return "Give the inputs' sizes as numbers under `inputs`, so that the NMS can get a fixed size."
     node, start = nodes[0], _START
     if state.interface.framework != "onnx":  # only there does `outputs` take the names of ONNX tensors

@@ -15,9 +15,10 @@ from converters.evaluate.compare import compare
 from converters.findings import Check
 from converters.graph.files import describe
 from converters.heads.nms.greedy import greedy_nms
-from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms
+from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms, outputs_of
 from converters.heads.table import head_of
 from converters.predictor.outputs import DETECTION_OUTPUTS
+from converters.predictor.runner import Arrays
 
 CHECK = "nms"
 _CANDIDATES_TO_CHECK = 200
@@ -30,6 +31,8 @@ class PendingNms:
     scores: str
     outputs: tuple[str, ...] = DETECTION_OUTPUTS
     """The graph's outputs, in order, once NMS is on."""
+    further: tuple[str, ...] = ()
+    """The tensors that `nms.further` lists."""
 
 
 def detach_nms(state: State) -> None:
@@ -42,13 +45,14 @@ def detach_nms(state: State) -> None:
         return
     graph = model.graph
     names = tuple(value.name or "" for value in graph.outputs)
-    if tuple(value.name for value in found.node.outputs) != DETECTION_OUTPUTS:
+    if tuple(value.name for value in found.node.outputs) != outputs_of(found.nms):
         return
     kept = [value for value in graph.outputs if value.producer() is not found.node]
-    graph.outputs[:] = dict.fromkeys([*kept, found.boxes, found.scores])
+    graph.outputs[:] = dict.fromkeys([*kept, *found.inputs])
     graph.remove(found.node, safe=True)
     del model.functions[DOMAIN, OP_TYPE, ""], model.opset_imports[DOMAIN]
-    state.nms = PendingNms(found.nms, found.boxes.name or "", found.scores.name or "", names)
+    boxes, scores, *further = (value.name or "" for value in found.inputs)
+    state.nms = PendingNms(found.nms, boxes, scores, names, tuple(further))
     # Priors that are the same for every image are no dead output here.
     state.settings = state.settings.model_copy(update={"outputs": names})
     state.refresh(outputs=tuple(map(describe, graph.outputs)))
@@ -70,7 +74,8 @@ def attach_nms(state: State) -> None:
 
 def _append(model: ir.Model, pending: PendingNms) -> None:
     values = {value.name: value for value in model.graph.outputs}
-    results = append_nms(model, values[pending.boxes], values[pending.scores], pending.nms)
+    further = (values[name] for name in pending.further)
+    results = append_nms(model, values[pending.boxes], values[pending.scores], pending.nms, *further)
     values |= {value.name: value for value in results}
     model.graph.outputs[:] = [values[name] for name in pending.outputs if name in values]
 
@@ -91,7 +96,10 @@ def _check(state: State, pending: PendingNms, runs: list[Run]) -> Check:
         return Check.not_run(CHECK, state.unchecked)
     found = find_nms(state.model)
     assert found is not None
-    seen = state.observe([*found.node.outputs, found.boxes, found.scores], (run.feeds for run in runs))
-    boxes, scores = found.boxes.name or "", found.scores.name or ""
-    pairs = ((greedy_nms(arrays[boxes], arrays[scores], pending.nms), arrays) for arrays in seen)
-    return compare(CHECK, pairs, nms=pending.nms)
+    seen = state.observe([*found.node.outputs, *found.inputs], (run.feeds for run in runs))
+
+    def expected(arrays: Arrays) -> Arrays:
+        boxes, scores, *further = (arrays[value.name or ""] for value in found.inputs)
+        return greedy_nms(boxes, scores, pending.nms, dict(zip(found.further, further, strict=True)))
+
+    return compare(CHECK, ((expected(arrays), arrays) for arrays in seen), nms=pending.nms)

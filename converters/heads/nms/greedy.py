@@ -1,20 +1,52 @@
 """This NMS takes one box at a time, as the frameworks do. The graph's NMS is checked against it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from converters.heads.nms.rules import Nms
+from converters.heads.nms.further import further_of
+from converters.heads.nms.rotated import rotated_overlaps
+from converters.heads.nms.rules import Nms, Role
 from converters.predictor.detections import overlaps
 from converters.predictor.outputs import DETECTION_OUTPUTS
 
+_CLASS, _ANCHOR = 5, 6
 
-def greedy_nms(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> dict[str, np.ndarray]:
-    """The four detection outputs for boxes [N,A,4] or [N,A,C,4] and scores [N,A,C]."""
-    rows = np.zeros((len(scores), nms.max_detections, 6), np.float32)
-    counts = np.zeros((len(scores), 1), np.float32)
+
+def greedy_nms(
+    boxes: np.ndarray, scores: np.ndarray, nms: Nms, further: Mapping[Role, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """The detection outputs for boxes [N,A,4] or [N,A,C,4] and scores [N,A,C]."""
+    rows, further = np.zeros((len(scores), nms.max_detections, 6), np.float32), further or {}
+    counts, anchors = np.zeros((len(scores), 1), np.float32), np.full(rows.shape[:2], -1)
     for image in range(len(scores)):
-        found = _one_image(boxes[image], scores[image], nms)
-        rows[image, : len(found)], counts[image] = found, len(found)
-    return dict(zip(DETECTION_OUTPUTS, (rows[..., :4], rows[..., 4], rows[..., 5], counts), strict=True))
+        if nms.suppression == "greedy":
+            found = _one_image(boxes[image], scores[image], nms)
+        else:
+            own = {role: array[image] for role, array in further.items()}
+            found = _at_once(boxes[image], scores[image], nms, own)
+        counts[image], anchors[image, : len(found)] = len(found), found[:, _ANCHOR]
+        if "classes" in further:
+            found[:, _CLASS] = further["classes"][image, anchors[image, : len(found)], 0]
+        rows[image, : len(found)] = found[:, :_ANCHOR]
+    four = (rows[..., :4], rows[..., 4], rows[..., _CLASS], counts)
+    return dict(zip(DETECTION_OUTPUTS, four, strict=True)) | further_of(further, anchors)
+
+
+def _at_once(
+    boxes: np.ndarray, scores: np.ndarray, nms: Nms, further: Mapping[Role, np.ndarray]
+) -> np.ndarray:
+    """For the kinds in which it does not matter whether the stronger box is kept."""
+    most = nms.candidate_count(len(scores), scores.shape[1] - (nms.background_class is not None))
+    anchors, columns = (each[:most] for each in _candidates(scores, nms))
+    if nms.suppression == "rotated":
+        overlap = rotated_overlaps(further["pixel_boxes"][anchors], further["angles"][anchors, 0])
+        rivals = (overlap > nms.iou_threshold) & ((columns[:, None] == columns) | nms.class_agnostic)
+        kept = ~np.triu(rivals, 1).any(0)
+        anchors, columns = anchors[kept], columns[kept]
+    shown = boxes[anchors].clip(0, 1) if nms.clip else boxes[anchors]
+    found = np.column_stack([shown, scores[anchors, columns], columns + nms.class_offset, anchors])
+    return found[: nms.max_detections]
 
 
 def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
@@ -37,10 +69,11 @@ def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
         if taken[column] == nms.max_per_class:
             alive[rivals] = False
         if not empty[index]:
-            kept.append([*shown[index], scores[anchors[index], column], column + nms.class_offset])
+            anchor = anchors[index]
+            kept.append([*shown[index], scores[anchor, column], column + nms.class_offset, anchor])
         if len(kept) == nms.max_detections:
             break
-    return np.reshape(kept, (-1, 6))
+    return np.reshape(kept, (-1, 7))
 
 
 def _candidates(scores: np.ndarray, nms: Nms) -> tuple[np.ndarray, np.ndarray]:

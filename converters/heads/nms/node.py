@@ -12,6 +12,7 @@ from converters.graph.editing import Builder, replace_value, required, unique_na
 from converters.graph.interface import BATCH
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.crowds import MOST_RIVALS
+from converters.heads.nms.further import Further, further_outputs, row_shape
 from converters.heads.nms.rules import TOPK_LIMIT, Nms
 from converters.heads.nms.suppression import suppress
 from converters.predictor.outputs import DETECTION_OUTPUTS
@@ -27,23 +28,46 @@ class NmsNode(NamedTuple):
     nms: Nms
     boxes: ir.Value
     scores: ir.Value
+    further: Further
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return [self.boxes, self.scores, *self.further.values()]
+
+    @property
+    def class_count(self) -> int | None:
+        """One more than the highest class id that it can give, if that is known."""
+        if "classes" in self.further:
+            return self.nms.classes
+        return (fixed_sizes(self.scores)[2] or 0) + self.nms.class_offset
 
 
-def append_nms(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> tuple[ir.Value, ...]:
-    """Adds NMS, and returns the four detection tensors for the caller to make outputs of the graph.
+def outputs_of(nms: Nms) -> tuple[str, ...]:
+    return (*DETECTION_OUTPUTS, *further_outputs(nms.further).values())
+
+
+def append_nms(
+    model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms, *further: ir.Value
+) -> tuple[ir.Value, ...]:
+    """Adds NMS, and returns the detection tensors for the caller to make outputs of the graph.
 
     `boxes` is [N,A,4], or [N,A,C,4] with a box for each class: decoded, normalised y1, x1, y2, x2.
     `scores` is [N,A,C], final. Both are float32, with `shape` set and only N dynamic.
+    `further` are the tensors that `nms.further` lists. The prototypes' height and width may be dynamic too.
     """
     _check(model, boxes, scores, nms)
-    build = Builder(model.graph, "nms")
+    build, names = Builder(model.graph, "nms"), outputs_of(nms)
     for name, value in ir.convenience.create_value_mapping(model.graph).items():
-        if name in DETECTION_OUTPUTS:
+        if name in names:
             value.name = unique_name(f"{name}_raw", build.taken)
-    node = build.node(OP_TYPE, boxes, scores, outputs=4, domain=DOMAIN, rules=nms.model_dump_json())
+    node = build.node(
+        OP_TYPE, boxes, scores, *further, outputs=len(names), domain=DOMAIN, rules=nms.model_dump_json()
+    )
     batch, kept = fixed_sizes(scores)[0] or BATCH, nms.max_detections
-    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1])
-    for value, name, shape in zip(node.outputs, DETECTION_OUTPUTS, shapes, strict=True):
+    by_role = dict(zip(nms.further, further, strict=True))
+    more = ([batch, kept, *row_shape(role, by_role)] for role in further_outputs(by_role))
+    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1], *more)
+    for value, name, shape in zip(node.outputs, names, shapes, strict=True):
         value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
     boxes.dtype = scores.dtype = ir.DataType.FLOAT
     define_nms(model)
@@ -54,7 +78,8 @@ def find_nms(model: ir.Model) -> NmsNode | None:
     for node in reversed(model.graph):
         if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
             nms = Nms.model_validate_json(node.attributes["rules"].as_string())
-            return NmsNode(node, nms, required(node, 0), required(node, 1))
+            further = {role: required(node, index) for index, role in enumerate(nms.further, 2)}
+            return NmsNode(node, nms, required(node, 0), required(node, 1), further)
     return None
 
 
@@ -75,9 +100,12 @@ def define_nms(model: ir.Model) -> None:
         return
     boxes = ir.Value(name="boxes", shape=found.boxes.shape)
     scores = ir.Value(name="scores", shape=found.scores.shape)
-    body = ir.Graph([boxes, scores], [], nodes=[], opset_imports={"": model.opset_imports[""]})
-    body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms))
-    for value in (boxes, scores, *(result for node in body for result in node.outputs)):
+    further = {role: ir.Value(name=role, shape=value.shape) for role, value in found.further.items()}
+    body = ir.Graph(
+        [boxes, scores, *further.values()], [], nodes=[], opset_imports={"": model.opset_imports[""]}
+    )
+    body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms, further))
+    for value in (*body.inputs, *(result for node in body for result in node.outputs)):
         value.type = value.shape = None  # the batch is the caller's affair
     rules = ir.Attr("rules", ir.AttributeType.STRING, None)
     function = ir.Function(DOMAIN, OP_TYPE, graph=body, attributes=[rules])
@@ -87,7 +115,7 @@ def define_nms(model: ir.Model) -> None:
 
 
 def replace_nms(model: ir.Model, found: NmsNode, results: list[ir.Value]) -> None:
-    """Puts four fresh tensors in place of the NMS node's, and removes the node and its function."""
+    """Puts fresh tensors in place of the NMS node's, and removes the node and its function."""
     for old, new in zip(found.node.outputs, results, strict=True):
         replace_value(old, new)
     model.graph.remove(found.node, safe=True)
@@ -99,7 +127,7 @@ def inline_nms(model: ir.Model) -> None:
     """Spells the NMS node out as plain operators of the model's present opset, all named `nms/...`."""
     if found := find_nms(model):
         build = Builder(model.graph, "nms", before=found.node)
-        replace_nms(model, found, suppress(build, found.boxes, found.scores, found.nms))
+        replace_nms(model, found, suppress(build, found.boxes, found.scores, found.nms, found.further))
 
 
 def _check(model: ir.Model, boxes: ir.Value, scores: ir.Value, nms: Nms) -> None:

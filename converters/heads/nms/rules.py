@@ -9,6 +9,16 @@ from converters.records import Record
 TOPK_LIMIT = 3840
 """The largest K of TensorRT's TopK, in every release."""
 
+Role = Literal["classes", "mask_weights", "prototypes", "keypoints", "angles", "pixel_boxes"]
+"""What an input of NMS after the boxes and the scores holds. All but the prototypes are [N,A,columns].
+
+`classes` gives each row's class, where the scores have one column. `pixel_boxes` are the boxes in the units
+in which their angles hold.
+"""
+
+_SCORES_A_ROTATED_BOX = 10
+"""Ultralytics trains ten cells to find each object."""
+
 
 class Nms(Record):
     """These rules define one NMS. Its rows past `num_detections` are all zeros, whatever the class offset."""
@@ -34,7 +44,15 @@ class Nms(Record):
     drop_empty: bool = False
     """Whether a box with no area, once clipped, is dropped, as in TensorFlow."""
     candidates: int | None = None
-    """How many of an image's best scores plain NMS settles at once. Only its speed depends on it."""
+    """How many of an image's best scores plain NMS settles at once. Only its speed depends on it.
+    Rotated NMS looks at no others."""
+    suppression: Literal["greedy", "rotated", "none"] = "greedy"
+    """`rotated` drops a box that overlaps any stronger one by ProbIoU, even one that is itself dropped, as
+    Ultralytics does. `none` only sorts and cuts."""
+    further: tuple[Role, ...] = ()
+    """The inputs after the boxes and the scores."""
+    classes: int | None = None
+    """How many classes there are, where an input gives each row's and their number is known."""
 
     @model_validator(mode="after")
     def _limits_need_classes(self) -> "Nms":
@@ -44,7 +62,10 @@ class Nms(Record):
 
     def candidate_count(self, anchors: int, classes: int) -> int:
         """One pass is enough if no more scores than this pass the threshold, or if these fill the outputs."""
-        wanted = max(self.candidates or candidates_for(self.max_detections), self.max_detections)
+        usual = candidates_for(self.max_detections)
+        if self.suppression == "rotated":
+            usual = max(usual, _SCORES_A_ROTATED_BOX * self.max_detections)
+        wanted = max(self.candidates or usual, self.max_detections)
         return min(wanted, TOPK_LIMIT, classes * min(anchors, self.candidates_per_class or anchors))
 
 

@@ -6,6 +6,8 @@
 A box survives if no surviving, stronger box overlaps it. Each round of the Loop settles at least one more
 box in order of score, so its fixed point is exactly the greedy result; it takes a handful of rounds.
 An image whose M best scores all pass, and still leave room in the outputs, gets the result of `crowds`.
+
+Rotated NMS needs no Loop, since a box that is dropped still suppresses. With no suppression, one TopK is all.
 """
 
 import numpy as np
@@ -14,7 +16,9 @@ import onnx_ir as ir
 from converters.graph.editing import Builder
 from converters.graph.shapes import fixed_sizes, rank_of
 from converters.heads.nms import crowds
+from converters.heads.nms.further import Further, append_further, rows_at
 from converters.heads.nms.overlap import area_of, as_column, as_row, flags, overlapping, top_k
+from converters.heads.nms.rotated import each_with_each_rotated
 from converters.heads.nms.rules import Nms
 
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
@@ -45,11 +49,10 @@ class _Table:
         self.scores = turned(scores, 0, 2, 1)
 
     def boxes_at(self, places: ir.Value) -> ir.Value:
-        build = self._build
-        if self.shares_boxes:
-            places = build.op("Sub", places, build.op("Mul", self.slots_at(places), self.anchors))
-        index = build.op("Expand", as_column(build, places), [1, 1, 4])
-        return build.op("GatherElements", self.boxes, index, axis=1)
+        return rows_at(self._build, self.boxes, self.anchors_at(places) if self.shares_boxes else places, 4)
+
+    def anchors_at(self, places: ir.Value) -> ir.Value:
+        return self._build.op("Sub", places, self._build.op("Mul", self.slots_at(places), self.anchors))
 
     def scores_at(self, places: ir.Value) -> ir.Value:
         return self._build.op("GatherElements", _flat(self._build, self.scores), places, axis=1)
@@ -58,27 +61,35 @@ class _Table:
         return self._build.op("Div", places, self.anchors)
 
 
-def suppress(build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms) -> list[ir.Value]:
-    """The four detection outputs. Both inputs need their shapes."""
-    table = _Table(build, boxes, scores, nms)
+def suppress(
+    build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms, further: Further | None = None
+) -> list[ir.Value]:
+    """The four detection outputs, and any further one. All inputs need their shapes."""
+    table, further = _Table(build, boxes, scores, nms), further or {}
     count = nms.candidate_count(table.anchors, len(table.columns))
     possible = len(table.columns) * min(table.anchors, nms.candidates_per_class or table.anchors)
     size = min(nms.max_detections, possible)
+    count = size if nms.suppression == "none" else count
     best, candidates = _best_candidates(build, table, count, nms)
     passed = flags(build, "Greater", best, float(nms.score_threshold))
-    kept = _kept(build, table, candidates, passed, count, nms)
+    if nms.suppression == "none":
+        return _outputs(build, table, candidates, passed, size, nms, further)
+    if nms.suppression == "rotated":
+        kept = build.op("Mul", passed, _unrivalled(build, table, candidates, count, nms, further))
+    else:
+        kept = _kept(build, table, candidates, passed, count, nms)
 
     priority = build.op("Mul", kept, np.arange(count, 0, -1, dtype=np.float32)[None])
     ranks, index = top_k(build, priority, size, axis=1)
     places, real = build.op("GatherElements", candidates, index, axis=1), flags(build, "Greater", ranks, 0.5)
-    if count < possible:
+    if count < possible and nms.suppression == "greedy":
         has_room = build.op("Sub", 1.0, build.slice(real, 1, size - 1, size))
         crowded = build.op("Mul", build.slice(passed, 1, count - 1, count), has_room)
         more_places, more_real = _in_a_crowd(build, table, crowded, size, nms)
         is_crowded = build.op("Greater", crowded, 0.5)
         places = build.op("Where", is_crowded, more_places, places)
         real = build.op("Where", is_crowded, more_real, real)
-    return _outputs(build, table, places, real, nms.max_detections - size, nms)
+    return _outputs(build, table, places, real, size, nms, further)
 
 
 def _best_candidates(build: Builder, table: _Table, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
@@ -101,10 +112,7 @@ def _kept(
     filled = _filled(build, boxes, nms)
     if filled is not None and nms.clip != "after":
         passed = build.op("Mul", passed, filled)
-    ahead = stronger(build, count)
-    if not nms.class_agnostic:
-        ids = build.cast(table.slots_at(places), ir.DataType.INT32)
-        ahead = build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
+    ahead = _may_suppress(build, table, places, count, nms)
     rivals = build.op("Mul", ahead, each_with_each(build, _corners(build, boxes), nms.iou_threshold))
     kept = survivors(build, as_row(build, passed), rivals, count)
     if nms.max_per_class and nms.max_per_class < count:
@@ -112,6 +120,27 @@ def _kept(
         kept = build.op("Mul", kept, flags(build, "Less", rank, nms.max_per_class - 0.5))
     kept = build.along("Squeeze", kept, [1])
     return kept if filled is None else build.op("Mul", kept, filled)
+
+
+def _may_suppress(build: Builder, table: _Table, places: ir.Value, count: int, nms: Nms) -> ir.Value:
+    """[N,M,M]: 1 where the row's candidate is the stronger of the two, and their classes compete."""
+    ahead = stronger(build, count)
+    if nms.class_agnostic:
+        return ahead
+    ids = build.cast(table.slots_at(places), ir.DataType.INT32)
+    return build.op("Mul", ahead, flags(build, "Equal", as_column(build, ids), as_row(build, ids)))
+
+
+def _unrivalled(
+    build: Builder, table: _Table, places: ir.Value, count: int, nms: Nms, further: Further
+) -> ir.Value:
+    """[N,M]: 1 for each rotated candidate that no stronger one overlaps."""
+    rows = table.anchors_at(places)
+    angles = _flat(build, rows_at(build, further["angles"], rows, 1))
+    boxes = rows_at(build, further["pixel_boxes"], rows, 4)
+    close = each_with_each_rotated(build, boxes, angles, nms.iou_threshold)
+    rivals = build.op("Mul", _may_suppress(build, table, places, count, nms), close)
+    return build.op("Sub", 1.0, build.along("ReduceMax", rivals, [1], keepdims=0))
 
 
 def _in_a_crowd(
@@ -180,22 +209,28 @@ def survivors(build: Builder, valid: ir.Value, rivals: ir.Value, count: int) -> 
 
 
 def _outputs(
-    build: Builder, table: _Table, places: ir.Value, real: ir.Value, spare: int, nms: Nms
+    build: Builder, table: _Table, places: ir.Value, real: ir.Value, size: int, nms: Nms, further: Further
 ) -> list[ir.Value]:
-    """What is at these places, and zeros where they are not `real` and in `spare` more rows."""
-    boxes = table.boxes_at(places)
-    ids = np.array(table.columns, np.float32) + nms.class_offset
+    """What is at these `size` places, and zeros where they are not `real` and in the rows after them."""
+    boxes, spare = table.boxes_at(places), nms.max_detections - size
+    if "classes" in further:
+        ids = _flat(build, rows_at(build, further["classes"], places, 1))
+    else:
+        ids = build.op(
+            "Gather", np.array(table.columns, np.float32) + nms.class_offset, table.slots_at(places)
+        )
     shown = build.op("Greater", real, 0.5)
     has_box = build.op("Greater", as_column(build, real), 0.5)
     results = [
         build.op("Where", has_box, _clipped(build, boxes) if nms.clip == "after" else boxes, 0.0),
         build.op("Where", shown, table.scores_at(places), 0.0),
-        build.op("Where", shown, build.op("Gather", ids, table.slots_at(places)), 0.0),
+        build.op("Where", shown, ids, 0.0),
     ]
     if spare:
         pads = ([0, 0, 0, 0, spare, 0], [0, 0, 0, spare], [0, 0, 0, spare])
         results = [build.op("Pad", result, pad) for result, pad in zip(results, pads, strict=True)]
-    return [*results, build.along("ReduceSum", real, [1], keepdims=1)]
+    more = append_further(build, further, table.anchors_at(places), has_box, size, spare) if further else []
+    return [*results, build.along("ReduceSum", real, [1], keepdims=1), *more]
 
 
 def _filled(build: Builder, boxes: ir.Value, nms: Nms) -> ir.Value | None:

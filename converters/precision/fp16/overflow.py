@@ -14,7 +14,8 @@ from converters.graph.interface import Interface
 from converters.graph.names import key, name_of
 from converters.graph.operators import WEIGHTED, op
 from converters.graph.structure import ancestors, descendants, readers
-from converters.heads.nms.node import DOMAIN
+from converters.heads.nms.node import DOMAIN, find_nms
+from converters.heads.nms.rules import Role
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.statistics.observers import inner_sum
 from converters.precision.structure import FLOAT, activations, layers, sizes
@@ -26,6 +27,7 @@ HEADROOM = 2
 # Photos have reached nearly four times the peaks of generated pictures.
 GENERATED_HEADROOM = 4 * HEADROOM
 _EXACT_INTEGERS = 2048
+_PLACES: tuple[Role, ...] = ("keypoints", "angles", "pixel_boxes")
 _FEW_DIGITS = 64 * SMALLEST
 _PRODUCTS = WEIGHTED | {"Mul", "Div"}
 _ROOTS = frozenset({"Sqrt", "Pow", "Reciprocal", "Expand", "Unsqueeze", "Reshape"})
@@ -41,7 +43,7 @@ def unsafe_in_fp16(
     shapes = sizes(model, interface, "max") if any(op(node) == "ReduceMean" for node in graph) else {}
     indices = _large_integers(graph, live, peaks)
     guarded = _guarded_by_epsilon(graph)
-    selecting = _around_nms(graph)
+    selecting = _around_nms(model)
     unsafe = {}
     for node in graph:
         if not any(name_of(value) in live for value in node.inputs if value):
@@ -56,22 +58,30 @@ def unsafe_in_fp16(
         if any(value in indices for value in node.inputs):
             reasons.append("it reads whole numbers that FP16 cannot hold exactly")
         if reasons:
-            unsafe[key(node)] = reasons[0]
+            # Lowering gives each result of NMS its own nodes, which follow that result.
+            names = map(name_of, node.outputs) if node.domain == DOMAIN else [key(node)]
+            unsafe |= dict.fromkeys(names, reasons[0])
     return unsafe
 
 
-def _around_nms(graph: ir.Graph) -> set[ir.Value]:
+def _around_nms(model: ir.Model) -> set[ir.Value]:
     """From the last weighted layers, through a model's own NMS, to the next.
 
     Such models shift each box by thousands of pixels for each class, and the samples may hold only class 0.
+    The coordinates that go into our own NMS count too: at 1,024 pixels, FP16 has no fractions left.
     """
+    graph = model.graph
     results = [node.outputs[-1] for node in graph if is_nms_loop(node) or op(node) == "NonMaxSuppression"]
+    found = find_nms(model)
+    places = (
+        [found.boxes, *(found.further[role] for role in _PLACES if role in found.further)] if found else []
+    )
 
     def unweighted(node: ir.Node) -> bool:
         return op(node) not in WEIGHTED
 
-    ends = {layer.output for layer in layers(graph)} if results else set()
-    before = ancestors(results, lambda node: unweighted(node) and node.outputs[0] not in ends)
+    ends = {layer.output for layer in layers(graph)} if results or places else set()
+    before = ancestors(results + places, lambda node: unweighted(node) and node.outputs[0] not in ends)
     around = (before - ends) | descendants(results, unweighted)
     return {value for value in around if op(value.producer()) not in WEIGHTED}
 

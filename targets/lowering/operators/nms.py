@@ -3,6 +3,7 @@
     boxes, scores ─ clip, mask ─ plugin ─ clip, drop, pack ─ the four outputs
 
 The plugins know only thresholds and a count. The operators around them keep the source's other rules.
+They give no indices either, so the rows of masks and keypoints are found again from the boxes.
 """
 
 import numpy as np
@@ -12,8 +13,9 @@ from converters.errors import EngineryError
 from converters.findings import Repair
 from converters.graph.editing import Builder
 from converters.graph.shapes import fixed_sizes
+from converters.heads.nms.further import append_further, find_rows
 from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
-from converters.heads.nms.rules import TOPK_LIMIT, Nms
+from converters.heads.nms.rules import TOPK_LIMIT
 from targets.catalogue.operators import operators_of
 from targets.lowering.operators import nms_plugins as plugins
 from targets.lowering.operators.nms_plugins import BATCHED, BATCHED_CANDIDATES, BATCHED_STATIC, EFFICIENT
@@ -34,6 +36,10 @@ def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) 
     else:
         inline_nms(model)
     detail = f"NMS as {plugin or 'plain operators'}"
+    if found.nms.suppression == "none":
+        detail = "the cut at the score as plain operators"
+    elif found.nms.suppression == "rotated":
+        detail = f"rotated {detail}, which looks at the best {candidate_count(found)} scores of an image"
     if plugin and (reach := _reach(plugin, found, platform)):
         scope = "an image" if plugin == EFFICIENT else "a class"
         detail += f", which looks at the best {reach} scores of {scope}"
@@ -41,6 +47,8 @@ def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) 
 
 
 def _chosen(found: NmsNode, platform: Platform, choice: str) -> str | None:
+    if found.nms.suppression != "greedy":
+        return None  # a target's `nms` holds for all its models, and no plugin is meant for these
     wanted = (EFFICIENT, BATCHED, BATCHED_STATIC) if choice == "auto" else _PLUGINS.get(choice, ())
     obstacles = {plugin: _obstacle(plugin, found, platform) for plugin in wanted}
     usable = [plugin for plugin, obstacle in obstacles.items() if not obstacle]
@@ -104,7 +112,8 @@ def _around_plugin(build: Builder, plugin: str, found: NmsNode) -> list[ir.Value
         boxes, scores = _padded(build, boxes, scores, considered)
     rules = nms.model_copy(update={"max_detections": asked, "candidates_per_class": considered})
     detections = plugins.call_plugin(build, plugin, boxes, scores, rules)
-    return _as_outputs(build, detections, nms, asked if drops_later else None, one_class)
+    rows = find_rows(build, boxes, scores, detections) if found.further else None
+    return _as_outputs(build, detections, rows, found, asked if drops_later else None, one_class)
 
 
 def _plugin_inputs(build: Builder, found: NmsNode, per_class: int | None) -> tuple[ir.Value, ir.Value]:
@@ -153,13 +162,18 @@ def _best_of_each_class(build: Builder, scores: ir.Value, count: int) -> ir.Valu
 
 
 def _as_outputs(
-    build: Builder, found: list[ir.Value], nms: Nms, surplus: int | None, one_class: bool
+    build: Builder,
+    detections: list[ir.Value],
+    rows: ir.Value | None,
+    found: NmsNode,
+    surplus: int | None,
+    one_class: bool,
 ) -> list[ir.Value]:
     """`surplus` is how many the plugin gave, if some of them are still to be dropped.
 
     The plugin's own count is not used: below a threshold of 0.007, EfficientNMS counts rejected scores too.
     """
-    boxes, scores, classes = found
+    nms, (boxes, scores, classes) = found.nms, detections
     if nms.clip == "after":
         boxes = _clipped(build, boxes)
     real = build.op("Greater", scores, float(nms.score_threshold))
@@ -179,13 +193,16 @@ def _as_outputs(
         corners = build.op("Expand", build.along("Unsqueeze", index, [2]), [1, 1, 4])
         boxes = build.op("GatherElements", boxes, corners, axis=1)
         scores, classes = (build.op("GatherElements", each, index, axis=1) for each in (scores, classes))
+        rows = rows and build.op("GatherElements", rows, index, axis=1)
     if nms.class_offset:
         classes = build.op("Add", classes, float(nms.class_offset))
+    shown = build.along("Unsqueeze", real, [2])
     return [
-        build.op("Where", build.along("Unsqueeze", real, [2]), boxes, 0.0),
+        build.op("Where", shown, boxes, 0.0),
         build.op("Where", real, scores, 0.0),
         build.op("Where", real, classes, 0.0),
         build.along("ReduceSum", build.cast(real, FLOAT), [1], keepdims=1),
+        *(append_further(build, found.further, rows, shown, nms.max_detections) if rows else ()),
     ]
 
 

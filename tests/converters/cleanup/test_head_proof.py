@@ -70,7 +70,8 @@ def test_cell_offsets_are_refused_however_they_are_read(boxes, units, squash, tm
 def test_angles_keypoints_and_mask_weights_are_refused(column, more, tmp_path):
     ending = DECODED + ANGLE + f"t = Concat<axis=2>(xy, wh, scores, {column})"
     error = refusal(detector(tmp_path, ending, transposed=True), head="yolov8", **more)
-    assert "keypoints" in error.cause and error.fix.startswith("Remove")
+    task = "task: pose" if column == "xy" else "task: obb"
+    assert "keypoints" in error.cause and (task in error.fix or "Remove detection.classes" in error.fix)
 
 
 @pytest.mark.parametrize("head", ["yolov5", "yolov8"])
@@ -78,7 +79,8 @@ def test_angles_keypoints_and_mask_weights_are_refused(column, more, tmp_path):
 def test_end_to_end_rows_are_refused(head, more, tmp_path):
     ending = f"""{CORNERS} best = ReduceMax<axes=[2]>(scores) i = ArgMax<axis=2>(scores) id = Cast<to=1>(i)
         u = Concat<axis=2>(low, high, best, id) t, order = TopK<axis=1>(u, k)"""
-    assert refusal(detector(tmp_path, ending), head=head, **more).fix.startswith("Remove")
+    fix = refusal(detector(tmp_path, ending), head=head, **more).fix
+    assert "head to end_to_end" in fix or "Remove detection.classes" in fix
 
 
 def test_class_ids_are_told_by_their_values_too(tmp_path):
@@ -184,7 +186,7 @@ def test_feature_maps_behind_a_sigmoid_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "head", "message"),
     [
-        ("yolox_nano", "yolov5", "undecoded"),
+        ("yolox_nano", "yolov5", "head to yolox"),
         ("yolov8_lite_face", "yolov5", "keypoints"),
         ("yolo11n_dynamic_int8", "yolov8", None),
     ],
