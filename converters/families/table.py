@@ -4,10 +4,12 @@ from converters.families.family import Family
 from converters.families.hub import HuggingFace
 from converters.families.timm import Timm
 from converters.families.transformers import Transformers
+from converters.families.ultralytics.family import Ultralytics
 
 FAMILIES: tuple[Family, ...] = (
     # Of two that claim a source, the earlier has it.
     Timm(),
     Transformers(),
     HuggingFace(),
+    Ultralytics(),
 )

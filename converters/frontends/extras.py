@@ -13,6 +13,7 @@ _PACKAGES = {
     "torch": "torch safetensors onnxscript",
     "timm": "timm onnxscript",
     "transformers": "transformers torch torchvision timm onnxscript",
+    "ultralytics": "ultralytics onnxscript",
 }
 
 

@@ -22,7 +22,7 @@ class Source(Settings):
     weights: InputPath | None = None
     """The weights, where they lie apart: a `.caffemodel`, or the file that goes with a PyTorch factory, a
     TensorFlow `.meta` or a Keras `.json`."""
-    framework: Choice[Literal["caffe", "tensorflow", "pytorch", "onnx"]] | None = None
+    framework: Choice[Literal["caffe", "tensorflow", "pytorch", "onnx", "ultralytics"]] | None = None
     """The framework that saved the model. By default it is inferred from the files."""
     python: Annotated[str, AfterValidator(locate_python)] | None = None
     """The interpreter that exports the model, if the model needs an environment of its own."""
