@@ -35,8 +35,8 @@ class Request:
     """A lock file that the run must not drift from."""
     keeps_others: bool = False
     """Leaves in out/ the builds that the config no longer lists, since each command line writes it anew."""
-    commits_of: Path | None = None
-    """A lock file of which only the hubs' commits are used."""
+    commits: tuple[tuple[str, str], ...] = ()
+    """Names of models on a hub, each with the commit to build. A `lock` has its own."""
     refresh: bool = False
     """Asks the hub again which commit a branch or tag stands for."""
     task: str = ""

@@ -36,11 +36,13 @@ class Commits:
         return piece | {"settings": settings, "portable": piece["portable"] | {"commit": commit}}
 
     def _commit(self, family: HubFamily, source: dict[str, Any], scope: str) -> str | None:
-        if lock := self._request.lock or self._request.commits_of:
+        locked = dict(self._request.commits)
+        if self._request.lock:
             from pipelines.release.lock import read_lock
 
-            if commit := read_lock(lock).commits.get(source["name"]):
-                return commit
+            locked = read_lock(self._request.lock).commits
+        if source["name"] in locked:
+            return locked[source["name"]]
         # Another release of timm may take a name for another repo.
         theirs = self._installed.for_python(source["python"]) if source["python"] else self._installed
         release = theirs.version("timm") if family.prefix == "timm" else None

@@ -12,7 +12,7 @@ from pipelines.plan.planner import make_plan
 from pipelines.plan.steps import Build
 from pipelines.release.archive import verify_archive
 from pipelines.release.create import gather
-from pipelines.release.lock import NAME, Lock
+from pipelines.release.lock import Lock
 from pipelines.report.manifest import PREPARED, SIMULATION
 from pipelines.report.outcome import Outcome
 from pipelines.report.predictor_package import PACKAGE
@@ -40,7 +40,7 @@ def rebuild(archive: Path, lock: Lock, request: Request) -> list[Verdict]:
         verify_archive(archive, unpack_to=folder / "released")
         store = Store(str(folder / "store"))
         request = replace(
-            request, store=store.location, out=folder / "out", commits_of=folder / "released" / NAME
+            request, store=store.location, out=folder / "out", commits=tuple(lock.commits.items())
         )
         builds = [build for build in make_plan(request, store).builds if build.name in lock.builds]
         if not builds:
