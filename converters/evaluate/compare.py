@@ -5,6 +5,7 @@ from functools import partial
 
 from converters.errors import EngineryError
 from converters.findings import Check
+from converters.heads.nms.proposals import in_same_order
 from converters.heads.nms.rules import Nms
 from converters.heads.table import head_of
 from converters.predictor.comparison import compare_outputs
@@ -20,7 +21,7 @@ def compare(
     """Checks pairs of (expected, actual) outputs by their head's criterion. `nms` is the graph's."""
     pairs: list[tuple[Outputs, Outputs]] = []
     try:
-        pairs.extend(runs)
+        pairs.extend((expected, in_same_order(expected, actual, tolerance)) for expected, actual in runs)
     except EngineryError:
         # A run that cannot be made must not excuse an earlier one that differs.
         if compare(name, pairs, tolerance, nms).status != "failed":

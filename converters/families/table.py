@@ -3,6 +3,7 @@
 from converters.families.family import Family
 from converters.families.hub import HuggingFace
 from converters.families.timm import Timm
+from converters.families.torchvision import Torchvision
 from converters.families.transformers import Transformers
 from converters.families.ultralytics.family import Ultralytics
 
@@ -12,4 +13,5 @@ FAMILIES: tuple[Family, ...] = (
     Transformers(),
     HuggingFace(),
     Ultralytics(),
+    Torchvision(),
 )

@@ -14,6 +14,7 @@ _PACKAGES = {
     "timm": "timm onnxscript",
     "transformers": "transformers torch torchvision timm onnxscript",
     "ultralytics": "ultralytics onnxscript",
+    "torchvision": "torchvision onnxscript",
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -19,6 +20,8 @@ import torch
 
 from converters.pytorch.branches import sizes_to_check
 from converters.pytorch.calling import Flat
+from converters.pytorch.detection.child import Split, needs_head, split_detector
+from converters.pytorch.detection.reading import card_of
 from converters.pytorch.exporters import FixedAxis, Job, export_graph
 from converters.pytorch.factory import build_network, explained
 from converters.pytorch.guessing import guess_inputs
@@ -33,24 +36,25 @@ _ENDS = 2
 """The first feeds of a plan have the smallest and the largest shapes."""
 
 
-def describe(source: Model) -> list[Declared]:
-    """What the model says of its inputs: all of it for a program, and for the others a guess."""
-    network = _load(source).network
-    return network.inputs if isinstance(network, Program) else guess_inputs(network)
-
-
-def read_card(source: Model) -> dict[str, Any] | None:
-    return _load(source).card
+def describe(source: Model) -> list[Declared] | dict[str, Any]:
+    """What the model says of its inputs: all of it for a program, or its card, and for the others a guess."""
+    loaded = _load(source)
+    network = loaded.network
+    return loaded.card or (network.inputs if isinstance(network, Program) else guess_inputs(network))
 
 
 def export(
     source: Model, inputs: list[str], outputs: list[str] | None, plans: list[Plan], folder: Path
 ) -> Conversion:
     """Exports into `folder`, by the first plan that the network can follow."""
-    network, warnings, card = _load(source)
+    network, warnings, card, facts = loaded = _load(source)
     flat = _flat(network, inputs, outputs)
     digests = unloaded_digests(network, bool(source.weights)) if source.format == "factory" else {}
     with torch.no_grad():
+        if needs_head(network, source):
+            return _export_detector(
+                loaded, split_detector(network, source, inputs, plans[0], folder), source, digests
+            )
         for chosen, plan in enumerate(plans):
             with _foldable_modules(network) as fed_by:
                 if not (expected := _record(flat, plan, is_last=plan is plans[-1])):
@@ -83,6 +87,31 @@ def export(
         digests=digests,
         warnings=warnings,
         card=card,
+        facts=facts,
+    )
+
+
+def _export_detector(loaded: Loaded, split: Split, source: Model, digests: dict[str, str]) -> Conversion:
+    job = split.job
+    with _foldable_modules(loaded.network) as fed_by:
+        job.network(*(each[:1] for each in job.example))
+    exported = export_graph(job, source.exporter)
+    return Conversion(
+        plan=0,
+        graph=str(exported.file),
+        exporter=exported.exporter,
+        torch=str(torch.__version__),
+        outputs=job.network.names,
+        expected={},
+        cuts=[],
+        modules=[name for name, _ in loaded.network.named_modules() if name],
+        fed_by=fed_by,
+        digests=digests,
+        warnings=loaded.warnings + split.warnings,
+        card=loaded.card,
+        facts=loaded.facts,
+        detector=split.detector,
+        reference=split.reference,
     )
 
 
@@ -97,6 +126,8 @@ def random_tensors(
     network = _load(source, seed=1).network
     now = unloaded_digests(network, bool(source.weights))
     random = [name for name in digests if now.get(name) != digests[name]]
+    if needs_head(network, source):  # an untrained one may find nothing, whatever its weights
+        return random
     flat = _flat(network, inputs, outputs)
     with torch.no_grad():
         for feeds, expected in runs if random else ():
@@ -141,7 +172,7 @@ def _load(source: Model, seed: int = 0) -> Loaded:
         warnings += load_weights(network, checkpoint, weights.name, source.weights_key, source.ignore_weights)
     while isinstance(network, torch.nn.DataParallel) or hasattr(network, "_orig_mod"):
         network = getattr(network, "_orig_mod", None) or network.module
-    return Loaded(network.cpu().float(), warnings)
+    return Loaded(network.cpu().float(), warnings, card_of(network) if needs_head(network, source) else None)
 
 
 def _pickled_network(loaded: Any, path: Path, key: str | None) -> Any:
@@ -149,9 +180,15 @@ def _pickled_network(loaded: Any, path: Path, key: str | None) -> Any:
     for candidate in [entries.get(key)] if key else [loaded, entries.get("model"), *entries.values()]:
         if isinstance(candidate, torch.nn.Module):
             return candidate
+    line = f"For a torchvision model, run `enginery build torchvision:NAME --weights {path.name}`."
+    if importlib.util.find_spec("torchvision"):
+        from converters.families.loaders.torchvision.fitting import fitting_line
+
+        line = fitting_line(loaded, path.name, key)
+    code = f"the code that builds it: source: {{path: nets.py, factory: build, weights: {path.name}}}."
     raise EngineryError(
         f"'{path.name}' holds weights, but not the network that they belong to.",
-        f"Name the code that builds it: source: {{path: nets.py, factory: build, weights: {path.name}}}.",
+        f"{line} Otherwise name {code}" if line else f"Name {code}",
     )
 
 

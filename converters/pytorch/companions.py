@@ -33,12 +33,8 @@ def find_companions(file: Path) -> Companions:
     if file_format(file) != "pickle":
         return Companions(file)
     code = nearest_in_name(file, [each for each in files_beside(file, ".py") if _factory_in(each)])
-    if code is None:
-        raise EngineryError(
-            f"'{file.name}' holds weights, and no Python file beside it defines a network.",
-            "Name the Python file that builds the network, or save the model with torch.export.save.",
-        )
-    return _with_factory(code, file)
+    # With no code, PyTorch's process looks inside the file, and says which networks the weights fit.
+    return _with_factory(code, file) if code else Companions(file)
 
 
 def _with_factory(code: Path, weights: Path | None) -> Companions:

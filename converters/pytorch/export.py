@@ -28,6 +28,7 @@ from converters.isolation.call import call_isolated
 from converters.predictor.runner import Arrays
 from converters.progress import report
 from converters.pytorch.companions import file_format
+from converters.pytorch.detection.repair import finish_detector
 from converters.pytorch.layers import module_layers
 from converters.pytorch.messages import Conversion, Model, Plan
 from converters.settings.shapes import InputSettings, Span
@@ -38,7 +39,7 @@ _CHILD = "converters.pytorch.child"
 
 def export(settings: ExportSettings, out: Path, depfile: Depfile | None) -> Findings:
     source = _for_child(settings.source)
-    if source.format == "family":
+    if source.format != "program":
         settings = _with_stated_shape(settings, source)
         source = source._replace(size=_picture_size(settings))
     plans = _plans(plan_inputs(_declared(settings, source), settings))
@@ -57,12 +58,12 @@ def export(settings: ExportSettings, out: Path, depfile: Depfile | None) -> Find
 def describe_source(source: Source) -> Description:
     """Outputs are known only once the network has run, so none is given."""
     model = _for_child(source)
-    if model.format == "family":
-        card = _card(source, model)
-        channels = card.shape[0] if card.shape else 3
-        picture = Tensor(name=card.input, dtype="float32", shape=(BATCH, channels, "?", "?"))
-        return Description([as_input(picture)], (), card=card)
-    inputs = [as_input(tensor) for tensor in _described(source, model)]
+    stated = _described(source, model)
+    if isinstance(stated, ModelCard):
+        channels = stated.shape[0] if stated.shape else 3
+        picture = Tensor(name=stated.input, dtype="float32", shape=(BATCH, channels, "?", "?"))
+        return Description([as_input(picture)], (), card=stated)
+    inputs = [as_input(tensor) for tensor in stated]
     return Description(inputs, (), states_inputs=model.format == "program")
 
 
@@ -93,17 +94,20 @@ def _for_child(source: Source) -> Model:
     return model._replace(module=module, roots=roots)
 
 
-def _card(source: Source, model: Model) -> ModelCard:
-    return ModelCard.model_validate(call_isolated(f"{_CHILD}:read_card", {"source": model}, source.python))
-
-
 def _with_stated_shape(settings: ExportSettings, source: Model) -> ExportSettings:
-    """The settings with the shape that a family's model states, unless they give one."""
-    if any(given.shape for given in settings.inputs.values()):
+    """The settings with the shape that the model's card states, unless they give one."""
+    unsized = [name for name, given in settings.inputs.items() if given.shape is None]
+    if settings.inputs and not unsized:
         return settings
-    card = _card(settings.source, source)
-    name, given = next(iter(settings.inputs.items()), (card.input, InputSettings()))
-    return settings.model_copy(update={"inputs": {name: given.model_copy(update={"shape": card.shape})}})
+    stated = _described(settings.source, source) if len(settings.inputs) < 2 else []
+    name = unsized[0] if unsized else stated.input if isinstance(stated, ModelCard) else stated[0].name
+    if not (isinstance(stated, ModelCard) and stated.shape):
+        raise EngineryError(
+            f"A PyTorch network does not state the shape of its input '{name}'.",
+            f"Give it without the batch, as in inputs: {{{name}: {{shape: [3, 224, 224]}}}}.",
+        )
+    given = settings.inputs.get(name, InputSettings())
+    return settings.model_copy(update={"inputs": {name: given.model_copy(update={"shape": stated.shape})}})
 
 
 def _picture_size(settings: ExportSettings) -> tuple[int, int] | None:
@@ -113,22 +117,16 @@ def _picture_size(settings: ExportSettings) -> tuple[int, int] | None:
     return None
 
 
-def _described(source: Source, model: Model) -> list[Tensor]:
-    inputs = call_isolated(f"{_CHILD}:describe", {"source": model}, source.python)
-    return [as_tensor(each) for each in inputs]
+def _described(source: Source, model: Model) -> list[Tensor] | ModelCard:
+    """The inputs, unless the model has a card."""
+    said = call_isolated(f"{_CHILD}:describe", {"source": model}, source.python)
+    return ModelCard.model_validate(said) if isinstance(said, dict) else [as_tensor(each) for each in said]
 
 
 def _declared(settings: ExportSettings, source: Model) -> list[Tensor]:
     """Only a program knows its inputs. For the other formats the config is all there is."""
-    if source.format == "program":
-        return _described(settings.source, source)
-    unsized = [name for name, given in settings.inputs.items() if given.shape is None]
-    if unsized or not settings.inputs:
-        name = unsized[0] if unsized else _described(settings.source, source)[0].name
-        raise EngineryError(
-            f"A PyTorch network does not state the shape of its input '{name}'.",
-            f"Give it without the batch, as in inputs: {{{name}: {{shape: [3, 224, 224]}}}}.",
-        )
+    if source.format == "program" and isinstance(inputs := _described(settings.source, source), list):
+        return inputs
     # The network runs in float32, so an input of another float type is cast on its way in.
     asked = {name: given.dtype or "float32" for name, given in settings.inputs.items()}
     own = {name: "float32" if dtype.startswith("float") else dtype for name, dtype in asked.items()}
@@ -159,22 +157,30 @@ def _export(
         if conversion.digests and not settings.source.random_weights:
             # It builds the network again from other seeds. Weights that were loaded come out the same.
             report("looking for random weights")
-            ends = [(offered[conversion.plan].feeds[run], conversion.expected[run]) for run in (0, 1)]
+            feeds = offered[conversion.plan].feeds
+            ends = [(feeds[run], results) for run, results in conversion.expected.items() if run < 2]
             _refuse_random_weights(source, in_child("random_tensors", runs=ends, digests=conversion.digests))
         model = load_graph(Path(conversion.graph))
         facts = {"exporter": conversion.exporter, "torch": conversion.torch, "opset": model.opset_imports[""]}
-        findings = Findings(warnings=conversion.warnings, facts=facts)
-        plan = _without_unused(plans[conversion.plan], model, findings)
+        findings = Findings(warnings=conversion.warnings, facts=facts | (conversion.facts or {}))
         layers = module_layers(model, conversion.modules, conversion.fed_by)
         _strip_metadata(model)
+        if conversion.detector and conversion.reference:
+            plan = finish_detector(
+                model, conversion.detector, conversion.reference, plans[0], settings.outputs, findings
+            )
+        else:
+            plan = _without_unused(plans[conversion.plan], model, findings)
         refresh_shapes(model, plan.native)
         adapt_inputs(model, plan)
         card = ModelCard.model_validate(conversion.card) if conversion.card else None
         graph = write_export(model, plan, "pytorch", layers, out, card)
         del model
-    feeds = [{spec.name: given[spec.name] for spec in plan.engine} for given in probes[conversion.plan]]
-    runs = [(feeds[run], results) for run, results in conversion.expected.items()]
-    runs += [(_cut(feeds[1], plan, sizes), results) for sizes, results in conversion.cuts]
+    if conversion.detector:
+        return findings
+    fed = [{spec.name: given[spec.name] for spec in plan.engine} for given in probes[conversion.plan]]
+    runs = [(fed[run], results) for run, results in conversion.expected.items()]
+    runs += [(_cut(fed[1], plan, sizes), results) for sizes, results in conversion.cuts]
     named = ((given, dict(zip(conversion.outputs, results, strict=False))) for given, results in runs)
     check_parity(graph, named, findings)
     return findings

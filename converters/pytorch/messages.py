@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, NamedTuple
 
+from converters.pytorch.detection.messages import Detector, Reference
+
 Arrays = List[Any]
 """NumPy's arrays, in the order of the network's inputs or outputs."""
 Sizes = Dict[str, int]
@@ -40,6 +42,8 @@ class Loaded(NamedTuple):
     warnings: list[str]
     card: dict[str, Any] | None = None
     """The fields of a family's `ModelCard`, as JSON."""
+    facts: dict[str, Any] | None = None
+    """What the manifest is to say of where the weights came from."""
 
 
 class Plan(NamedTuple):
@@ -74,3 +78,7 @@ class Conversion(NamedTuple):
     """A hash of each tensor that source.weights has not filled."""
     warnings: list[str]
     card: dict[str, Any] | None
+    facts: dict[str, Any] | None
+    detector: Detector | None = None
+    """For a torchvision detector, what is to follow the graph, which holds its layers alone."""
+    reference: Reference | None = None

@@ -43,6 +43,18 @@ def load_weights(
     return warnings
 
 
+def closest_state(network: torch.nn.Module, checkpoint: Any, key: str | None) -> State:
+    """The checkpoint's weights that fit the network best, under its names. They may not fit at all."""
+    wanted = network.state_dict()
+    found = [_aligned(state, wanted)[0] for name, state in state_dicts(checkpoint) if key in (None, name)]
+    return max(found, key=lambda state: _fit(state, wanted), default={})
+
+
+def saved_sizes(checkpoint: Any) -> set[int]:
+    """How many numbers each set of weights in the checkpoint has."""
+    return {sum(tensor.numel() for tensor in state.values()) for _, state in state_dicts(checkpoint)}
+
+
 def usual_state(checkpoint: Any, file: str, key: str | None) -> tuple[State, list[str]]:
     """The weights and warnings, for a library that fits them to its network itself."""
     found = _found(checkpoint, file, key)

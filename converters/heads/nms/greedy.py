@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from converters.heads.nms.further import further_of
+from converters.heads.nms.levels import handed_on
 from converters.heads.nms.rotated import rotated_overlaps
 from converters.heads.nms.rules import Nms, Role
 from converters.predictor.detections import overlaps
@@ -50,7 +51,7 @@ def _at_once(
 
 
 def _one_image(boxes: np.ndarray, scores: np.ndarray, nms: Nms) -> np.ndarray:
-    anchors, columns = _candidates(scores, nms)
+    anchors, columns = _candidates(handed_on(scores, nms), nms)
     raw = boxes[anchors, columns] if boxes.ndim == 3 else boxes[anchors]
     shown = raw.clip(0, 1) if nms.clip else raw
     judged = shown if nms.clip == "before" else raw

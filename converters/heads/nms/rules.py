@@ -33,6 +33,10 @@ class Nms(Record):
     """The most boxes of one class after suppression, as in TensorFlow."""
     candidates_per_class: int | None = None
     """The most boxes of one class before suppression: Caffe's `top_k`."""
+    levels: tuple[int, ...] = ()
+    """How many anchors each pyramid level has, if `candidates_per_level` is set."""
+    candidates_per_level: int | None = None
+    """The most scores of one level, over all classes, before suppression. All classes share the boxes."""
     class_offset: int = 0
     """Added to the index of a score's column to give the class id."""
     background_class: int | None = None

@@ -17,6 +17,7 @@ from converters.graph.editing import Builder
 from converters.graph.shapes import fixed_sizes, rank_of
 from converters.heads.nms import crowds
 from converters.heads.nms.further import Further, append_further, rows_at
+from converters.heads.nms.levels import shortlisted
 from converters.heads.nms.overlap import area_of, as_column, as_row, flags, overlapping, top_k
 from converters.heads.nms.rotated import each_with_each_rotated
 from converters.heads.nms.rules import Nms
@@ -65,6 +66,7 @@ def suppress(
     build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms, further: Further | None = None
 ) -> list[ir.Value]:
     """The four detection outputs, and any further one. All inputs need their shapes."""
+    boxes, scores, nms = shortlisted(build, boxes, scores, nms)
     table, further = _Table(build, boxes, scores, nms), further or {}
     count = nms.candidate_count(table.anchors, len(table.columns))
     possible = len(table.columns) * min(table.anchors, nms.candidates_per_class or table.anchors)

@@ -14,6 +14,7 @@ from converters.findings import Repair
 from converters.graph.editing import Builder
 from converters.graph.shapes import fixed_sizes
 from converters.heads.nms.further import append_further, find_rows
+from converters.heads.nms.levels import shortlisted
 from converters.heads.nms.node import NmsNode, inline_nms, replace_nms
 from converters.heads.nms.rules import TOPK_LIMIT
 from targets.catalogue.operators import operators_of
@@ -31,6 +32,8 @@ def lower_nms(model: ir.Model, found: NmsNode, platform: Platform, choice: str) 
     name = found.node.name or "nms"
     if plugin := _chosen(found, platform, choice):
         build = Builder(model.graph, "nms", before=found.node)
+        boxes, scores, nms = shortlisted(build, found.boxes, found.scores, found.nms)
+        found = found._replace(nms=nms, boxes=boxes, scores=scores)
         replace_nms(model, found, _around_plugin(build, plugin, found))
         model.opset_imports[plugins.DOMAIN] = 1
     else:

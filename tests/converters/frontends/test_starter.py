@@ -57,7 +57,6 @@ def test_a_data_layers_transform_becomes_preprocess(tmp_path):
     ("file", "cause"),
     [
         ("a.caffemodel", "no .prototxt beside"),
-        ("a.pth", "no Python file beside"),
         ("a.py", "no function or class"),
     ],
 )
