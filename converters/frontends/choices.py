@@ -1,9 +1,9 @@
-"""These are the choices that a user makes on the command line, beside naming a model."""
+"""These are the choices that a user makes beside naming a model, and the config that comes of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,13 @@ class Choices:
     size: tuple[int, int] | None = None
     """The picture's height and width."""
     task: str | None = None
+
+
+class Starter(NamedTuple):
+    text: str
+    summary: str
+    """What the model was read as, in a sentence."""
+    guesses: Sequence[str]
+    """The keys whose values had to be guessed."""
+    lacks_preprocess: bool
+    """Whether it takes pictures, and nothing says how they are prepared."""

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from converters.errors import EngineryError
 from converters.families.card import ModelCard
-from converters.frontends.choices import Choices
+from converters.frontends.choices import Choices, Starter
 from converters.frontends.frontend import Description
 from converters.frontends.sources import frontend_of
 from converters.frontends.yaml_text import flow
@@ -27,16 +27,6 @@ _MORE_TARGETS = """\
   # `enginery targets` lists the boards and releases. A board that can't be reached gets a kit to run by hand.
   # orin: {board: jetson-orin-nano, release: jetpack-6.2, ssh: me@orin, bundles: [deepstream]}
 """
-
-
-class Starter(NamedTuple):
-    text: str
-    summary: str
-    """What the model was read as, in a sentence."""
-    guesses: tuple[str, ...]
-    """The keys whose values had to be guessed."""
-    lacks_preprocess: bool
-    """Whether it takes pictures, and nothing says how they are prepared."""
 
 
 def starter_config(named: Path | str, config_folder: Path, choices: Choices | None = None) -> Starter:

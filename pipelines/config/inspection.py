@@ -12,8 +12,8 @@ from typing import get_args
 from pydantic import ValidationError
 
 from converters.errors import EngineryError, suggest
-from converters.frontends.choices import Choices
-from converters.frontends.starter import Starter, starter_config
+from converters.frontends.choices import Choices, Starter
+from converters.frontends.starter import starter_config
 from converters.settings.cleanup import Task
 from pipelines.config.schema import TargetSettings
 from targets.bundles.servers import SERVERS, require_loadable

@@ -23,7 +23,8 @@ class Installed:
         """`importlib.metadata` is asked only after an install, since a rerun would feel it."""
         self.search_path = list(search_path)
         self._memo = memo
-        self._installs = digest_of(list(_installs(self.search_path)))
+        self.digest = digest_of(list(_installs(self.search_path)))
+        """It changes with every install."""
         self._versions: dict[str, str | None] = {}
 
     @classmethod
@@ -36,10 +37,10 @@ class Installed:
         name, version = f"sys.path:{executable}", digest_of([stamp(executable), settings, os.getcwd()])
         if known := memo.get(name, version):
             search_path, installs = json.loads(known)
-            if (installed := cls(search_path, memo))._installs == installs:  # a .pth file extends the path
+            if (installed := cls(search_path, memo)).digest == installs:  # a .pth file extends the path
                 return installed
         installed = cls(_search_path(executable), memo)
-        memo.put(name, version, json.dumps([installed.search_path, installed._installs]))
+        memo.put(name, version, json.dumps([installed.search_path, installed.digest]))
         return installed
 
     def for_python(self, python: str) -> "Installed":
@@ -54,7 +55,7 @@ class Installed:
 
         if name not in self._versions:
             key = f"version:{name}:{digest_of(self.search_path)}"
-            self._versions[name] = self._memo.remember(key, self._installs, look_up)
+            self._versions[name] = self._memo.remember(key, self.digest, look_up)
         return self._versions[name]
 
     def versions(self, names: Iterable[str]) -> dict[str, str]:

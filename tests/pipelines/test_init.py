@@ -17,6 +17,7 @@ from pipelines.config import inspection
 from pipelines.config.load import load_config
 from pipelines.request import EXAMPLE
 from tests.conftest import ROOT
+from tests.pipelines.project import write_model
 
 
 @pytest.mark.parametrize(("fix", "shown"), [("Name the outputs.", False), ("The log names the node.", True)])
@@ -62,6 +63,19 @@ def test_one_line_builds_and_a_second_keeps_the_first_engine_and_the_users_edit(
     assert (here / "out/best/jetson-orin-nano-fp32/kit").is_dir()
     assert (here / "out/enginery.yaml.edited").read_text().endswith("# mine\n")
     assert list(load_config(here / "out/enginery.yaml").targets) == ["jetson-orin-nano"]
+
+
+def test_the_same_line_inspects_the_model_again_only_once_it_has_changed(here, monkeypatch):
+    inspected, describe = [], OnnxFrontend.describe
+    monkeypatch.setattr(OnnxFrontend, "describe", lambda *given: inspected.append(1) or describe(*given))
+
+    def inspections(*options):
+        assert cli.main(["build", "best.onnx", "--until", "ExportOnnx", *options]) == 0
+        return len(inspected)
+
+    assert [inspections(), inspections(), inspections("--refresh")] == [1, 1, 2]
+    write_model(here / "best.onnx")
+    assert inspections() == 3 and "[batch, 3, 16, 16]" in (here / "out/enginery.yaml").read_text()
 
 
 def test_a_config_of_the_users_in_out_is_not_replaced(here, capsys):

@@ -14,15 +14,17 @@ from converters.graph.interface import Interface
 from converters.settings.cleanup import CleanSettings
 from targets.bundles.servers import require_loadable
 from targets.bundles.stage import write_bundles
+from targets.catalogue.lookup import resolve_platform
 from targets.prepare import prepare_target
 from targets.settings.build import BuilderOptions
 from targets.settings.bundles import BundleSettings
-from targets.settings.graph import PrepareSettings
+from targets.settings.graph import PlatformChoice, PrepareSettings
 from tests.converters.exports import export
 from tests.targets.bundles.bundling import bundle, picture
-from tests.targets.kit.graphs import RTX, classic
+from tests.targets.kit.graphs import RTX
 
-ORIN, NAMES = classic("10.3"), {0: "cat", 1: 'a "dog"', 2: "café"}
+ORIN = resolve_platform(PlatformChoice(board="jetson-orin-nano", release="jetpack-6.2"))
+NAMES = {0: "cat", 1: 'a "dog"', 2: "café"}
 YOLO = "g (float[1,3,64,96] images) => (float[1,7,126] output0) { output0 = custom.F (images) }"
 FED = {"resize": "letterbox", "std": 255}
 
