@@ -7,6 +7,7 @@ import numpy as np
 
 from converters.errors import EngineryError
 
+from .borders import refine
 from .prediction import Patch, Prediction
 from .preprocessing import Placement
 from .resampling import centres, enlarged
@@ -122,6 +123,12 @@ def _class_map(meant: Meant, placement: Placement) -> np.ndarray:
     )
     found = classes.reshape(height, width).astype(np.int32, copy=False)
     found = found.take(columns, 1, mode="clip").take(rows, 0, mode="clip")
+    if "class_scores" in meant and (placement.width, placement.height) != placement.photo:
+        places = (
+            _places(placement, axis, 0, placement.photo[axis], size)
+            for axis, size in ((1, height), (0, width))
+        )
+        refine(found, classes.reshape(height, width), meant["class_scores"], *places)
     found[(rows < 0) | (rows >= height)] = -1
     found[:, (columns < 0) | (columns >= width)] = -1
     return found

@@ -14,6 +14,8 @@ _KIT_RESULT = "kit/result"
 _BUILD_AGAIN = "Run `enginery build` again."
 _USUAL_BATCH = 8
 
+_MOST_CLASS_SCORES = 1 << 22
+
 
 class Feed(NamedTuple):
     """A feed is the model's input, at the sizes that one predictor uses."""
@@ -63,9 +65,17 @@ class BuildFolder:
     @property
     def wanted(self) -> List[str]:
         """The outputs that a prediction is made of. Where none has a meaning, it holds them all."""
-        unread = "class_scores" if "class_map" in self.meanings.values() else None
-        names = [output["name"] for output in self.interface["outputs"]]
-        return [name for name in names if name not in self.meanings or self.meanings[name] != unread]
+        outputs = self.interface["outputs"]
+        if "class_map" in self.meanings.values():
+            outputs = [output for output in outputs if not self._is_too_many_scores(output)]
+        return [output["name"] for output in outputs]
+
+    def _is_too_many_scores(self, output: Dict[str, Any]) -> bool:
+        """Beside a class map, scores only smooth its borders, which is not worth a long copy from the GPU."""
+        values = 1.0
+        for side in output["shape"][1:]:
+            values *= side if isinstance(side, int) else float("inf")
+        return self.meanings.get(output["name"]) == "class_scores" and values > _MOST_CLASS_SCORES
 
     @property
     def plugin_files(self) -> List[str]:

@@ -19,7 +19,7 @@ import torch
 from converters.errors import EngineryError
 from converters.pytorch.branches import conditions_of, lines_that_read_values
 from converters.pytorch.calling import Flat
-from converters.pytorch.pooling import traceable_pooling
+from converters.pytorch.tracing import traceable_functions
 
 _TRACE_OPSET, _DYNAMO_OPSET = 17, 18
 _FREEZES_A_VALUE = ("Converting a tensor",)
@@ -109,7 +109,7 @@ def _root(error: BaseException) -> str:
 def _trace(job: Job, file: Path) -> Exported:
     network: Any = job.network
     names = job.network.inputs
-    with warnings.catch_warnings(record=True) as raised, traceable_pooling():
+    with warnings.catch_warnings(record=True) as raised, traceable_functions():
         warnings.simplefilter("always", torch.jit.TracerWarning)
         # PyTorch's own layers check shapes in Python, harmlessly.
         warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.(?!jit)")

@@ -1,16 +1,34 @@
-"""This module lets a trace through adaptive pooling whose windows are uneven, as in PSPNet and UperNet."""
+"""This module stands in for those of PyTorch's functions that its tracing exporter refuses or gets wrong."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from typing import Any
+from typing import Any, Iterator
 from unittest import mock
 
 import torch
 
 
-def traceable_pooling() -> Any:
-    """Within this context such pooling is two matrix products. ONNX's AveragePool has only even windows."""
+@contextlib.contextmanager
+def traceable_functions() -> Iterator[None]:
+    with _uneven_pooling(), _typed_linspace():
+        yield
+
+
+def _typed_linspace() -> Any:
+    """The exporter ignores its `dtype`, so bounds made of sizes would turn all that follows to float64."""
+    original = torch.linspace
+
+    def linspace(*given: Any, **named: Any) -> Any:
+        result = original(*given, **named)
+        return result.to(result.dtype)
+
+    return mock.patch.object(torch, "linspace", linspace)
+
+
+def _uneven_pooling() -> Any:
+    """ONNX's pooling has only even windows. Others, as in PSPNet and UperNet, are two matrix products."""
     original = torch.nn.functional.adaptive_avg_pool2d
 
     def pool(input: Any, output_size: Any) -> Any:
