@@ -16,7 +16,7 @@ from converters.graph.cutting import add_outputs
 from converters.graph.interface import Interface
 from converters.graph.names import name_of
 from converters.graph.operators import op
-from converters.graph.structure import ancestors
+from converters.graph.structure import ancestors, descendants
 from converters.heads.classification import SELECTING
 from converters.heads.nms.node import find_nms
 from converters.heads.table import head_of
@@ -65,6 +65,10 @@ class Baseline:
         self._outputs = [name_of(value) for value in judged if value.dtype == FLOAT]
         logits = [_logits_of(value, graph) for value in plain] + last
         self._logits = [[name_of(value) for value in group] for group in logits if group]
+        if found and found.nms.suppression == "none":  # RT-DETR sorts its queries ahead of its last layers
+            chosen = [node.outputs[1] for node in graph if op(node) == "TopK"]
+            moved = descendants(chosen, lambda node: op(node) != "Shape")
+            self._on_selected_rows |= {name_of(value) for value in chain(judged, *logits) if value in moved}
         add_outputs(graph, [*judged, *chain(*logits)])
         # The optimiser changes a Q/DQ graph's numbers.
         session = Session(self.model, optimize=not has_qdq(model), threads=1)

@@ -253,7 +253,9 @@ class Detector(Detection, ABC):
 
     def verify_further(self, rows: np.ndarray, scorelike: np.ndarray) -> None:
         columns = rows[:, self.width : self.all_columns]
-        if fault := self.further.fault(columns, scorelike, rows[:, :4], self.boxes):
+        # A few chosen rows do not show whether keypoints move with their boxes.
+        boxes = rows[: None if self.suppresses else 0, :4]
+        if fault := self.further.fault(columns, scorelike, boxes, self.boxes):
             raise EngineryError(f"{self.named} does not end in {self.further}: {fault}.", self.task_fix(None))
 
     def refuse_unread(self, outputs: Sequence[ir.Value]) -> None:
@@ -370,7 +372,8 @@ class Detector(Detection, ABC):
     def _check_task(self) -> None:
         settings, stated = self.settings, self.stated
         boxes_alone = (stated.task, self.task) == ("segment", "detect")
-        if stated.task in TASKS and stated.task != self.task and not boxes_alone:
+        # A head that has no further columns can fit such a model only where `outputs` cuts them off.
+        if stated.task in self.tasks and stated.task != self.task and not boxes_alone:
             raise EngineryError(
                 f"The model states that its task is {stated.task}, which gives {TASKS[stated.task]}, but the "
                 f"config's is {self.task}.",

@@ -4,10 +4,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from converters.data.recorded import generated_samples
+from converters.evaluate.accuracy import Baseline
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Session
+from converters.graph.cutting import with_outputs
 from converters.graph.editing import Builder
 from converters.graph.files import load_graph
+from converters.graph.shapes import infer_shapes
 from converters.graph.structure import ancestors
 from converters.heads.nms.further import find_rows
 from converters.heads.table import head_of
@@ -119,3 +123,29 @@ def test_coordinates_stay_in_fp32(kind, precision, models, tmp_path):
     assert len(arithmetic) > 10
     assert all(value.dtype != ir.DataType.FLOAT16 for node in arithmetic for value in node.inputs)
     assert not any(node.op_type == "QuantizeLinear" for node in nodes)
+
+
+def test_queries_that_swap_places_lose_no_accuracy(tmp_path):
+    """As in RT-DETR, a TopK orders the queries, and rounding may order them otherwise."""
+
+    def cleaned(name, sign):
+        ending = """key = ReduceMax<axes=[2]>(rows) signed = Mul(key, sign)
+            top, order = TopK<axis=1>(signed, k)
+            index = Expand(order, wide) queries = GatherElements<axis=1>(rows, index)
+            raw = MatMul(queries, to_boxes) boxes = Sigmoid(raw) logits = MatMul(queries, to_logits)"""
+        constants = {
+            "sign": np.float32(sign),
+            "k": [24],
+            "wide": [1, 1, 8],
+            "to_boxes": (8, 4),
+            "to_logits": (8, 3),
+        }
+        source = networks.network(
+            tmp_path / name, [0] * 8, ending, ["logits", "boxes"], strides=(16,), **constants
+        )
+        return clean(source, 1, detection={"head": "detr", "activation": "sigmoid"})
+
+    first, second = cleaned("a.onnx", 2), cleaned("b.onnx", -2)
+    baseline = Baseline(infer_shapes(first.model), first.interface, generated_samples(first.interface, 2))
+    swapped = with_outputs(second.model, [value.name for value in baseline.model.graph.outputs])
+    assert baseline.figures(Session(swapped), "comparing").logit_sqnr_db > 60
