@@ -239,13 +239,13 @@ def export(file: Path, target: Path, **options: Any) -> None:
 def main(corpus: Path, folder: Path, names: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, recipe in RECIPES.items():
-        if not names or f"{name}.pt" in names:
-            torch.save(checkpoint(recipe, corpus), folder / f"{name}.pt")
-    for name, recipe in RECIPES.items():
-        variants = {name: {}} | {f"{name}-{each}": EXPORTS[each] for each in recipe.exports}
-        for stem, options in variants.items():
-            if not names or f"{stem}.onnx" in names:
-                export(folder / f"{name}.pt", folder / f"{stem}.onnx", **options)
+        variants = {f"{name}.onnx": {}} | {f"{name}-{each}.onnx": EXPORTS[each] for each in recipe.exports}
+        wanted = [file for file in variants if not names or file in names]
+        weights = folder / f"{name}.pt"
+        if not names or weights.name in names or (wanted and not weights.exists()):
+            torch.save(checkpoint(recipe, corpus), weights)
+        for file in wanted:
+            export(weights, folder / file, **variants[file])
 
 
 if __name__ == "__main__":

@@ -57,6 +57,8 @@ class Child:
         passed = [their_opens.fileno()] if depfile else []
         # Exporters walk sets of names, and the order of a walk shows in their output.
         environment = os.environ | {"PYTHONHASHSEED": "0"}
+        # Threads that spin while they wait take the cores of other stages, and of each other.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with their_opens:
             command = [interpreter, str(_ENTRY), *map(str, passed)]
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, pass_fds=passed)
