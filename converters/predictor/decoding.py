@@ -98,8 +98,8 @@ def _places(placement: Placement, axis: int, first: int, count: int, size: int) 
 
 
 def _patch(logits: np.ndarray, box: np.ndarray, placement: Placement) -> Patch:
-    """A pixel is in the box if its centre is."""
-    left, top, right, bottom = (math.ceil(edge - 0.5) for edge in box.tolist())
+    """A pixel is in the box if its top left corner is, as in Ultralytics. It shows in a small mask."""
+    left, top, right, bottom = (math.ceil(edge) for edge in box.tolist())
     if right <= left or bottom <= top:
         return Patch(0, 0, np.zeros((0, 0), bool))
     rows = _places(placement, 1, top, bottom - top, logits.shape[0])
