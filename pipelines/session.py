@@ -214,7 +214,7 @@ def _refuse_drift(request: Request, plan: Plan, store: Store) -> None:
 
 def _forget_checks(steps: list[Step], store: Store) -> None:
     for step in steps:
-        if step.kind == "check" and step.reachable:
+        if step.kind in ("check", "validate") and step.reachable:
             step.settings = step.settings | {"recheck": True}
             if done := store.done(step.key):
                 store.delete(f"results/{done.content_key}")

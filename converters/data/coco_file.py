@@ -40,8 +40,9 @@ def read_coco(path: Path, with_annotations: bool) -> CocoFile:
     def set_aside(item: dict[str, Any]) -> Any:
         if "image_id" not in item or "file_name" in item:
             return item
-        if with_annotations:
+        if "category_id" in item:  # a file of captions has none
             used.add(int(item["category_id"]))
+        if with_annotations:
             annotations[str(item["image_id"])].append(json.dumps(item, separators=(",", ":")))
         return None
 

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from converters.errors import EngineryError
 from converters.evaluate.figures import Figures
 from converters.heads.table import tasks
-from converters.settings.precision import Accuracy
+from converters.settings.precision import ABSOLUTE_LIMITS, Accuracy
 
 _METRICS = {name: metric for task in tasks() for name, metric in task.metrics.items()}
+
+
+def words_for(figure: str) -> str:
+    return _METRICS[figure].words
 
 
 def limits(figures: Figures, budget: Accuracy) -> dict[str, float]:
@@ -26,7 +30,8 @@ def shortfalls(figures: Figures, budget: Accuracy) -> list[str]:
         value, unit = getattr(figures, name), " dB" if name.endswith("_db") else ""
         # The slack keeps a share that equals its limit from failing by rounding.
         if not value >= limit - 1e-9:
-            broken.append(f"{_METRICS[name].words} is {value:.3g}{unit}, under {limit:.3g}{unit}")
+            digits = 3 if f"{value:.3g}" != f"{limit:.3g}" else 5
+            broken.append(f"{words_for(name)} is {value:.{digits}g}{unit}, under {limit:.{digits}g}{unit}")
     return broken
 
 
@@ -39,12 +44,13 @@ def refuse_limits(names: Sequence[str], reason: str, fix: str) -> None:
 
 def refuse_unmeasurable(figures: Figures, budget: Accuracy) -> None:
     for name in budget.asked:
-        if getattr(figures, measured := name.removesuffix("_drop")) is None:
+        measured = "retained" if name == "retain" else name.removesuffix("_drop")
+        if getattr(figures, measured) is None or (name in ABSOLUTE_LIMITS and not figures.labelled):
             refuse_limits(
                 [name],
                 f"it needs {_METRICS[measured].needs}",
-                "Provide that, or remove the limit. Labels follow the names in a list file, or are "
-                "an array `labels` in an .npz file.",
+                "Provide that, or remove the limit. Labels come from a data set in validation.data, follow "
+                "the names in a list file, or are an array `labels` in an .npz file.",
             )
     drop, own = budget.top1_drop, figures.top1_fp32
     if drop is not None and own is not None and own <= drop:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 FEWEST_HELD_OUT = 16
 """Figures of fewer samples give no verdict by default."""
+SCORE_CUT = 0.001
+"""mAP counts the objects above this score, whatever the engine's own cut is."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,15 @@ class Figures:
     top1: float | None = None
     top1_fp32: float | None = None
     labelled: int | None = None
-    """How many samples the two top-1 figures count."""
+    """How many samples the figures against labels count. None where the float model stands in for labels."""
     matched_detections: float | None = None
     detections: int | None = None
+    map: float | None = None
+    mask_map: float | None = None
+    keypoint_map: float | None = None
+    miou: float | None = None
+    retained: float | None = None
+    """The task's main metric over the float model's."""
 
     def as_dict(self) -> dict[str, float]:
         return {name: round(value, 4) for name, value in vars(self).items() if value is not None}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import compress
 
 from converters.data.dataset import Sample, open_samples, split
-from converters.data.entry import Listing
 from converters.data.listing import listing
 from converters.evaluate.figures import FEWEST_HELD_OUT
 from converters.evaluate.runtime import cores
@@ -30,8 +29,6 @@ class Splits:
     """The last calibration samples, last first. A method and the layers to keep are chosen on them."""
     shared: int = 0
     """How many validation samples were left out, for being calibration samples too."""
-    listed: Listing | None = None
-    """That of `validation.data`."""
 
     @property
     def shortage(self) -> str:
@@ -65,7 +62,7 @@ def open_splits(
         one_set = one_part and listed is not None and listed.form != "plain"
         if validation and (calibrated is None or data is None or (one_set and not fitted)):
             samples = judging()
-            yield Splits(samples, _distinct(samples), listed=listed)
+            yield Splits(samples, _distinct(samples))
             return
         if data is None:
             yield Splits()
@@ -80,7 +77,7 @@ def open_splits(
             held_out = _unseen(offered := judging(), used)
         if validation and not (one_set and held_out):
             shared = len(offered) - len(held_out)
-        yield Splits(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared, listed)
+        yield Splits(held_out or offered, _distinct(held_out), used[::-1][:TUNING_SAMPLES], shared)
 
 
 def _distinct(samples: Sequence[Sample]) -> int:

@@ -77,9 +77,10 @@ class Classification(Head):
         agreement = float((best == chosen).mean())
         figures = replace(figures, agreement=agreement, clear_agreement=float(clear.mean()))
         if not (known := [index for index, label in enumerate(labels) if label is not None]):
-            return figures
+            return replace(figures, retained=agreement)
         top1, own = (float((top == np.array(labels))[known].mean()) for top in (chosen, best))
-        return replace(figures, top1=top1, top1_fp32=own, labelled=len(known))
+        retained = top1 / own if own else None
+        return replace(figures, top1=top1, top1_fp32=own, labelled=len(known), retained=retained)
 
     def predictions(self, samples: Sequence[Outputs]) -> tuple[np.ndarray, int] | None:
         if (rows := self._rows(samples)) is None:

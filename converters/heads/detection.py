@@ -37,7 +37,10 @@ class Detection(Head):
         "matched_detections": Metric(
             "the share of matched detections",
             "the four standard detection outputs, which padded rows are not, and data that holds detections",
-        )
+        ),
+        "map": Metric("mAP", "a detector, and validation data with labelled objects"),
+        "mask_map": Metric("mask mAP", "`task: segment`, and validation data with labelled masks"),
+        "keypoint_map": Metric("keypoint mAP", "`task: pose`, and validation data with labelled keypoints"),
     }
     selects = True
 

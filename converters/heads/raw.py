@@ -32,6 +32,10 @@ class Head:
     metrics: ClassVar[Mapping[str, Metric]] = {
         "sqnr_db": Metric("SQNR", "a float output"),
         "logit_sqnr_db": Metric("SQNR"),
+        "retained": Metric(
+            "the retained share of the float model's metric",
+            "a model with a `task`, and validation data on which the float model scores above 0",
+        ),
     }
     selects: ClassVar[bool] = False
     """Whether its results list what the model found, which may be nothing."""
@@ -46,7 +50,8 @@ class Head:
     @staticmethod
     def limits(figures: Figures, budget: Accuracy) -> dict[str, float]:
         """The lowest values of its metrics that pass, beyond those that the budget gives by name."""
-        return {"logit_sqnr_db": DEFAULT_SQNR_DB} if budget.sqnr_db is None else {}
+        by_default = {"logit_sqnr_db": DEFAULT_SQNR_DB} if budget.sqnr_db is None else {}
+        return by_default | {"retained": budget.retain or 0}
 
     def compare(self, pairs: Pairs, tolerance: float) -> Iterator[Verdict]:
         """The criterion for two models that should compute the same."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from converters.precision.formats.number_format import Form
 from converters.precision.formats.table import PrecisionName
@@ -37,6 +37,14 @@ class Validation(Settings):
     data: InputPath
     """Samples to judge accuracy on, in the same forms as `calibration.data`. A data set gives its
     validation part and its labels."""
+    masks: InputPath | None = None
+    """A folder of class maps for `task: semantic`: pictures of class ids, named like their photos."""
+    ignore: NonNegativeInt | Choice[Literal["none"]] = 255
+    """The value that marks a class map's unlabelled pixels."""
+
+
+ABSOLUTE_LIMITS = ("top1", "map", "mask_map", "keypoint_map", "miou")
+"""The limits on a figure that is measured against labels, and not against the float model."""
 
 
 class Accuracy(Settings):
@@ -53,6 +61,16 @@ class Accuracy(Settings):
     """How far top-1 accuracy may fall below FP32's, as a share of 1. Needs labels."""
     matched_detections: float | None = Field(None, ge=0, le=1)
     """The share of clear detections that FP32 and the engine must both find. Default: 0.8."""
+    retain: float | None = Field(None, ge=0, le=1)
+    """The share of the float model's main metric (top-1, mAP or mIoU) that a build must keep."""
+    map: float | None = Field(None, ge=0, le=1)
+    """The lowest mAP of the boxes, as a share of 1. Needs labels. Default: clearly above nothing."""
+    mask_map: float | None = Field(None, ge=0, le=1)
+    """The same for masks."""
+    keypoint_map: float | None = Field(None, ge=0, le=1)
+    """The same for keypoints."""
+    miou: float | None = Field(None, ge=0, le=1)
+    """The lowest mean IoU, as a share of 1. Needs class maps. Default: clearly above a constant guess."""
 
     @property
     def asked(self) -> list[str]:
@@ -74,7 +92,23 @@ class PlanSettings(Settings):
     validation: Validation | None = None
     """The data that accuracy is measured on. By default a part of the calibration data is held out for it."""
     accuracy: Accuracy = Accuracy()
-    """Limits what FP16 and INT8 may lose against FP32, and sets the top-1 that every precision must reach."""
+    """Limits what FP16 and INT8 may lose against FP32, and sets the metric that all must reach."""
+
+
+class MeasureSettings(Settings):
+    calibration: Sampling = Sampling()
+    """It has data only where there is no validation data."""
+    validation: Validation | None = None
+    calibrates: bool = False
+    """Whether calibration takes its samples from the same data."""
+    labels: InputPath | tuple[str, ...] | None = None
+
+    @classmethod
+    def for_plans(cls, plans: PlanSettings) -> "MeasureSettings":
+        data, validation = plans.calibration.data, plans.validation
+        if not validation:
+            return cls(calibration=Sampling.model_construct(data=data), calibrates=True)
+        return cls(validation=validation, calibrates=validation.data == data)
 
 
 class Scheme(Settings):

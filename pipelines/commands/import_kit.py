@@ -57,7 +57,7 @@ def _fitting(builds: list[Build], wanted: str, status: StepStatus) -> list[Build
 
 
 def _write_kits(builds: list[Build], request: Request, status: StepStatus) -> None:
-    steps = [step for step in Plan("", builds).steps() if step.kind not in ("engine", "check", "bundle")]
+    steps = [step for step in Plan("", builds).steps() if not step.stage.on_device and step.kind != "bundle"]
     with announced(status.store, steps) as run_id:
         for step in steps:
             status.store.delete(f"failures/{step.key}")

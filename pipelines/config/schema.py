@@ -60,7 +60,7 @@ class Thresholds(Settings):
     """How much worse than its accepted figures a build may get before `enginery nightly` fails."""
 
     accuracy_drop: NonNegativeFloat = 0.01
-    """How far top-1, agreement or matched detections may fall, as a share of all samples."""
+    """How far top-1, mAP, mIoU, agreement or matched detections may fall, as a share of 1."""
     sqnr_drop: NonNegativeFloat = 3.0
     """How far the signal-to-noise ratio may fall, in decibels."""
     latency_increase: NonNegativeFloat = 0.15

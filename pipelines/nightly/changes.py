@@ -5,11 +5,18 @@ from typing import NamedTuple
 
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Change
-from pipelines.report.terminal import size_text
+from pipelines.report.terminal import METRICS, size_text
 
-_SHARES = {"top1": "top-1", "agreement": "agreement with FP32", "matched_detections": "matched detections"}
-_OF_ENGINE = {"latency_ms": ("latency", "latency"), "engine_bytes": ("size", "engine size")}
-_KINDS = {figure: ("accuracy", name) for figure, name in (_SHARES | {"sqnr_db": "SQNR"}).items()} | _OF_ENGINE
+_OWN, _ENGINE = "own_", "engine_"
+_SHARES = (
+    METRICS
+    | {"agreement": "agreement with FP32", "matched_detections": "matched detections"}
+    | {_OWN + name: f"{words} against FP32's predictions" for name, words in METRICS.items()}
+    | {_ENGINE + name: f"the engine's {words}" for name, words in METRICS.items()}
+)
+_COSTS = {"latency_ms": ("latency", "latency"), "engine_bytes": ("size", "engine size")}
+_OF_ENGINE = (*_COSTS, *(_ENGINE + name for name in METRICS))
+_KINDS = {figure: ("accuracy", name) for figure, name in (_SHARES | {"sqnr_db": "SQNR"}).items()} | _COSTS
 """The kind of change and the name, for each figure that is compared."""
 
 
@@ -20,6 +27,18 @@ class Past(NamedTuple):
     """The figures of its last night with neither a failure nor a regression."""
     accepted: dict[str, float] | None = None
     """Each figure as it first was, or as it was last accepted. Where a history has none, `good` stands in."""
+
+
+def _figures(outcome: Outcome) -> dict[str, float]:
+    """A metric against the float model's own predictions is another figure than one against labels."""
+    figures = outcome.figures
+    own, engine = figures.pop("own_labels", False), figures.get("engine", {})
+    flat = {
+        _OWN + name if own and name in METRICS else name: value
+        for name, value in figures.items()
+        if isinstance(value, int | float)
+    }
+    return flat | {_ENGINE + name: engine[name] for name in METRICS if name in engine and not own}
 
 
 def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
@@ -33,9 +52,11 @@ def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
         return
     if past.failed:
         yield Change(name, "fixed", "fixed", False)
-    limits, now = outcome.build.config.thresholds, outcome.figures
+    limits, now = outcome.build.config.thresholds, _figures(outcome)
     accepted = past.good | (past.accepted or {})
     for figure in filter(past.good.__contains__, _KINDS):
+        if figure not in now and figure.removeprefix(_OWN) in now:
+            continue  # the data has been given labels
         if figure not in now:
             kind, words = _KINDS[figure]
             awaited = outcome.status == "kit" and figure in _OF_ENGINE
@@ -50,7 +71,7 @@ def changes_of(outcome: Outcome, past: Past | None) -> Iterator[Change]:
 
 def moved_on(past: Past | None, outcome: Outcome, accept: bool, regressed: bool) -> Past:
     """What the next night is compared with. A regression stays one until it is mended or accepted."""
-    good, now = past.good if past else {}, outcome.figures
+    good, now = past.good if past else {}, _figures(outcome)
     accepted = good | ((past and past.accepted) or {})
     if outcome.error or regressed:
         return Past(bool(outcome.error), good, accepted)

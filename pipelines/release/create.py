@@ -17,12 +17,15 @@ from pipelines.report.manifest import program_files, stored_files
 from pipelines.report.out_folder import holding
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Released, Report
+from pipelines.report.terminal import METRICS
 from pipelines.session import Epilogue
 from pipelines.stages.engine import TIMING_CACHE
 from pipelines.store.atomic import json_bytes, replacing, write_bytes
 from pipelines.store.hashing import digest_of, digest_of_file
 from pipelines.store.store import Store
 from pipelines.version import VERSION
+
+_METRICS = (*METRICS, "retained", "interval", "own_labels", "source", "engine")
 
 
 @dataclass
@@ -165,6 +168,7 @@ def _locked(outcome: Outcome) -> LockedBuild:
         status=outcome.status,
         verified=outcome.verified,
         within_budget=passed,
+        metrics={name: value for name, value in outcome.figures.items() if name in _METRICS},
         steps=steps,
         labels=outcome.build.labels_digest,
     )
@@ -175,7 +179,8 @@ def _digests(lock: Lock) -> dict[str, str]:
 
 
 def _fingerprint(lock: Lock) -> str:
-    return digest_of(lock.model_dump(mode="json"))
+    """Without the metrics, whose last digits may differ on another CPU where every file is the same."""
+    return digest_of(lock.model_dump(mode="json", exclude={"builds": {"__all__": {"metrics"}}}))
 
 
 def _refuse_other_bytes(lock: Lock, archive: Path, pin: dict | None) -> None:

@@ -38,6 +38,8 @@ class LockedBuild(Record):
     within_budget: bool
     """Whether the accuracy check ran and passed."""
     steps: dict[str, LockedStep]
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    """The task's metrics among its figures, with the float model's and the real engine's."""
     labels: str | None = None
     """The hash of the names that the config gave for the manifest."""
 

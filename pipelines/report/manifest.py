@@ -17,6 +17,9 @@ FORMAT = 1
 SIMULATION = "simulation.onnx"
 PREPARED = ("model.onnx", SIMULATION, "calibration.cache", "nvdla/")
 _LISTED_FILES = 20
+_ONLY_CHECKS = ("preflight", "check", "validate")
+# These are for the report's pictures.
+_OF_PHOTOS = ("pictures", "differences")
 
 
 def model_files(outcome: Outcome) -> dict[str, File]:
@@ -69,7 +72,7 @@ def manifest(outcome: Outcome, store: Store) -> dict[str, Any]:
         "status": outcome.status,
         "inputs": _inputs(build),
         "tools": {tool: version for step in steps.values() for tool, version in step.tools.items()},
-        "settings": {kind: steps[kind].portable for kind in steps if kind not in ("preflight", "check")},
+        "settings": {kind: steps[kind].portable for kind in steps if kind not in _ONLY_CHECKS},
         "interface": _interface(interface, prepared) if interface else None,
         **(class_names(build, interface, prepared) if interface else {"labels": []}),
         "repairs": outcome.gathered("repairs"),
@@ -111,5 +114,9 @@ def measurements(outcome: Outcome) -> dict[str, Any]:
         "figures": outcome.figures,
         "checks": outcome.gathered("checks"),
         "warnings": outcome.warnings,
-        "steps": {kind: measured for kind in steps if (measured := outcome.findings(kind, "measurements"))},
+        "steps": {
+            kind: {key: value for key, value in measured.items() if key not in _OF_PHOTOS}
+            for kind in steps
+            if (measured := outcome.findings(kind, "measurements"))
+        },
     }

@@ -48,14 +48,46 @@ class Outcome:
         return self.folder / "model.engine" if self.status == "built" else None
 
     @property
-    def figures(self) -> dict[str, float]:
-        """Accuracy against FP32 as planned, and latency and size of the engine, where they were measured."""
+    def figures(self) -> dict[str, Any]:
+        """Accuracy as planned, and latency and size of the engine, where they were measured.
+
+        All are numbers, but for `source` and `engine`, which hold the float model's metrics and the real
+        engine's.
+        """
         figures = dict(self.findings("plan", "measurements").get("accuracy") or {})
         if latency := self.findings("check", "measurements").get("latency_ms"):
             figures["latency_ms"] = latency["median"]
         if self.status == "built":
             figures["engine_bytes"] = self.done["engine"].result.files["model.engine"].size
-        return {name: value for name, value in figures.items() if isinstance(value, int | float)}
+        figures = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+        if metric := self.metric:
+            figures |= {key: metric[key] for key in ("source", "own_labels", "interval") if key in metric}
+        elif "top1_fp32" in figures:
+            figures["source"] = {"top1": figures["top1_fp32"]}
+        engine = self.findings("validate", "measurements").get("accuracy")
+        return figures | ({"engine": engine} if engine else {})
+
+    @property
+    def metric(self) -> dict[str, Any]:
+        """The task's main metric: its `name`, the number of `photos`, and its value for each of `classes`."""
+        return dict(self.findings("plan", "measurements").get("metric") or {})
+
+    @property
+    def differences(self) -> list[dict[str, Any]]:
+        """The photos on which the build is furthest from the float model, each with both predictions."""
+        photos, paths = self.findings("plan", "measurements").get("differences", ()), self._sample_paths()
+        return [photo | {"path": paths.get(photo["sha256"])} for photo in photos]
+
+    @property
+    def calibration_pictures(self) -> list[str]:
+        """The paths of the first pictures that were calibrated on."""
+        digests, paths = self.findings("calibrate", "measurements").get("pictures", ()), self._sample_paths()
+        return [paths[digest] for digest in digests if digest in paths]
+
+    def _sample_paths(self) -> dict[str, str]:
+        """By their hashes, since the store may have been filled on a machine that keeps them elsewhere."""
+        pairs = (zip(found.files.values(), found.paths, strict=False) for _, found in self.build.inputs())
+        return dict(pair for each in pairs for pair in each)
 
     @property
     def limits(self) -> dict[str, float]:

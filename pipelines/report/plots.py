@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipelines.report.outcome import Outcome
+from pipelines.report.terminal import METRICS
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 500, 14, 170
 _ACCURACY = {
     "top1": "top-1, %",
+    "mask_map": "mask mAP, %",
+    "keypoint_map": "keypoint mAP, %",
+    "map": "mAP, %",
+    "miou": "mIoU, %",
     "matched_detections": "matched detections, %",
     "agreement": "agreement with FP32, %",
     "sqnr_db": "SQNR, dB",
@@ -99,8 +104,8 @@ def tradeoff(outcomes: list[Outcome]) -> Plot | None:
         metric = "logit_sqnr_db"
     in_decibels = metric.endswith("_db")
     # FP32 is what the others are measured against.
-    top1 = next((known["top1_fp32"] for known in figures.values() if "top1_fp32" in known), None)
-    full = top1 if metric == "top1" else 1.0
+    sources = (known["source"][metric] for known in figures.values() if metric in known.get("source", ()))
+    full = next(sources, None if metric in METRICS else 1.0)
     for outcome, known in figures.items():
         if outcome.precision == "fp32" and not in_decibels and full is not None:
             known.setdefault(metric, full)

@@ -11,8 +11,15 @@ from pipelines.report.report import Report
 from pipelines.request import EXAMPLE
 
 _COLOURS = {"failed": "red", "built": "green", "reused": "green", "kit": "yellow"}
-_FIGURES = {
-    "top1": ("top-1", "{:.1%}"),
+METRICS = {
+    "top1": "top-1",
+    "mask_map": "mask mAP",
+    "keypoint_map": "keypoint mAP",
+    "map": "mAP",
+    "miou": "mIoU",
+}
+_FIGURES = {name: (words, "{:.1%}") for name, words in METRICS.items()} | {
+    "retained": ("retains", "{:.1%}"),
     "agreement": ("agrees", "{:.1%}"),
     "clear_agreement": ("agrees or ties", "{:.1%}"),
     "matched_detections": ("detections", "{:.1%}"),
@@ -32,24 +39,41 @@ def size_text(size: float) -> str:
 
 
 def accuracy_text(outcome: Outcome) -> str:
-    """The figures that the accuracy budget judged, each beside its limit. Top-1 is shown in any case."""
+    """The figures that the accuracy budget judged, each beside its limit. Metrics are always shown."""
     figures, limits, parts = outcome.figures, outcome.limits, []
     for name, (words, form) in _FIGURES.items():
-        if name not in limits and not (name == "top1" and name in figures):
+        if name not in limits and not (name in METRICS and name in figures):
             continue
         if name == "logit_sqnr_db" and figures[name] == figures.get("sqnr_db"):
             words = "SQNR"
-        beside = [f"FP32 {figures['top1_fp32']:.1%}"] if name == "top1" and "top1_fp32" in figures else []
+        beside = _beside_source(outcome, name) if name in METRICS else []
         beside += [f"min {form.format(limits[name])}"] if name in limits else []
         parts.append(f"{words} {form.format(figures[name])}" + (f" ({', '.join(beside)})" if beside else ""))
     return ", ".join(parts)
+
+
+def _beside_source(outcome: Outcome, name: str) -> list[str]:
+    figures = outcome.figures
+    if figures.get("own_labels"):
+        return ["FP32's predictions as labels"]
+    if outcome.precision == "fp32" or name not in figures.get("source", ()):
+        return []
+    is_main = name == outcome.metric.get("name") and "interval" in figures
+    interval = (
+        ["{:+.1f} to {:+.1f} points".format(*(100 * end for end in figures["interval"]))] if is_main else []
+    )
+    return [f"FP32 {figures['source'][name]:.1%}", *interval]
 
 
 def device_text(outcome: Outcome) -> str:
     if not outcome.verified:
         return "not run" if outcome.status == "built" else "-"
     latency = outcome.figures.get("latency_ms")
-    return f"matches, {latency:.3g} ms" if latency else "matches"
+    parts = ["matches", *([f"{latency:.3g} ms"] if latency else [])]
+    if engine := outcome.figures.get("engine"):
+        name = outcome.metric["name"]
+        parts.append(f"{_FIGURES[name][0]} {engine[name]:.1%} (simulated {engine['simulation'][name]:.1%})")
+    return ", ".join(parts)
 
 
 def result_word(outcome: Outcome) -> str:

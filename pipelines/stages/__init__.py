@@ -8,12 +8,14 @@ _IN_ORDER = (
     "export:ExportOnnx",
     "clean:CleanOnnx",
     "calibrate:Calibrate",
+    "measure:MeasureSource",
     "plan:PlanPrecision",
     "prepare:PrepareTarget",
     "preflight:CheckBundles",
     "kit:WriteKit",
     "engine:BuildEngine",
     "check:CheckEngine",
+    "validate:MeasureEngine",
     "bundle:WriteBundles",
 )
 

@@ -8,6 +8,7 @@ from pipelines.stages.check import CheckEngine
 from pipelines.stages.engine import BuildEngine
 from pipelines.stages.prepare import PrepareTarget
 from pipelines.stages.stage import StageTask
+from pipelines.stages.validate import MeasureEngine
 
 if TYPE_CHECKING:
     from converters.findings import Findings
@@ -21,7 +22,7 @@ class WriteBundles(StageTask):
     part_of = "BuildEngine"
 
     def requires(self) -> list[StageTask]:
-        return self.upstream(PrepareTarget, BuildEngine, CheckEngine)
+        return self.upstream(PrepareTarget, BuildEngine, CheckEngine, MeasureEngine)
 
     @staticmethod
     def configure(build: BuildConfig) -> Slice | None:

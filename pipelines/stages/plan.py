@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from pipelines.stages.calibrate import Calibrate
 from pipelines.stages.clean import CleanOnnx
-from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, StageTask
+from pipelines.stages.measure import MeasureSource
+from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, METRIC_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
     from converters.findings import Findings
@@ -17,11 +18,11 @@ if TYPE_CHECKING:
 
 class PlanPrecision(StageTask):
     kind = "plan"
-    libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)
+    libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES, *METRIC_LIBRARIES)
 
     def requires(self) -> list[StageTask]:
         is_fp32 = self.settings["scheme"]["precision"] == "fp32"
-        return self.upstream(CleanOnnx) if is_fp32 else self.upstream(CleanOnnx, Calibrate)
+        return self.upstream(CleanOnnx, *[Calibrate] * (not is_fp32), MeasureSource)
 
     @staticmethod
     def configure(build: BuildConfig) -> Slice | None:
@@ -52,4 +53,7 @@ class PlanPrecision(StageTask):
         scheme = Scheme.model_validate(settings.pop("scheme"))
         clean = job.folder("clean") / "clean.onnx"
         statistics = job.folder("calibrate") if "calibrate" in job.upstream else None
-        return plan_precision(clean, statistics, PlanSettings.model_validate(settings), scheme, job.out)
+        measured = job.folder("measure") if "measure" in job.upstream else None
+        return plan_precision(
+            clean, statistics, PlanSettings.model_validate(settings), scheme, job.out, measured
+        )

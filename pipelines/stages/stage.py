@@ -36,6 +36,7 @@ MEMORY = "enginery_memory_mib"
 
 GRAPH_LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime")
 IMAGE_LIBRARIES = ("pillow", "pillow-heif", "imagecodecs", "tifffile")
+METRIC_LIBRARIES = ("pycocotools",)
 
 
 @dataclass(frozen=True)

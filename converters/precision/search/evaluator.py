@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.data.dataset import Sample
+from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline, Figures
-from converters.evaluate.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls
+from converters.evaluate.budget import limits, refuse_limits, refuse_unmeasurable, shortfalls, words_for
 from converters.evaluate.chance import likely_cause, near_chance
 from converters.evaluate.figures import FEWEST_HELD_OUT
+from converters.evaluate.measurement import Measurement
+from converters.evaluate.near_nothing import near_nothing, what_it_finds
+from converters.evaluate.reference import JUDGED, Reference
 from converters.evaluate.runtime import CannotRun
 from converters.evaluate.simulation import Simulation
 from converters.evaluate.splits import Splits
@@ -21,7 +26,7 @@ from converters.precision.record import Plan
 from converters.precision.search.sensitivity import candidates_to_keep
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import multiply_adds, source_names
-from converters.settings.precision import Accuracy
+from converters.settings.precision import ABSOLUTE_LIMITS, Accuracy
 
 Fallback = Callable[[Sequence[str]], Plan]
 """Makes the plan that keeps these layers in a higher precision."""
@@ -44,8 +49,11 @@ class PlanEvaluator:
     splits: Splits
     budget: Accuracy
     findings: Findings
+    reference: Reference | None = None
     rounded_weights: Mapping[str, np.ndarray] | None = None
-    _figures: dict[tuple, Figures] = field(default_factory=dict)
+    _figures: dict[tuple, tuple[Figures, Measurement | None]] = field(default_factory=dict)
+    _latest: Measurement | None = None
+    """That of the plan that was judged last, which the verdict is about."""
 
     @cached_property
     def macs(self) -> dict[str, int]:
@@ -57,8 +65,8 @@ class PlanEvaluator:
 
     @property
     def tuning_budget(self) -> Accuracy:
-        """The budget without `top1`, which is a figure of the held-out samples."""
-        return self.budget.model_copy(update={"top1": None})
+        """The budget without the limits that only the held-out samples can be held to."""
+        return self.budget.model_copy(update=dict.fromkeys((*ABSOLUTE_LIMITS, "retain")))
 
     def by_source_name(self, reasons: Mapping[str, str]) -> dict[str, str]:
         return {self.names[name]: reason for name, reason in reasons.items()}
@@ -66,38 +74,66 @@ class PlanEvaluator:
     @cached_property
     def baseline(self) -> Baseline | str:
         """FP32's results on the samples that give the verdict, or why there can be none."""
-        return self._baseline_on(self.splits.samples)
+        return self._baseline_on(self.splits.samples, judging=True)
 
     @cached_property
     def tuning_baseline(self) -> Baseline | str:
         """The same on the samples by which choices are made."""
         return self._baseline_on(self.splits.tuning)
 
-    def _baseline_on(self, samples: Sequence[Sample]) -> Baseline | str:
+    def _baseline_on(self, samples: Sequence[Sample], judging: bool = False) -> Baseline | str:
+        if not samples:
+            return _NO_DATA
         try:
-            return Baseline(self.model, self.interface, samples) if samples else _NO_DATA
+            return (
+                self._judging_baseline(samples) if judging else Baseline(self.model, self.interface, samples)
+            )
         except CannotRun as error:
             return error.cause
 
+    def _judging_baseline(self, samples: Sequence[Sample]) -> Baseline:
+        known = self.reference.outputs if self.reference else None
+        return Baseline(self.model, self.interface, samples, known=known, low_cut=True)
+
     def measure(self, baseline: Baseline, plan: Plan, activity: str, most: int | None = None) -> Figures:
+        """The samples that give the verdict also give the task's metric, from the same pass."""
         identity = (baseline, plan.method, plan.tuned, frozenset(plan.in_float), frozenset(plan.fp32), most)
         if identity not in self._figures:
-            variant = Simulation(baseline.model, plan, self.rounded_weights)
-            self._figures[identity] = baseline.figures(variant, activity, most)
-        return self._figures[identity]
+            variant, reference = Simulation(baseline.model, plan, self.rounded_weights), self.reference
+            metric = Measurement(reference) if baseline.low_cut and reference and reference.scorer else None
+            figures = baseline.figures(variant, activity, most, metric)
+            self._figures[identity] = replace(figures, **metric.figures() if metric else {}), metric
+        figures, metric = self._figures[identity]
+        self._latest = metric or self._latest
+        return figures
+
+    def _own_figures(self, baseline: Baseline) -> Figures:
+        if not (self.reference and self.reference.scorer):
+            return baseline.own_figures()
+        self._latest = self._latest or Measurement.of_source(self.reference, baseline.samples)
+        return replace(baseline.own_figures(), **self._latest.figures())
 
     def check_without_plan(self, *, trained: bool) -> None:
         """For a graph that no plan changes: FP32, or one that was `trained` with Q/DQ nodes."""
         if trained:
-            relative = [name for name in self.budget.asked if name != "top1"]
-            refuse_limits(relative, _NO_TWIN, "Set accuracy.top1 in its place, or give the float model.")
-        baseline = self._sound_baseline()
-        own = baseline.own_figures() if baseline else None
-        if own and own.top1 is not None:
-            figures = Figures(own.samples, None, None, top1=own.top1, labelled=own.labelled)
-            self._conclude(figures, "the model as it is, on the CPU", "")
-        elif baseline and trained:
+            relative = [name for name in self.budget.asked if name not in ABSOLUTE_LIMITS]
+            fix = "Set accuracy.top1, map or miou in its place, or give the float model."
+            refuse_limits(relative, _NO_TWIN, fix)
+        if not (baseline := self._sound_baseline()):
+            return
+        own = _without_comparison(self._own_figures(baseline))
+        if own.labelled:
+            own = replace(own, retained=None) if trained else own
+            self._conclude(own, "the model as it is, on the CPU", "", has_source=not trained)
+        elif trained:
             self._not_run(f"{_NO_TWIN}, and no labelled classes")
+        elif own.retained:  # the model is held to itself, which is no check
+            self._record(own)
+
+    def save_judged(self, out: Path) -> None:
+        """An engine is measured on the very samples that judged its plan."""
+        if self._latest and "metric" in self.findings.measurements:
+            (out / JUDGED).write_text("\n".join(sorted(set(self._latest.photos))))
 
     def meet_budget(self, candidates: Sequence[str], fallback: Fallback, *, search: bool = True) -> Plan:
         """The plan that holds the budget with the fewest `candidates` kept."""
@@ -124,6 +160,8 @@ class PlanEvaluator:
             fix = f"Check `preprocess` and the data. Otherwise build in {higher}, or relax `accuracy`."
             self._conclude(figures, self._failure(plan, at_first, figures, candidates, kept), fix)
         elif self.splits.shortage and not self.budget.asked:
+            if self.splits.held_out:  # too few for a verdict, but the user may still want to see it
+                self._record(_without_comparison(figures))
             self._not_run(self.splits.shortage)
         else:
             quantized = f"TensorRT's {plan.precision.upper()} simulated on the CPU"
@@ -141,10 +179,11 @@ class PlanEvaluator:
             refuse_limits(self.budget.asked, self.baseline, f"Give {needs}, or remove the limit.")
             self._not_run(self.baseline)
             return None
-        own = self.baseline.own_figures()
+        own = self._own_figures(self.baseline)
         self._refuse_poor_classifier(self.baseline, own)
+        self._refuse_poor_metric(own)
         refuse_unmeasurable(own, self.budget)
-        if own.labelled and own.labelled < own.samples:
+        if own.top1 is not None and own.labelled and own.labelled < own.samples:
             self.findings.warnings.append(
                 f"Top-1 counts only the {own.labelled} of {own.samples} samples that have a label."
             )
@@ -152,6 +191,10 @@ class PlanEvaluator:
 
     def _refuse_poor_classifier(self, baseline: Baseline, own: Figures) -> None:
         """No precision can mend a model that is at chance, or under `top1`, before any rounding."""
+        if self.reference and self.reference.summary.misfit and self.budget.top1 != 0:
+            fix = "Name each folder for its class, or set `labels`."
+            fix += " If they are not this model's classes, set `accuracy.top1: 0`."
+            raise EngineryError(self.reference.summary.misfit, fix)
         if own.top1 is None or not (found := baseline.predictions()):
             return
         places = [index for index, sample in enumerate(baseline.samples) if sample.label is not None]
@@ -167,8 +210,27 @@ class PlanEvaluator:
             return
         detail = f"the model's own top-1 is {own.top1:.3g}, {fault}, on {len(samples)} labelled samples. "
         detail += likely_cause(self.model, self.interface, samples, predicted)
-        figures = Figures(own.samples, None, None, top1=own.top1, labelled=own.labelled)
-        self._conclude(figures, detail.strip(), fix)
+        self._conclude(replace(_without_comparison(own), retained=None), detail.strip(), fix)
+
+    def _refuse_poor_metric(self, own: Figures) -> None:
+        """The same for mAP and mIoU."""
+        if not (self.reference and self._latest and own.labelled) or self.interface.task == "classify":
+            return
+        main, figures = self._latest.scorer.main, _without_comparison(own)
+        fix = "Check `preprocess`, and that the data's classes are the model's."
+        if broken := shortfalls(figures, self.budget.model_copy(update={"retain": None})):
+            detail = f"the model's own {'; '.join(broken)}, on {own.labelled} labelled photos."
+        elif getattr(self.budget, main) is None and near_nothing(main, self._latest.tally("source", main)):
+            detail = (
+                f"the model's own {words_for(main)} is {getattr(own, main):.3g}, which is next to nothing,"
+            )
+            detail += (
+                f" on {own.labelled} labelled photos. {what_it_finds(self.reference, self.splits.samples)}"
+            )
+            fix += f" To build it all the same, set `accuracy.{main}: 0`."
+        else:
+            return
+        self._conclude(replace(figures, retained=None), detail.strip(), fix)
 
     def _baselines_of_a_search(self, baseline: Baseline) -> tuple[Baseline, Baseline]:
         """One to choose the layers, and one whose samples had no part in that."""
@@ -183,7 +245,7 @@ class PlanEvaluator:
         if not rest:
             refuse_limits(self.budget.asked, "choosing layers took the only sample", "Give more samples.")
         tuning = Baseline(self.model, self.interface, taken)
-        return tuning, Baseline(self.model, self.interface, rest or taken)
+        return tuning, self._judging_baseline(rest or taken)
 
     def _sensitivity_search(
         self, baseline: Baseline, candidates: Sequence[str], fallback: Fallback
@@ -223,9 +285,21 @@ class PlanEvaluator:
     def _not_run(self, reason: str) -> None:
         self.findings.checks.append(Check.not_run("accuracy", reason))
 
-    def _conclude(self, figures: Figures, detail: str, fix: str) -> None:
+    def _record(self, figures: Figures, has_source: bool = True) -> None:
+        measurements = self.findings.measurements
+        measurements |= {"accuracy": figures.as_dict(), "limits": limits(figures, self.budget)}
+        if self._latest and (details := self._latest.details(has_source)):
+            measurements |= {"metric": details, "differences": self._latest.differences()}
+
+    def _conclude(self, figures: Figures, detail: str, fix: str, has_source: bool = True) -> None:
         """Records the verdict. One that has a `fix` is a failure."""
+        self._record(figures, has_source)
         values = figures.as_dict()
-        self.findings.measurements |= {"accuracy": values, "limits": limits(figures, self.budget)}
         check = Check(name="accuracy", status="failed" if fix else "passed", detail=detail, figures=values)
         self.findings.require(check, fix)
+
+
+def _without_comparison(figures: Figures) -> Figures:
+    """Only the task's own metrics."""
+    kept = {name: getattr(figures, name) for name in (*ABSOLUTE_LIMITS, "labelled", "retained")}
+    return Figures(figures.samples, None, None, **kept)

@@ -151,9 +151,9 @@ def test_samples_that_chose_the_method_or_the_layers_do_not_judge_them(tmp_path,
     clean = net.save(tmp_path, net.conv("last", net.op("restored", "Mul", lifted, 1e3), 4, 4, kernel=1))
     seen, figures = {}, Baseline.figures
 
-    def spy(judge, variant, activity, most=None):
+    def spy(judge, variant, activity, most=None, *more):
         seen.setdefault(activity.split()[0], set()).update(sample.digest for sample in judge.samples[:most])
-        return figures(judge, variant, activity, most)
+        return figures(judge, variant, activity, most, *more)
 
     monkeypatch.setattr(Baseline, "figures", spy)
     data, validation = saved(tmp_path, inputs(20)), saved(tmp_path, inputs(24, seed=2))
