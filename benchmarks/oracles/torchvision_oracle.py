@@ -70,7 +70,7 @@ def objects_of(model: Any, photo: Image.Image, canvas: tuple[int, int] | None) -
         height, width = round(photo.height * factor), round(photo.width * factor)
         fitted = functional.resize(picture, [height, width], antialias=False)
         picture = torch.full((3, *canvas), BARS)
-        picture[:, :height, :width] = fitted
+        picture[:, :height, :width] = (fitted * 255).round() / 255  # it is a photo of bytes again
         scale = torch.tensor([photo.width / width, photo.height / height] * 2)
     (found,) = model([picture])
     boxes = (found["boxes"] * scale).minimum(torch.tensor(photo.size * 2))

@@ -21,6 +21,7 @@ from converters.graph.shapes import fixed_sizes
 from converters.graph.structure import ancestors, descendants
 from converters.heads.classification import SELECTING, Classification
 from converters.heads.nms.node import find_nms, with_score_threshold
+from converters.heads.nms.proposals import PROPOSAL_ROWS
 from converters.heads.table import head_of
 from converters.precision.quantization.qdq import has_qdq
 from converters.precision.statistics.gather import refuse_nan
@@ -87,10 +88,11 @@ class Baseline:
         plain = [value for value in judged if value.name not in padded]
         last = [_last_layers(value, graph) for value in judged if value.name in padded]
         stand_ins = list(chain(*last))
+        has_rows = padding or (found and found.boxes.name in PROPOSAL_ROWS)
         self._on_selected_rows = {
             name_of(value)
             for value in stand_ins
-            if padding and set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
+            if has_rows and set(map(name_of, _behind_layers(value, graph))).isdisjoint(before)
         }
         names = interface.output_names
         self._head = head_of(names, (own or found).nms) if found else head_of(names, values=plain)

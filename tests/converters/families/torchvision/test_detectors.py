@@ -3,10 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from converters.cleanup.stage import clean_model
+from converters.data.recorded import generated_samples
 from converters.errors import EngineryError
+from converters.evaluate.accuracy import Baseline
+from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.heads.nms.node import find_nms
@@ -58,6 +62,18 @@ def test_a_factorys_detector_ends_in_the_standard_outputs(tmp_path, factory, sha
         findings = prepare_target(tmp_path / "clean.onnx", None, PrepareSettings(platform=target), tmp_path)
         assert {check.status for check in findings.checks} == {"passed"}
     assert build_engine(tmp_path / "model.onnx", 3)["num_detections"] == (-1, 1)
+
+
+def test_proposals_that_rounding_reorders_cost_no_accuracy(tmp_path):
+    result = exported(tmp_path, "faster_rcnn", inputs={"images": {"shape": [3, 72, 100]}})
+    clean_model(result.graph, CleanSettings(), tmp_path)
+    model, interface = load_graph(tmp_path / "clean.onnx"), Interface.beside(tmp_path / "clean.onnx")
+    baseline = Baseline(model, interface, generated_samples(interface, 2))
+    rounded = baseline.model.clone()
+    for value in rounded.graph.initializers.values():
+        if value.dtype == ir.DataType.FLOAT and len(value.shape) == 4 and value.shape[0] > 1:
+            value.const_value = ir.tensor(value.const_value.numpy().astype(np.float16).astype(np.float32))
+    assert 20 < baseline.figures(Session(rounded), "testing").logit_sqnr_db < 80
 
 
 def test_a_detector_that_sees_nothing_is_checked_without_its_thresholds(tmp_path):
