@@ -1,6 +1,7 @@
 """This module says which of the model's classes each class of a data set is."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -114,7 +115,8 @@ def classes_of_folders(folders: Collection[str], model: ModelClasses) -> dict[st
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_.'-]", "", name.casefold())
+    """macOS writes an accent in a folder's name as a character of its own."""
+    return re.sub(r"[\s_.'-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _are_numbers(names: Mapping[int, str]) -> bool:

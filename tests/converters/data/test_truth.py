@@ -72,6 +72,7 @@ def test_a_data_set_without_labels_says_so(tmp_path):
         (range(1, 3), "background cat dog", {0: "cat", 1: "dog"}, [1, 2]),
         (range(2), "class0 LABEL_1", {1: "cat", 5: "dog"}, [0, 1]),
         (range(6), "", {1: "cat", 5: "dog"}, [1, 5]),
+        (range(2), "cat caf\u00e9", {0: "cafe\u0301", 1: "cat"}, [1, 0]),
         (range(2), "cat dog", {0: "", 1: ""}, [0, 1]),
         (range(2), "cat dog", {0: "Katze", 1: "Hund"}, None),
         (range(80), "", {0: "cat", 1: "dog"}, None),
