@@ -6,12 +6,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from converters.findings import Check, Findings
+from converters.findings import Check, Findings, Repair
 from converters.graph.files import load_graph, refreshed, save_graph
 from converters.graph.interface import Interface
 from converters.graph.lineage import Lineage
 from converters.graph.operators import QDQ
 from converters.graph.shapes import infer_shapes
+from converters.heads.nms.exported_plugins import exported_plugins
 from converters.heads.nms.node import LOWEST_OPSET, find_nms
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.formats.int8 import INT8
@@ -28,9 +29,11 @@ from targets.check.traced_graph import TracedGraph
 from targets.lowering.bindings import lower_shapes_for_nvinfer, lower_types_for_nvinfer
 from targets.lowering.float16 import has_float16, widen_float16
 from targets.lowering.lower import lower
+from targets.lowering.operators.exported_plugins import lower_exported_plugins, with_plugins_spelled_out
 from targets.lowering.operators.negative_indices import count_from_start
 from targets.lowering.operators.nms import candidate_count, lower_nms
 from targets.lowering.operators.nms_plugins import plugin_nodes, twin_of
+from targets.lowering.operators.own_nms import keep_own_nms_in_fp32, lower_own_nms
 from targets.lowering.raw_outputs import without_head
 from targets.lowering.rewrite import kept_in_fp32
 from targets.prepared import Prepared
@@ -42,8 +45,8 @@ SIMULATION = "simulation.onnx"
 
 _PLAIN_NMS_IN_FP16 = (
     "TensorRT 8.5 fails to build NMS from plain operators with FP16 allowed. If this build fails, use FP32 "
-    "or a plugin: set `nms: efficient` on the target, and for a model's own NMS, name the boxes and scores "
-    "under `outputs` and add `detection:`."
+    "or a plugin: set `nms: efficient` on the target. If a model's own NMS stays plain even so, name the "
+    "boxes and scores under `outputs` and add `detection:`."
 )
 _OUR_FAULT = "This is a fault in Enginery, not in your model. Please report it with the stage's log."
 
@@ -100,20 +103,35 @@ class _Stage:
         lineage = Lineage(model)
         lowest = plan.number_format.lowest_opset if plan and plan.form == "qdq" else LOWEST_OPSET
         repairs += widen_float16(model, self.platform, settings.precision)
+        repairs += lower_exported_plugins(model, self.platform, self.sizes, settings.options.nms)
+        repairs += self._lower_own_nms()
         repairs += count_from_start(model, self.platform, self.sizes)
         repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
         if settings.deepstream:
             repairs += lower_types_for_nvinfer(model, self.platform.deepstream_release)
+        candidates = None
         if found := find_nms(model):
             self._record(nms=found.nms, class_count=found.class_count)
             candidates = candidate_count(found)
             repairs.append(lower_nms(model, found, self.platform, settings.options.nms))
             repairs += lower(model, self.platform, self.sizes, settings.plugin_ops, lowest)
-            if plugin_nodes(model):
-                self.reference = twin_of(model, candidates)
+        keep_own_nms_in_fp32(model)
+        if plugin_nodes(model):
+            self.reference = twin_of(model, candidates)
+        if exported_plugins(model.graph):
+            self.reference = with_plugins_spelled_out(self.reference, self.sizes)
         if repairs:
             layers = lineage.carry(self.interface.layers, model)
             self.interface = refreshed(self.interface, model).model_copy(update={"layers": layers})
+
+    def _lower_own_nms(self) -> list[Repair]:
+        def prove(twin: ir.Model) -> Check:
+            from targets.lowering.proof import prove_selection
+
+            return prove_selection(self.clean, twin, self.is_half)
+
+        marked = self.interface.padding.suppressions if self.interface.padding else ()
+        return lower_own_nms(self.model, marked, self.platform, self.sizes, self.settings.options.nms, prove)
 
     def _copy_reference(self) -> None:
         if self.reference is self.model:

@@ -12,6 +12,7 @@ from converters.cleanup.passes.element_types import narrow_float64, widen_uint8
 from converters.cleanup.passes.finite import check_results, check_weights
 from converters.cleanup.passes.head import append_head
 from converters.cleanup.passes.loops import unroll_loops
+from converters.cleanup.passes.nms_plugins import define_nms_plugins, describe_plugin_rows
 from converters.cleanup.passes.old_opset import raise_opset
 from converters.cleanup.passes.output_shapes import count_as_column, declare_shapes, settle_reshapes
 from converters.cleanup.passes.pending_nms import attach_nms, detach_nms
@@ -40,6 +41,7 @@ PASSES: tuple[Pass, ...] = (
     detach_nms,
     tidy,
     declare_plugins,
+    define_nms_plugins,
     State.record,  # every rewrite from here on must reproduce these results
     remember_export,
     rewrite("functions", inline_functions),
@@ -64,6 +66,7 @@ PASSES: tuple[Pass, ...] = (
     ),
     check_weights,  # folding shows more, as the root of a negative variance
     prove_padded_batch,
+    describe_plugin_rows,
     rewrite("reshapes", settle_reshapes),
     rewrite("unread inputs", drop_unread_inputs),
     rewrite("preprocess.fold", fold_preprocess),

@@ -48,6 +48,20 @@ class Rows(Record):
     """The output that says how many rows are real. None for a model that pads itself and has none."""
 
 
+class Suppression(Record):
+    """This marks where cleanup spelled out a NonMaxSuppression, so that a plugin can take its place."""
+
+    node: str
+    reads: tuple[str, ...]
+    """The boxes' two low ends and two high ends, the scores, and the flags of the scores that pass."""
+    gives: tuple[str, str]
+    """Each class's boxes, best first, and how many of those are real."""
+    classes: int
+    anchors: int
+    kept: int
+    iou: float
+
+
 class Padding(Record):
     """This record describes what follows a selection that cleanup gave a fixed size."""
 
@@ -56,6 +70,7 @@ class Padding(Record):
     outputs: tuple[str, ...]
     """All that depend on it."""
     rows: tuple[Rows, ...]
+    suppressions: tuple[Suppression, ...] = ()
 
 
 class RawOutputs(Record):

@@ -41,8 +41,7 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
     padding, found = before.padding, find_nms(source)
     head = head_of(before.output_names)
     if padding:
-        kept = tensors_of(source).keys() & tensors_of(lowered).keys()
-        cut, selected = list(padding.seam) if kept.issuperset(padding.seam) else inputs, padding.outputs
+        cut, selected = _cut(source, lowered, padding), padding.outputs
     elif found and head.selects:
         cut, selected = list(map(name_of, found.inputs)), head.results
     else:
@@ -57,6 +56,19 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
         boxes = [crowded_boxes(found, batch) for batch in sorted({before.batch.min, before.batch.max})]
         old, new = (extract(model, cut, selected) for model in (source, lowered))
         yield _compared(old, new, boxes, half, found.nms)
+
+
+def prove_selection(clean: Path, lowered: ir.Model, half: bool = False) -> Check:
+    """The second part of `prove_lowering` alone, for a graph whose rows are padded."""
+    before, source = Interface.beside(clean), load_graph(clean)
+    assert before.padding is not None
+    cut = _cut(source, lowered, before.padding)
+    return _compared_selection(source, lowered, before.padding, cut, probes(before), half)
+
+
+def _cut(source: ir.Model, lowered: ir.Model, padding: Padding) -> list[str]:
+    kept = tensors_of(source).keys() & tensors_of(lowered).keys()
+    return list(padding.seam if kept.issuperset(padding.seam) else map(name_of, source.graph.inputs))
 
 
 def _tolerance(half: bool) -> float:

@@ -1,5 +1,7 @@
 """NonMaxSuppression gives a fixed number of rows, in its own order: class by class, and best first."""
 
+from dataclasses import asdict
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,6 +9,8 @@ from converters.cleanup.padding.padder import INT64, Padder
 from converters.cleanup.padding.sizes import Dim, Size, bound, combine
 from converters.errors import Unsupported
 from converters.graph.editing import Builder, constant_of, input_of, required
+from converters.graph.interface import Suppression
+from converters.graph.names import name_of
 from converters.heads.nms.selection import Limits, best_boxes
 
 _LARGEST_TABLE = 1 << 26
@@ -32,8 +36,17 @@ def non_max_suppression(pad: Padder, node: ir.Node) -> None:
         passing = build.op("And", passing, pad.real(shape, 2))
     limits = Limits(classes, bound(anchors), kept, iou=_setting(node, 3, "IoU threshold") or 0.0)
     corners = _corners(build, pad.blanked(boxes), centred=node.attributes.get_int("center_point_box", 0) == 1)
+    # Later passes merge Reshapes, and these two tensors must outlast them.
+    scores = build.op("Identity", scores)
     picks, counts = best_boxes(build, corners, scores, passing, limits)
+    picks = build.op("Identity", picks)
     rows, total = _rows(build, picks, counts, limits)
+
+    def described() -> Suppression:
+        reads, gives = tuple(map(name_of, (*corners, scores, passing))), (name_of(picks), name_of(counts))
+        return Suppression(node=node.name or "", reads=reads, gives=gives, **asdict(limits))
+
+    pad.suppressions.append(described)
     pad.rankings[node] = pad.select(node, total, classes * kept)
     pad.replace(node, rows, [pad.rankings[node], 3])
 

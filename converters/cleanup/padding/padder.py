@@ -5,7 +5,7 @@ The others hold anything, so a rule blanks them wherever they could reach a real
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -16,6 +16,7 @@ from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
 from converters.graph.cutting import extract
 from converters.graph.editing import Builder, Operand, constant_of, input_of, replace_value, required
+from converters.graph.interface import Suppression
 from converters.graph.structure import ancestors, breadth_first, reads
 
 INT64 = ir.DataType.INT64
@@ -39,6 +40,8 @@ class Padder:
         """The nodes that choose how many rows there are."""
         self.rankings: dict[ir.Node, Size] = {}
         """Those of them whose first rows stay the same if they stop early."""
+        self.suppressions: list[Callable[[], Suppression]] = []
+        """Each describes a NonMaxSuppression. Call it last, since tensors change their names until then."""
         self.masks: dict[ir.Value, tuple[ir.Value, Size]] = {}
         """Where each mask's ones are, and how many."""
         self.copies: dict[ir.Value, Size] = {}

@@ -14,6 +14,7 @@ from converters.findings import Check
 from converters.graph.names import tensors_of
 from converters.graph.operators import WEIGHTED
 from converters.graph.structure import ancestors, ragged, selects
+from converters.heads.nms.exported_plugins import exported_plugins
 from converters.predictor.runner import Arrays
 
 BATCH_PROOF = "padded batch"
@@ -104,7 +105,7 @@ def _check_batch(state: State, samples: Sequence[Run], sizes: Collection[int]) -
 
 
 def remember_export(state: State) -> None:
-    state.exported = state.fork() if selects(state.graph) else None
+    state.exported = state.fork() if selects(state.graph) or exported_plugins(state.graph) else None
 
 
 def prove_body(state: State) -> None:

@@ -111,7 +111,8 @@ def _finished(attempt: State, pad: Padder, state: State, source: ir.Model) -> St
     for count, (name, axis) in outputs.counts.items():
         rows.append(counted_rows(count, outputs.shapes[name][axis], outputs.shapes))
     lists = tuple(row for row in rows if row.outputs)
-    padding = Padding(seam=tuple(seen[0]), outputs=(*behind, *outputs.counts), rows=lists)
+    marks = tuple(describe() for describe in pad.suppressions)
+    padding = Padding(seam=tuple(seen[0]), outputs=(*behind, *outputs.counts), rows=lists, suppressions=marks)
     if any(outputs.padded(run.outputs) is None for run in state.runs):
         raise Unsupported("keeps more rows than TensorRT can sort", next(reversed(pad.selections)))
     prune(attempt.model)

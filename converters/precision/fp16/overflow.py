@@ -14,6 +14,7 @@ from converters.graph.interface import Interface
 from converters.graph.names import key, name_of
 from converters.graph.operators import WEIGHTED, op
 from converters.graph.structure import ancestors, descendants, readers
+from converters.heads.nms.exported_plugins import exported_plugins
 from converters.heads.nms.node import DOMAIN, find_nms
 from converters.heads.nms.rules import Role
 from converters.heads.nms.suppression import is_nms_loop
@@ -76,6 +77,7 @@ def _around_nms(model: ir.Model) -> set[ir.Value]:
     places = (
         [found.boxes, *(found.further[role] for role in _PLACES if role in found.further)] if found else []
     )
+    results += [value for node in exported_plugins(graph) for value in node.outputs]
 
     def unweighted(node: ir.Node) -> bool:
         return op(node) not in WEIGHTED

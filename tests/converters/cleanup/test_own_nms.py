@@ -23,6 +23,7 @@ from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.apply import apply_plan
 from converters.precision.fp16.overflow import unsafe_in_fp16
 from converters.precision.record import Plan
+from targets.lowering.operators import own_nms
 from targets.lowering.proof import prove_lowering
 from targets.prepare import prepare_target
 from targets.settings.graph import PrepareSettings
@@ -70,6 +71,18 @@ def crowds(anchors, classes):
     return {"x": images}
 
 
+def lowered(cleaned, version, **options):
+    """The operators that this release is given, and a session that computes what they do."""
+    out = cleaned.path.with_name(f"{version}{len(options)}")
+    out.mkdir()
+    findings = prepare_target(
+        cleaned.path, None, PrepareSettings(platform=platform(version), options=options), out
+    )
+    assert {check.status for check in findings.checks} == {"passed"}
+    twin = next(path for path in (out / "reference.onnx", out / "model.onnx") if path.exists())
+    return {node.op_type for node in load_graph(out / "model.onnx").graph}, Session(twin)
+
+
 def test_the_endings_that_exporters_write(exports, tmp_path):
     strengths = np.reshape([0, 4, 10, 30], (4, 1, 1, 1))
     feeds = {"x": np.float32(np.random.default_rng(0).normal(0, 1, (4, 3, 32, 32)) * strengths)}
@@ -82,6 +95,9 @@ def test_the_endings_that_exporters_write(exports, tmp_path):
         (listed,) = cleaned.interface.padding.rows
         assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), name
         assert {shape[1] for shape in listed.outputs.values()} == {rows}, name
+        operators, twin = lowered(cleaned, "8.5")
+        assert "EfficientNMS_TRT" in operators and "Loop" not in operators, name
+        np.testing.assert_equal(twin.run(feeds), cleaned.run(feeds), name)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tf2onnx"), reason="needs TensorFlow and tf2onnx")
@@ -122,6 +138,26 @@ def test_the_same_indices_in_the_same_order(settings, classes, most, centred, tm
     node = f"y = NonMaxSuppression<center_point_box={centred}>(b, s, {settings})"
     cleaned = clean(bare(tmp_path, node, classes=classes, most=[most]), batch=4)
     assert len(cleaned.assert_same_rows(crowds(300, classes))[0])
+
+
+@pytest.mark.parametrize(
+    ("version", "plugin"), [("10.3", "EfficientNMS_TRT"), ("7.2", "BatchedNMSDynamic_TRT"), ("7.1", "Loop")]
+)
+def test_a_plugin_gives_the_same_indices(version, plugin, tmp_path):
+    node = "y = NonMaxSuppression(b, s, most, iou)"
+    cleaned = clean(bare(tmp_path, node, anchors=60, classes=3, most=[7]), batch=4)
+    operators, twin = lowered(cleaned, version)
+    assert operators & {"EfficientNMS_TRT", "BatchedNMSDynamic_TRT", "Loop"} == {plugin}
+    np.testing.assert_equal(twin.run(crowds(60, 3)), cleaned.run(crowds(60, 3)))
+
+
+def test_an_nms_stays_plain_where_the_plugin_would_lose_boxes(tmp_path, monkeypatch):
+    """Of boxes that all pass and mostly overlap, the weakest can be among the few that are kept."""
+    node = "y = NonMaxSuppression(b, s, most, iou)"
+    cleaned = clean(bare(tmp_path, node, most=[20], iou=np.float32([0.01])), batch=1)
+    monkeypatch.setattr(own_nms, "TOPK_LIMIT", 30)
+    for options in ({}, {"nms": "efficient"}):
+        assert "EfficientNMS_TRT" not in lowered(cleaned, "8.5", **options)[0]
 
 
 def test_a_count_that_is_capped_by_the_number_of_boxes_that_passed_a_mask(tmp_path):
@@ -241,7 +277,7 @@ def test_the_loop_is_right_on_tensorrt_7_which_ignores_its_condition(classes, tm
 )
 def test_fp16_on_an_old_release_is_warned_of(version, precision, warned, tmp_path):
     cleaned = clean(bare(tmp_path, "y = NonMaxSuppression(b, s, most, iou, score)", anchors=40, most=[5]))
-    settings = PrepareSettings(platform=platform(version), precision=precision)
+    settings = PrepareSettings(platform=platform(version), precision=precision, options={"nms": "plain"})
     assert ("FP16" in "".join(prepare_target(cleaned.path, None, settings, tmp_path).warnings)) == warned
 
 
