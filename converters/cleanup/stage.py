@@ -65,8 +65,8 @@ PASSES: tuple[Pass, ...] = (
         pad_selections,
     ),
     check_weights,  # folding shows more, as the root of a negative variance
-    prove_padded_batch,
     describe_plugin_rows,
+    prove_padded_batch,
     rewrite("reshapes", settle_reshapes),
     rewrite("unread inputs", drop_unread_inputs),
     rewrite("preprocess.fold", fold_preprocess),

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from converters.cleanup.runs import Run, batch_of, batched_feeds, sample_feeds, together
 from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.rounding import forgive_rounding
 from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check, Findings, Repair
 from converters.graph.cutting import add_outputs, prune
@@ -161,8 +162,9 @@ class State:
             results = [self.session().run(run.feeds) for run in runs]
         except CannotRun as error:
             return Check(name=name, status="failed", detail=error.cause), []
-        pairs = zip((run.outputs for run in runs), results, strict=True)
-        return compare(name, pairs, self.tolerance), results
+        check = compare(name, zip((run.outputs for run in runs), results, strict=True), self.tolerance)
+        both = [(run.feeds, result, run.outputs) for run, result in zip(runs, results, strict=True)]
+        return forgive_rounding(check, lambda: self.model, both, self.tolerance), results
 
     def runs_to_check(self) -> list[Run]:
         """The recorded runs, and a batch of two of them if the graph takes one."""

@@ -1,17 +1,19 @@
 """This module writes an export, and proves it against its source."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import onnx_ir as ir
 
 from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.rounding import forgive_rounding
 from converters.evaluate.runtime import CannotRun, Session
 from converters.families.card import ModelCard
 from converters.findings import Check, Findings
 from converters.frontends.inputs import InputPlan
-from converters.graph.files import describe, save_graph
+from converters.graph.files import describe, load_graph, save_graph
 from converters.graph.interface import Interface
 from converters.heads.nms.rules import Nms
 from converters.predictor.runner import Arrays
@@ -68,8 +70,21 @@ def check_parity(
     except CannotRun as error:
         findings.checks.append(Check.not_run(PARITY, error.cause))
         return
+    done: list[tuple[Arrays, Arrays, Arrays]] = []
+    finished = False
+
+    def pairs() -> Iterator[tuple[Arrays, Arrays]]:
+        nonlocal finished
+        for feeds, expected in runs:
+            actual = session.run(feeds)
+            done.append((feeds, actual, expected))
+            yield expected, actual
+        finished = True
+
     try:
-        check = compare(PARITY, ((expected, session.run(feeds)) for feeds, expected in runs), tolerance, nms)
+        check = compare(PARITY, pairs(), tolerance, nms)
+        if finished:
+            check = forgive_rounding(check, partial(load_graph, graph), done, tolerance, nms)
     except CannotRun as error:
         check = Check(name=PARITY, status="failed", detail=f"the source runs, but {error.cause}")
     findings.require(

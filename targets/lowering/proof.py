@@ -1,6 +1,7 @@
 """This module shows that a lowered graph computes what the clean one does."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, Part, cut_at, noisy
 from converters.data.generated import probes
 from converters.evaluate.compare import TOLERANCE, compare
+from converters.evaluate.rounding import forgive_rounding
 from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check
 from converters.graph.cutting import extract, make_identity
@@ -100,7 +102,12 @@ def _compared(
         actual = _results(lowered, feeds, half, quantized)
     except CannotRun as error:
         return Check(name=name, status="failed", detail=error.cause)
-    return compare(name, zip(expected, actual, strict=True), _tolerance(half), nms)
+    check = compare(name, zip(expected, actual, strict=True), _tolerance(half), nms)
+    if quantized or half:
+        return check
+    # The rounding is that of the clean graph, since a faulty one might excuse itself.
+    source = partial(load_graph, clean) if isinstance(clean, Path) else clean.clone
+    return forgive_rounding(check, source, list(zip(feeds, expected, actual, strict=True)), nms=nms)
 
 
 def _results(graph: Path | ir.Model, feeds: Sequence[Arrays], half: bool, quantized: bool) -> list[Arrays]:

@@ -7,6 +7,8 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,9 @@ import onnx_ir as ir
 from converters.cleanup.runs import batch_of, batched_feeds
 from converters.cleanup.state import State
 from converters.errors import Unsupported
-from converters.evaluate.runtime import CannotRun
+from converters.evaluate.rounding import MARGIN, rounded_otherwise
+from converters.evaluate.runtime import CannotRun, Session
+from converters.graph.cutting import with_outputs
 from converters.graph.editing import integers, required
 from converters.graph.operators import DATA_DEPENDENT, REDUCTIONS, SOFTMAXES, axes_of, op
 from converters.graph.shapes import Dims, fixed_sizes, infer_shapes
@@ -24,6 +28,7 @@ from converters.predictor.metrics import relative_error
 from converters.predictor.runner import Arrays
 
 DECIDES = "decides by the image's values, once for the whole batch"
+_TRIALS = 4
 _PICKS = {"Gather", "Slice"}
 _ALONG_AXES = REDUCTIONS | SOFTMAXES | _PICKS | {"ArgMax", "ArgMin", "CumSum", "TopK", "LpNormalization"}
 
@@ -92,9 +97,11 @@ def find_fault(state: State, otherwise: str) -> Unsupported:
     except CannotRun as error:
         return Unsupported(f"{failing_node(state, error.cause)} cannot run on two images")
     baked = [value for value, node in makers.items() if _loses_batch(node, first, both)]
+    rounding = cache(partial(_rounding, state.model, feeds[-1], both))
     for value, node in makers.items():
         name = value.name or ""
-        if not _same_values(first[name], second[name], both[name], state.tolerance):
+        gap = _gap(first[name], second[name], both[name])
+        if not (gap <= state.tolerance or gap <= MARGIN * rounding().get(name, 0)):
             # Unless an exporter baked a batch in ahead of this node, the graph knows its batch here.
             kind = Unsupported if value in downstream(graph, baked) else MixesByDesign
             deed = "loses the batch axis" if value in baked else "mixes the images of a batch"
@@ -120,10 +127,26 @@ def _loses_batch(node: ir.Node, alone: Arrays, both: Arrays) -> bool:
     return (1, 2) not in zip(one, two, strict=False)
 
 
-def _same_values(first: np.ndarray, second: np.ndarray, both: np.ndarray, tolerance: float) -> bool:
+def _gap(first: np.ndarray, second: np.ndarray, both: np.ndarray) -> float:
     if not isinstance(both, np.ndarray):  # a list of tensors
-        return True
+        return 0
     apart = np.concatenate([first.ravel(), second.ravel()])
     if both.size == first.size and np.array_equal(first, second):  # from an input that all images share
         apart = first.ravel()
-    return apart.size == both.size and relative_error(np.sort(apart), np.sort(both.ravel())) <= tolerance
+    return _error_in_any_order(apart, both) if apart.size == both.size else math.inf
+
+
+def _error_in_any_order(one: np.ndarray, other: np.ndarray) -> float:
+    return relative_error(np.sort(one, axis=None), np.sort(other, axis=None))
+
+
+def _rounding(model: ir.Model, feeds: Arrays, seen: Arrays) -> dict[str, float]:
+    """How far rounding alone moves each of these tensors, such as a Sigmoid's result that is all near 0."""
+    moves = {name: 0.0 for name, array in seen.items() if isinstance(array, np.ndarray)}
+    with suppress(CannotRun):
+        session = Session(rounded_otherwise(with_outputs(model, moves)), optimize=False)
+        for _ in range(_TRIALS):
+            for name, array in session.run(feeds).items():
+                if array.size == seen[name].size:
+                    moves[name] = max(moves[name], _error_in_any_order(seen[name], array))
+    return moves

@@ -1,6 +1,7 @@
 """This module proves a padded graph on inputs from which it selects something."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -9,8 +10,10 @@ from converters.cleanup.padding.tail import ENOUGH_SAMPLES, NOTHING_SELECTED, cu
 from converters.cleanup.runs import Run, batch_of, batched_feeds
 from converters.cleanup.state import State
 from converters.evaluate.compare import compare
+from converters.evaluate.rounding import forgive_rounding
 from converters.evaluate.runtime import CannotRun
 from converters.findings import Check
+from converters.graph.cutting import with_outputs
 from converters.graph.names import tensors_of
 from converters.graph.operators import WEIGHTED
 from converters.graph.structure import ancestors, ragged, selects
@@ -128,7 +131,9 @@ def _check_body(state: State, exported: State, cut: Sequence[str]) -> Check:
     feeds = [batched_feeds(members, state.interface) for members in batches]
     one, two, actual = state.observe([new[name] for name in cut], feeds)
     expected = _joined([run.outputs for run in batches[-1]], one, two)
-    return compare(BODY_PROOF, [(expected, actual)], state.tolerance)
+    check = compare(BODY_PROOF, [(expected, actual)], state.tolerance)
+    body = partial(with_outputs, state.model, cut)
+    return forgive_rounding(check, body, [(feeds[-1], actual, expected)], state.tolerance)
 
 
 def _joined(images: Sequence[Arrays], one: Arrays, two: Arrays) -> Arrays:

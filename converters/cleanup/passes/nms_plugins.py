@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.padding.proof import cut_points
-from converters.cleanup.runs import sample_feeds
+from converters.cleanup.padding.tail import ENOUGH_SAMPLES, cut_at, noisy
+from converters.cleanup.runs import Run, sample_feeds
 from converters.cleanup.state import State
 from converters.errors import Unsupported
 from converters.evaluate.runtime import CannotRun, Session
@@ -54,8 +56,16 @@ def describe_plugin_rows(state: State) -> None:
     }
     lists = {name: shape for name, shape in lists.items() if name not in counts}
     rows = (Rows(outputs=lists, count=counts[0] if len(counts) == 1 else None),) if lists else ()
-    seam = tuple(map(name_of, cut_points(state, state.exported.model, outputs)))
-    state.refresh(padding=Padding(seam=seam, outputs=tuple(outputs), rows=rows))
+    seen = state.observe(cut_points(state, state.exported.model, outputs))
+    state.refresh(padding=Padding(seam=tuple(seen[0]), outputs=tuple(outputs), rows=rows))
+    tail, found = cut_at(state.model, seen[0], [*outputs, name_of(count)]), []
+    for feeds in noisy([run.feeds for run in state.runs], seen):
+        results = tail(feeds)
+        if results[name_of(count)].any() and all(np.isfinite(each).all() for each in results.values()):
+            found.append(Run(feeds, {name: results[name] for name in outputs}))
+        if len(found) == ENOUGH_SAMPLES:
+            break
+    state.selection_runs = found if (state.fixed_batch or 1) == 1 else None
 
 
 def _define(state: State, node: ir.Node, domain: str) -> None:

@@ -110,11 +110,12 @@ def _around_plugin(
     build: Builder, inputs: Sequence[ir.Value], nms: Suppression, plugin: str, reach: int
 ) -> tuple[ir.Value, ir.Value]:
     """For each image and class: the indices of the boxes that are kept, best first, and their number."""
-    *corners, scores, passing = inputs
-    keys = build.op("Reshape", sort_keys(build, build.as_type(scores, FLOAT), passing), [-1, nms.anchors])
+    *ends, scores, passing = (
+        build.op("Reshape", build.as_type(each, FLOAT), [-1, nms.anchors]) for each in inputs
+    )
+    keys = sort_keys(build, scores, build.op("Greater", passing, 0.5))
     best, order = top_k(build, keys, reach, axis=1)
     places = build.op("Reshape", order, [-1, nms.classes * reach])
-    ends = (build.op("Reshape", build.as_type(corner, FLOAT), [-1, nms.anchors]) for corner in corners)
     picked = (
         build.op("Reshape", build.op("GatherElements", end, places, axis=1), [-1, reach, 1]) for end in ends
     )
