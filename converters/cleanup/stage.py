@@ -9,6 +9,7 @@ from converters.cleanup.padding.repair import pad_selections, remember_unpadded
 from converters.cleanup.passes.branches import resolve_branches
 from converters.cleanup.passes.dead_ends import drop_dead_outputs, drop_unread_inputs
 from converters.cleanup.passes.element_types import narrow_float64, widen_uint8
+from converters.cleanup.passes.finished_rows import gather_rows
 from converters.cleanup.passes.finite import check_results, check_weights
 from converters.cleanup.passes.head import append_head
 from converters.cleanup.passes.loops import unroll_loops
@@ -75,6 +76,7 @@ PASSES: tuple[Pass, ...] = (
     rewrite("num_detections", count_as_column),
     remember_raw_outputs,
     append_task,
+    gather_rows,
     append_head,
     require_independent_images,
     attach_nms,

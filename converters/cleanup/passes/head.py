@@ -41,7 +41,7 @@ def append_head(state: State) -> None:
     sample = state.runs[-1].outputs if varies and state.runs else None
     kind: type[Detector] = resolve_name(DETECTORS[detection.head])
     head = kind.read(state.model, detection, size, task, state.interface.card, sample)
-    head = head.verify(_observe(state, head))
+    head = head.verify(observe_head(state, head))
     head.refuse_unread(graph.outputs)
     rows = head.table(state.runs[-1].outputs).shape[1]
 
@@ -84,7 +84,7 @@ def _as_floats(pixels: ir.Value) -> ir.Value:
     return next(casts, pixels) if pixels.dtype == ir.DataType.UINT8 else pixels
 
 
-def _observe(state: State, head: Detector) -> Observations:
+def observe_head(state: State, head: Detector) -> Observations:
     if not state.runs:
         raise EngineryError(
             f"`detection` cannot be checked against a graph that does not run here: {state.unchecked}.",

@@ -80,6 +80,24 @@ def test_a_plugin_is_simulated_and_built(call, boxes, scores, kept, classes, lim
     assert build_engine(tmp_path / "rtx" / "model.onnx")["boxes"] == (-1, 4, 4)
 
 
+def test_a_plugins_results_become_the_standard_outputs(tmp_path):
+    text = f"""(float[1,3,8,8] x) => (int32[] n, float[] found, float[] best, int32[] ids) {{
+        c = Conv<strides=[8,8]>(x, w) z = Reshape(c, shape) p = Add(z, logits) s = Sigmoid(p)
+        m = ReduceMean<axes=[2]>(z) nil = Sub(m, m) b = Add(nil, corners)
+        n, found, best, ids = my.{EFFICIENT}>(b, s) }}"""
+    constants = {
+        "w": (10, 3, 1, 1),
+        "shape": [-1, 5, 2],
+        "logits": LOGITS[None] + 0.01,
+        "corners": CORNERS[None] / 8,
+    }
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text, **constants), detection={"head": "end_to_end"})
+    found = cleaned.run({"x": np.zeros((1, 3, 8, 8), np.float32)})
+    assert found["num_detections"] == 3 and found["detection_classes"][0, :3].tolist() == [0, 1, 1]
+    np.testing.assert_allclose(found["detection_boxes"][0, :3], CORNERS[[0, 1, 3]][:, [1, 0, 3, 2]] / 8)
+    assert cleaned.checks["before the selection"] == "passed"
+
+
 def test_a_plugin_that_cannot_be_simulated_is_left_to_the_target(tmp_path):
     cleaned = clean(exported(tmp_path, "EfficientNMS_TRT<max_output_boxes=4>(b, s)"), batch=1)
     assert "has no attribute score_threshold" in cleaned.warnings and "EfficientNMS_TRT" in cleaned.ops

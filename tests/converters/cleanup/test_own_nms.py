@@ -95,9 +95,27 @@ def test_the_endings_that_exporters_write(exports, tmp_path):
         (listed,) = cleaned.interface.padding.rows
         assert {*listed.outputs, listed.count} - {None} == set(cleaned.shapes), name
         assert {shape[1] for shape in listed.outputs.values()} == {rows}, name
-        operators, twin = lowered(cleaned, "8.5")
-        assert "EfficientNMS_TRT" in operators and "Loop" not in operators, name
-        np.testing.assert_equal(twin.run(feeds), cleaned.run(feeds), name)
+        if name in ("yolov5", "ultralytics", "per_class"):
+            operators, twin = lowered(cleaned, "8.5")
+            assert "EfficientNMS_TRT" in operators and "Loop" not in operators, name
+            np.testing.assert_equal(twin.run(feeds), cleaned.run(feeds), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [("yolov7", [1, 2, 3, 4, 6, 5]), ("torchvision", range(6)), ("mmdeploy", range(6))]
+)
+def test_end_to_end_gives_the_standard_outputs(name, columns, exports, tmp_path):
+    source = Path(shutil.copy(exports / f"{name}.onnx", tmp_path))
+    cleaned = clean(source, batch=1, detection={"head": "end_to_end", "score": 0.45})
+    feeds = {"x": np.float32(np.random.default_rng(0).normal(0, 20, (1, 3, 32, 32)))}
+    own = [each[0] if name == "mmdeploy" else each for each in Session(source).run(feeds).values()]
+    rows = np.column_stack(own)[:, columns]
+    rows = rows[rows[:, 4] > 0.45]
+    operators, twin = lowered(cleaned, "8.5")
+    boxes, scores, classes, count = (each[0, : len(rows)] for each in twin.run(feeds).values())
+    assert count == len(rows) > 3 and "EfficientNMS_TRT" in operators and "Loop" not in operators
+    np.testing.assert_allclose(boxes, rows[:, [1, 0, 3, 2]].clip(0, 32) / 32, atol=1e-5)
+    np.testing.assert_allclose(np.c_[scores, classes], rows[:, 4:], atol=1e-5)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tf2onnx"), reason="needs TensorFlow and tf2onnx")
