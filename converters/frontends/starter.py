@@ -2,9 +2,10 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from converters.errors import EngineryError
 from converters.families.card import ModelCard
@@ -15,6 +16,10 @@ from converters.frontends.yaml_text import flow
 from converters.graph.interface import BATCH, Input, Tensor
 from converters.settings.preprocess import Preprocess
 from converters.settings.source import Source
+
+if TYPE_CHECKING:
+    from converters.heads.recognition import Recognition
+    from converters.settings.cleanup import Task
 
 _PICTURE_SIDE = 224
 _OTHER_SIZE = 64
@@ -35,7 +40,8 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     source = _source(named, choices)
     frontend = frontend_of(source.model_dump(mode="json"))
     model = frontend.describe(source)
-    card = _card(model, choices)
+    found = _recognised(source, model, choices) if frontend.name == "onnx" else None
+    card = _card(model._replace(card=found.card) if found else model, choices)
     if source.name and card.commit:  # the rest of the config is true of that commit
         source = source.model_copy(update={"name": f"{source.name.partition('@')[0]}@{card.commit}"})
     shapes, guessed = _shapes(model, card, choices.size)
@@ -43,10 +49,12 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     preprocess = card.preprocess or (picture and picture.preprocess)
     lines = [
         *_source_lines(source, config_folder),
+        *_comment(found.head if found else ""),
         *([f"task: {card.task}"] if card.task else []),
         *_input_lines(model.inputs, shapes, guessed, model.states_inputs),
         *_output_lines(model.outputs, model.states_outputs),
         _batch_line(model.inputs, choices),
+        *_comment(found.preprocess if found else ""),
         *(
             [_OWN_PREPROCESS]
             if model.normalises
@@ -63,7 +71,7 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     targets += _MORE_TARGETS
     return Starter(
         f"# Paths are relative to this file.\nmodels:\n  {flow(name)}:\n{body}\ntargets:\n{targets}",
-        _summary(name, card, picture, shapes),
+        " ".join([_summary(name, card, picture, shapes), *(found.doubts if found else ())]),
         guesses=("inputs",) * guessed + ("outputs",) * (not model.states_outputs),
         lacks_preprocess=bool(picture and not (preprocess or model.normalises or picture.dtype == "uint8")),
     )
@@ -75,6 +83,33 @@ def _source(named: Path | str, choices: Choices) -> Source:
         return Source(name=named, **given)
     found = frontend_of({"path": str(named)}).companions(named)._asdict()
     return Source(**found | {key: value for key, value in given.items() if value})
+
+
+def _recognised(source: Source, model: Description, choices: Choices) -> "Recognition | None":
+    """What can be found out of an ONNX file that takes pictures and states nothing of itself."""
+    if (
+        model.card
+        or model.normalises
+        or choices.task == "raw"
+        or not any(each.layout for each in model.inputs)
+    ):
+        return None
+    from converters.data.listing import listing
+    from converters.heads.recognition import recognise
+
+    entries = listing(choices.data, "train").entries if choices.data else []
+    pictures = [entry.path for entry in entries if entry.is_image]
+    return recognise(source.file, model, pictures, choices.size, cast("Task | None", choices.task))
+
+
+def _comment(text: str) -> list[str]:
+    """Line breaks are spaces here, so no name in the model can end the comment."""
+    return textwrap.wrap(
+        "".join(each if each.isprintable() else " " for each in text),
+        _LINE,
+        initial_indent="# ",
+        subsequent_indent="# ",
+    )
 
 
 def _card(model: Description, choices: Choices) -> ModelCard:
