@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from converters.cleanup.padding.proof import cut_points
 from converters.cleanup.padding.tail import ENOUGH_SAMPLES, cut_at, noisy
@@ -14,8 +15,8 @@ from converters.cleanup.passes.head import observe_head
 from converters.cleanup.state import State
 from converters.errors import EngineryError, Unsupported
 from converters.graph.names import name_of
-from converters.graph.operators import WEIGHTED, op
-from converters.graph.structure import ancestors, selects
+from converters.graph.operators import RESHAPES, WEIGHTED, op
+from converters.graph.structure import ancestors, descendants, selects
 from converters.heads.class_map import Picture, PixelClasses
 from converters.heads.detector import Detector, Observations
 from converters.heads.probabilities import ClassVector
@@ -30,6 +31,7 @@ _IMAGENET_CLASSES = (1000, 1001, 21841, 21843)
 _NAMED_AS_SCORES = re.compile("logit|class|prob|softmax", re.IGNORECASE)
 _FEWEST_PLANES = 5
 """Up to four channels for each pixel may as well be a picture, a depth or a flow."""
+_PASS_ON = RESHAPES | {"Cast", "Dropout", "Where"}
 _MOST_IDS = 256
 _FEWEST_PRIORS = 1000
 """With fewer boxes, their order does not show whether x or y comes first."""
@@ -144,7 +146,7 @@ def _detectors(state: State, asked: Task | None) -> list[Candidate]:
                 key = (*head.outputs, head.tries_extremes)
                 seen[key] = seen.get(key) or replace(observe_head(state, head), selected=selected)
                 head = head.verify(seen[key])
-                if _is_borne_out(head, seen[key]):
+                if _is_borne_out(head, seen[key]) and (name != "detr" or _attends(state.graph)):
                     # The build's own generated inputs may select nothing that shows the units.
                     units = {"units": "pixels" if head.boxes.pixels else "normalized"} if selected else {}
                     return Candidate(task, str(head), _sight_of(head), settings.model_copy(update=units))
@@ -182,6 +184,15 @@ def _is_borne_out(head: Detector, seen: Observations) -> bool:
     if name == "boxes_scores":
         return len(table) >= _FEWEST_PRIORS and head.lists_every_cell(table[:, :4])
     return head.has_rows_for(1, 3) and head.lists_every_cell(table[:, :4]) and bool(seen.extremes)
+
+
+def _attends(graph: ir.Graph) -> bool:
+    """Whether it has the attention by which a DETR's queries avoid repeating an object."""
+    weights = (node.outputs[0] for node in graph if op(node) == "Softmax")
+    readers = (
+        node for value in descendants(weights, lambda at: op(at) in _PASS_ON) for node in value.consumers()
+    )
+    return "Attention" in map(op, graph) or any(op(node) in ("MatMul", "Einsum") for node in readers)
 
 
 def _sight_of(head: Detector) -> Sight:

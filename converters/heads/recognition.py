@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
@@ -98,7 +99,7 @@ def _why_untold(state: State, found: Sequence[Candidate]) -> str:
             "standard outputs, add `detection: {head: end_to_end, boxes: xyxy}`, or yxyx"
         )
     if not state.runs:
-        return "the model does not run here" + " at this size" * any("Shape" in each for each in operators)
+        return "the model gave no tensors here. If its input's size is open, give --size"
     return "nothing shows that its outputs are boxes or class scores. If you know the task, give --task"
 
 
@@ -116,6 +117,8 @@ def _observed(model: ir.Model, spec: Input, description: Description) -> State:
     model.graph.inputs[0].shape = ir.Shape(spec.shape)
     interface = Interface(framework="onnx", inputs=(spec,), outputs=tuple(description.outputs))
     state = State(model, interface, CleanSettings(), {spec.name: 0}).run([tidy, State.record])
+    if not all(isinstance(each, np.ndarray) for run in state.runs for each in run.outputs.values()):
+        state.runs = []  # an output is a list of tensors
     declare_shapes(state)
     return state
 

@@ -38,9 +38,11 @@ def from_source(args: argparse.Namespace, request: Request) -> Request:
     notes = [f"You had edited {config}. Your copy is now {path}." for path in folder.set_aside]
     notes += [f"The model does not state its {key}, so {config} holds a guess." for key in starter.guesses]
     print(*notes, f"{starter.summary} Its config is {config}.", sep="\n", file=sys.stderr)
-    if starter.lacks_preprocess and choices.data and choices.data.suffix.lower() not in (".npy", ".npz"):
+    has_pictures = choices.data and choices.data.suffix.lower() not in (".npy", ".npz")
+    bundles = (bundle.lower() for keys in choices.targets.values() for bundle in keys.get("bundles", ()))
+    if starter.lacks_preprocess and (has_pictures or "deepstream" in bundles):
         raise EngineryError(
-            "The model does not state how a picture becomes its input, and a guess would spoil every figure.",
+            "The model does not state how a picture becomes its input, and a guess would spoil every result.",
             f"Fill in `preprocess` in {config}, then run: enginery build --config {shlex.quote(str(config))}",
         )
     return replace(request, configs=(config.absolute(),), targets=(), precisions=(), keeps_others=True)
