@@ -66,7 +66,8 @@ def pad_selections(state: State) -> None:
     if state.has_other_axes:
         state.unpadded = "rows get a fixed size only if the inputs have no dynamic axis besides the batch"
         return
-    if state.settings.detection and "NonMaxSuppression" in map(op, source.graph.all_nodes()):
+    reads_raw_head = state.settings.detection and state.settings.detection.head != "end_to_end"
+    if reads_raw_head and "NonMaxSuppression" in map(op, source.graph.all_nodes()):
         return  # its padded rows could pass for a raw head
     try:
         attempt, pad = _walked(state, {})
