@@ -21,6 +21,7 @@ from converters.cleanup.passes.plugins import declare_plugins
 from converters.cleanup.passes.preprocess import defer_uint8, fold_preprocess, settle_preprocess
 from converters.cleanup.passes.sequences import dissolve_sequences
 from converters.cleanup.passes.simplify import simplify
+from converters.cleanup.passes.stated_head import cut_at_stated_head
 from converters.cleanup.passes.task import append_task, refuse_other_task, remember_raw_outputs, settle_task
 from converters.cleanup.passes.tidy import inline_functions, tidy
 from converters.cleanup.runs import batch_axes
@@ -37,6 +38,7 @@ CLEAN = "clean.onnx"
 
 PASSES: tuple[Pass, ...] = (
     refuse_other_task,
+    cut_at_stated_head,
     defer_uint8,
     settle_preprocess,
     detach_nms,

@@ -20,3 +20,5 @@ class ModelCard(Record):
     """A name for each class id, from 0 on."""
     detection: Detection | None = None
     """Its head, with the thresholds of its own library."""
+    outputs: tuple[str, ...] = ()
+    """The tensors that this head reads, if the graph goes on to an NMS of its own which the head replaces."""

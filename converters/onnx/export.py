@@ -92,7 +92,7 @@ def _as_it_is(model: ir.Model, settings: ExportSettings, findings: Findings, out
         kept = {name: given[name] for name in _input_names(model) if name in given}
         settings = settings.model_copy(update={"inputs": kept})
         if card and sorted(name_of(value) for value in model.graph.outputs) != own:
-            card = card.model_copy(update={"task": None, "detection": None})
+            card = card.model_copy(update={"task": None, "detection": None, "outputs": ()})
     plan = plan_inputs([describe(value) for value in model.graph.inputs], settings)
     for value, spec in zip(model.graph.inputs, plan.native, strict=True):
         if value.shape is None and not spec.shape:

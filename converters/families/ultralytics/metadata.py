@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from converters.families.card import ModelCard
+from converters.families.ultralytics.embedded_nms import before_nms
 from converters.families.ultralytics.statement import Shape, Statement, card_of, labels_of, pair_of
 from converters.graph.files import describe
 from converters.graph.interface import Tensor
@@ -37,7 +38,8 @@ def read_metadata(model: ir.Model) -> Reading:
     outputs = [describe(value) for value in model.graph.outputs]
     card = ModelCard(input=picture.name, **card_of(stated, list(map(_sizes, outputs))))
     if card.task:
-        return Reading(card)
+        has_nms = _has_nms(model.metadata_props) and card.detection and card.detection.head == "end_to_end"
+        return Reading(before_nms(model, card) if has_nms and not stated.is_detr else card)
     task = f"the task {stated.task[:40]!r}" if stated.task else "a YOLO"
     return Reading(
         card,
@@ -74,9 +76,12 @@ def _is_finished(metadata: Mapping[str, str], operators: set[str]) -> bool | Non
     """Early releases state neither key. No graph finishes its detections without choosing among them."""
     if not operators & {"TopK", "NonMaxSuppression"}:
         return False
+    return True if _has_nms(metadata) or _literal(metadata, "end2end") is True else None
+
+
+def _has_nms(metadata: Mapping[str, str]) -> bool:
     arguments = _literal(metadata, "args")
-    has_nms = isinstance(arguments, dict) and arguments.get("nms") is True
-    return True if has_nms or _literal(metadata, "end2end") is True else None
+    return isinstance(arguments, dict) and arguments.get("nms") is True
 
 
 def _literal(metadata: Mapping[str, str], key: str) -> Any:

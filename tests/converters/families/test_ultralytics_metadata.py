@@ -4,10 +4,15 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from converters.cleanup.passes.stated_head import cut_at_stated_head
+from converters.cleanup.state import State
 from converters.families.ultralytics.metadata import read_metadata
 from converters.frontends.sources import frontend_of
+from converters.graph.files import load_graph
+from converters.settings.cleanup import CleanSettings
 from converters.settings.source import Source
 from tests.converters.exports import export
+from tests.converters.onnx.models import write_model
 
 STATED = {
     "author": "Ultralytics",
@@ -147,3 +152,62 @@ def test_published_files(corpus, name, task, side, labels):
     path = corpus / "vision" / f"{name}.onnx"
     card = frontend_of({"path": str(path)}).describe(Source(path=path)).card
     assert (card.task, card.shape, len(card.labels)) == (task, (3, side, side), labels)
+
+
+WITH_NMS = """
+g (float[1, 3, 16, 16] images) => (float[1, 10, 6] output0) <
+    int64[3] flat = {0, 0, -1}, int64[3] column = {1, -1, 1}, int64[3] row = {1, 1, -1},
+    int64[2] parts = {4, 3},
+    int64[1] all = {99}, int64[1] last = {2}, int64[2] shape = {1, -1}, int64[1] zero = {0},
+    int64[1] ten = {10},
+    float cut = {0.4}, float[1] iou = {0.6}, float stride = {4}, float apart = {100},
+    float[1, 2, 4] anchors = {1, 3, 1, 3, 1, 1, 3, 3}
+> {
+    b = Conv<strides = [8, 8]>(images, box)  flat_b = Reshape(b, flat)  reach = Sigmoid(flat_b)
+    c = Conv<strides = [8, 8]>(images, cls)  flat_c = Reshape(c, flat)  scores = Sigmoid(flat_c)
+    near = Sub(anchors, reach)  far = Add(anchors, reach)  cells = Concat<axis = 1>(near, far)
+    boxes = Mul(cells, stride)  table = Concat<axis = 1>(boxes, scores)
+    turned = Transpose<perm = [0, 2, 1]>(table)  corners, classes = Split<axis = 2>(turned, parts)
+    best = ReduceMax<axes = [2]>(classes)  id = ArgMax<axis = 2>(classes)  number = Cast<to = 1>(id)
+    passes = Greater(best, cut)  share = Cast<to = 1>(passes)  kept = Mul(best, share)
+    ranks = Reshape(kept, row)
+    offset = Mul(number, apart)  moved = Add(corners, offset)
+    chosen = NonMaxSuppression(BOXES, ranks, all, iou)  places = Gather<axis = 1>(chosen, last)
+    order = Reshape(places, shape)  picks = Squeeze(order, zero)
+    rows = Concat<axis = 2>(corners, kept, number)
+    found = Gather<axis = 1>(rows, picks)  long = Concat<axis = 1>(found, blank)
+    one = Constant<value_ints = [1]>()
+    output0 = Slice(long, zero, ten, one)
+}"""
+
+
+def write_with_nms(path, boxes="moved"):
+    write_model(path, WITH_NMS.replace("BOXES", boxes), box=(2, 3, 1, 1), blank=(1, 10, 6), cls=(3, 3, 1, 1))
+    model = onnx.load(path)
+    helper.set_model_props(model, STATED | {"task": "detect", "args": "{'nms': True}"})
+    onnx.save(model, path)
+    return read_metadata(ir.from_proto(model)).card
+
+
+def test_the_settings_of_an_exports_own_nms_are_read_from_the_graph(tmp_path):
+    card = write_with_nms(tmp_path / "m.onnx")
+    stated = {"head": "yolov8", "score": 0.4, "iou": 0.6, "max": 10, "boxes": "xyxy"}
+    assert (card.outputs, card.detection.model_dump(exclude_unset=True)) == (("table",), stated)
+    assert write_with_nms(tmp_path / "m.onnx", boxes="corners").detection.class_agnostic
+
+
+@pytest.mark.parametrize(
+    ("keys", "outputs"),
+    [
+        ({"task": "detect"}, ["table"]),
+        ({}, ["output0"]),
+        ({"detection": {"head": "end_to_end"}}, ["output0"]),
+    ],
+)
+def test_that_nms_is_dropped_only_for_the_head_that_replaces_it(tmp_path, keys, outputs):
+    write_with_nms(tmp_path / "m.onnx")
+    exported = export(tmp_path, "m.onnx")
+    state = State(load_graph(exported.graph), exported.interface, CleanSettings(**keys), {})
+    cut_at_stated_head(state)
+    assert [value.name for value in state.graph.outputs] == outputs
+    assert any(node.op_type == "NonMaxSuppression" for node in state.graph) == (outputs == ["output0"])
