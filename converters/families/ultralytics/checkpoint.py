@@ -53,6 +53,10 @@ class Inert(dict):  # type: ignore[type-arg]
         if isinstance(state, dict):
             self.update(state)
 
+    def __call__(self, *arguments: Any) -> Inert:
+        """dill looks a class up with a function, and calls the result."""
+        return Inert(*arguments)
+
     def extend(self, _: Any) -> None:
         """Pickle fills a subclass of list with this."""
 

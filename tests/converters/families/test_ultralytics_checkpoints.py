@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 from converters.errors import EngineryError
+from converters.families.ultralytics.checkpoint import read_checkpoint
 from converters.frontends.sources import frontend_of
 from converters.settings.source import Source
 from tests.converters.exports import export
 
 torch = pytest.importorskip("torch")
+load_layers = pytest.importorskip("converters.families.ultralytics.allow_list").load_layers
 
 
 @pytest.fixture
@@ -144,8 +146,6 @@ def test_a_missing_library_is_named_with_its_install_command(tmp_path, network):
 
 
 def loaded(path, entries):
-    from converters.families.ultralytics.allow_list import load_layers
-
     torch.save(entries, path)
     return load_layers(path)
 
@@ -186,6 +186,22 @@ def test_layers_load_beside_what_training_leaves(tmp_path, named):
 def test_anything_else_is_refused_by_name(tmp_path, held, name):
     with pytest.raises(EngineryError, match=f"{name}, which is not a layer"):
         loaded(tmp_path / "best.pt", {"model": torch.nn.ReLU(), "extra": held})
+
+
+def test_a_checkpoint_that_dill_saved_names_its_sets_through_a_function(tmp_path, network):
+    torch.save({"model": network()}, tmp_path / "plain.pt")
+    torch.save(torch.nn.ReLU(), tmp_path / "layer.pt")
+    for name in ("plain", "layer"):
+        with (
+            zipfile.ZipFile(tmp_path / f"{name}.pt") as old,
+            zipfile.ZipFile(tmp_path / f"{name}.pth", "w") as new,
+        ):
+            assert b"c__builtin__\nset\n" in old.read(f"{name}/data.pkl")
+            for member in old.namelist():
+                looked_up = b"cdill._dill\n_load_type\nX\3\0\0\0set\x85R"
+                new.writestr(member, old.read(member).replace(b"c__builtin__\nset\n", looked_up))
+    assert read_checkpoint(tmp_path / "plain.pth").stated.task == "detect"
+    assert load_layers(tmp_path / "layer.pth")._non_persistent_buffers_set == set()
 
 
 def test_a_file_cannot_run_a_layers_constructor(tmp_path):
