@@ -133,6 +133,11 @@ class _Stage:
         marked = self.interface.padding.suppressions if self.interface.padding else ()
         return lower_own_nms(self.model, marked, self.platform, self.sizes, self.settings.options.nms, prove)
 
+    @property
+    def _plan_changes_graph(self) -> bool:
+        """Otherwise it reaches the builder as flags and a cache."""
+        return bool(self.plan and (self.prepared.typed or self.plan.tuned or self.plan.form == "qdq"))
+
     def _copy_reference(self) -> None:
         if self.reference is self.model:
             self.reference = self.model.clone()
@@ -152,7 +157,7 @@ class _Stage:
         plan = with_missing_ranges(plan, self.reference, self.interface, self.settings.data)
         too_fine = dict.fromkeys(kept_in_fp32(self.model), "it holds coordinates in pixels, or a long sum")
         self.plan = plan = plan.replace(fp32=plan.fp32 | too_fine)
-        if typed or plan.tuned or plan.form == "qdq":
+        if self._plan_changes_graph:
             self._copy_reference()
         constraints = apply_plan(self.model, plan, typed=typed)
         if not typed:  # left to itself, the builder would pick a plugin's FP16 kernel, where close scores tie
@@ -190,7 +195,7 @@ class _Stage:
 
             for check in prove_lowering(self.clean, self.reference, self.is_half):
                 self.findings.require(check, _OUR_FAULT)
-        if self.plan:
+        if self.plan and self._plan_changes_graph:
             from converters.precision.apply import check_applied
 
             check = check_applied(self.reference, self.plan, self.interface, typed=self.prepared.typed)

@@ -71,8 +71,6 @@ def apply_plan(model: ir.Model, plan: Plan, *, typed: bool) -> LayerPrecisions:
 def check_applied(runnable: ir.Model, plan: Plan, interface: Interface, *, typed: bool) -> Check:
     """Whether the plan, applied to this float graph, loses no more than its simulation predicts."""
     name = f"{plan.precision} graph"
-    if not typed and not plan.tuned and plan.form != "qdq":
-        return Check.not_run(name, "the plan leaves this target's graph as it is")
     samples = generated_samples(as_fed(interface) if plan.raw_pixels else interface, 2)
     try:
         baseline = Baseline(infer_shapes(runnable.clone()), interface, samples)

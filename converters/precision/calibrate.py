@@ -1,10 +1,12 @@
 """The Calibrate stage passes over the data once, for the statistics of every target, format and method."""
 
 from pathlib import Path
+from typing import Any
 
 from converters.cleanup.passes.finite import refuse_broken_weights
 from converters.data.dataset import open_samples, split
 from converters.data.entry import MOST_TRAINING_PICTURES
+from converters.data.images import PictureInput
 from converters.data.listing import listing
 from converters.data.parallel import over_batches
 from converters.errors import EngineryError
@@ -43,9 +45,21 @@ def calibrate(clean: Path, settings: CalibrateSettings, out: Path) -> Findings:
             raise EngineryError(error.cause, error.fix or fix) from error
     refuse_wrong_scale(interface, statistics.peaks, "calibration.data")
     statistics.write(out)
-    pictures = [sample.digest.hex() for sample in used if sample.entry]
+    measurements: dict[str, Any] = {
+        "pictures": [sample.digest.hex() for sample in used if sample.entry][:MOST_TRAINING_PICTURES]
+    }
+    if measurements["pictures"]:
+        fed = PictureInput.of(interface, [sample.entry for sample in samples if sample.entry])
+        preprocess = fed.preprocess.model_dump(mode="json") | {"white_level": fed.white}
+        width, height = fed.size
+        measurements["fed"] = {
+            "width": width,
+            "height": height,
+            "channels": fed.channels,
+            "preprocess": preprocess,
+        }
     return Findings(
         warnings=data_warnings(model, interface, statistics, samples),
         facts={"calibration_samples": len(used), "held_out_samples": len(held_out)},
-        measurements={"pictures": pictures[:MOST_TRAINING_PICTURES]},
+        measurements=measurements,
     )

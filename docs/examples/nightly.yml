@@ -32,7 +32,7 @@ jobs:
         with:
           path: .store
           key: enginery-${{ github.run_id }}
-      # Each kit in out/ holds a few of your samples. To publish engines, use `enginery release`.
+      # The report and each kit hold a few of your samples. To publish engines, use `enginery release`.
       - if: always()
         uses: actions/upload-artifact@v4
         with: {name: engines, path: out}

@@ -19,7 +19,7 @@ PREPARED = ("model.onnx", SIMULATION, "calibration.cache", "nvdla/")
 _LISTED_FILES = 20
 _ONLY_CHECKS = ("preflight", "check", "validate")
 # These are for the report's pictures.
-_OF_PHOTOS = ("pictures", "differences")
+_OF_PHOTOS = ("pictures", "fed", "differences")
 
 
 def model_files(outcome: Outcome) -> dict[str, File]:

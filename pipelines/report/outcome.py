@@ -73,6 +73,11 @@ class Outcome:
         return dict(self.findings("plan", "measurements").get("metric") or {})
 
     @property
+    def plan_key(self) -> str:
+        """Builds with the same one have the same simulated accuracy."""
+        return self.build.steps["plan"].key if "plan" in self.build.steps else ""
+
+    @property
     def differences(self) -> list[dict[str, Any]]:
         """The photos on which the build is furthest from the float model, each with both predictions."""
         photos, paths = self.findings("plan", "measurements").get("differences", ()), self._sample_paths()

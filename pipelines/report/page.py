@@ -1,18 +1,22 @@
 """This module renders report.html, one page that needs no other file and runs no script."""
 
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from pipelines.report.layout import version_of
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import UNFINISHED, Report
 from pipelines.report.terminal import accuracy_text, device_text, result_word, size_text
+from pipelines.report.verdict import ANSWERS, verdict_of
 from pipelines.store.hashing import digest_of
 from pipelines.store.memo import Memo, stamp
 from pipelines.version import VERSION
 
 _TEMPLATES = Path(__file__).with_name("templates")
-
+# These keep the page of a large matrix to a few megabytes.
+_PICTURED_PLANS, _LOSING_CLASSES = 12, 8
 
 UNFINISHED_PAGE = f"""<!doctype html>
 <meta charset="utf-8">
@@ -43,19 +47,35 @@ def _render(report: Report) -> str:
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(accuracy=accuracy_text, device=device_text, result=result_word, size=size_text)
+    environment.filters.update(losers=_losers, percent="{:.1%}".format)
     models: dict[str, list[Outcome]] = {}
     failures: dict[str, list[Outcome]] = {}
     for outcome in report.builds:
         models.setdefault(outcome.model, []).append(outcome)
         if outcome.error:
             failures.setdefault(outcome.error, []).append(outcome)
+    verdicts = ((outcome, verdict_of(outcome)) for outcome in report.builds)
+    ranked = sorted(verdicts, key=lambda pair: -list(ANSWERS).index(pair[1].answer))
+    differing = {o.plan_key: o for o in reversed(report.builds) if o.differences}
+    has_photos = differing or any(outcome.calibration_pictures for outcome in report.builds)
     return environment.get_template("report.html").render(
         report=report,
         version=VERSION,
         models=models,
         failures=list(failures.values()),
-        targets=list(dict.fromkeys(outcome.target for outcome in report.builds)),
+        verdicts=dict(ranked),
+        # A release is for passing on, and the photos are the user's.
+        photos=import_module("pipelines.report.pictures") if has_photos and not report.release else None,
+        pictured=list(differing.values())[-_PICTURED_PLANS:],
         counts=Counter(outcome.status for outcome in report.builds),
         unrun=sum(outcome.status == "built" and not outcome.verified for outcome in report.builds),
         plots=plots,
     )
+
+
+def _losers(outcome: Outcome) -> list[dict[str, Any]]:
+    """Of two classes that lose as much, the one with more examples comes first."""
+    losing = [each for each in outcome.metric.get("classes", ()) if each.get("source", 0) > each["build"]]
+    return sorted(losing, key=lambda each: (each["build"] - each["source"], -each["support"]))[
+        :_LOSING_CLASSES
+    ]

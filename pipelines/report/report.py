@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from pipelines.report.outcome import Outcome
+from pipelines.report.verdict import verdict_of
 from pipelines.version import VERSION
 
 FORMAT = 1
@@ -67,7 +68,7 @@ class Report:
             "project": self.project,
             "ok": self.ok,
             "error": self.error,
-            "builds": [build.summary() for build in self.builds],
+            "builds": [build.summary() | {"verdict": verdict_of(build)._asdict()} for build in self.builds],
             "changes": None if self.changes is None else [change._asdict() for change in self.changes],
             "release": self.release,
         }

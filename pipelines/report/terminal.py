@@ -3,14 +3,17 @@
 import os
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 
 from pipelines.report.layout import LOG
 from pipelines.report.outcome import Outcome
 from pipelines.report.report import Report
+from pipelines.report.verdict import verdict_of
 from pipelines.request import EXAMPLE
 
-_COLOURS = {"failed": "red", "built": "green", "reused": "green", "kit": "yellow"}
+_COLOURS = {"failed": "red"}
+_MOST_VERDICTS = 12
 METRICS = {
     "top1": "top-1",
     "mask_map": "mask mAP",
@@ -42,7 +45,9 @@ def accuracy_text(outcome: Outcome) -> str:
     """The figures that the accuracy budget judged, each beside its limit. Metrics are always shown."""
     figures, limits, parts = outcome.figures, outcome.limits, []
     for name, (words, form) in _FIGURES.items():
-        if name not in limits and not (name in METRICS and name in figures):
+        is_metric = name in METRICS or name == outcome.metric.get("name")
+        is_share = name == "retained" and outcome.precision != "fp32" and not figures.get("own_labels")
+        if name not in limits and not ((is_metric or is_share) and name in figures):
             continue
         if name == "logit_sqnr_db" and figures[name] == figures.get("sqnr_db"):
             words = "SQNR"
@@ -98,6 +103,7 @@ def show(report: Report) -> None:
     if report.builds:
         if report.builds[0].build.config.path == str(EXAMPLE) and os.path.exists("enginery.yaml"):
             lines.append("This is the packaged example. For your own models, add --config enginery.yaml.")
+        lines += ["", *_verdicts(report.builds), ""]
         lines.append(f"Report: {report.out / 'report.html'}")
     if lines:
         print("\n".join(lines), flush=True)
@@ -128,6 +134,21 @@ def _rich_table(rows: Sequence[Sequence[str]]) -> list[str]:
     with (console := Console()).capture() as captured:
         console.print(drawn)
     return captured.get().splitlines()
+
+
+def _verdicts(outcomes: list[Outcome]) -> list[str]:
+    """A line for each build, or for a large matrix the number of each answer."""
+    verdicts = {outcome: verdict_of(outcome) for outcome in outcomes}
+    if len(outcomes) > _MOST_VERDICTS:
+        counts = Counter(verdict.words.lower() for verdict in verdicts.values())
+        return [f"Can I ship this? {', '.join(f'{words}: {count}' for words, count in counts.items())}."]
+    lines = ["Can I ship this?"]
+    for outcome, verdict in verdicts.items():
+        lines.append(f"  {outcome.build.name}: {' '.join([f'{verdict.words}.', *verdict.reasons])}")
+        on_device = f"on the device it {device_text(outcome)}" * outcome.verified
+        if shown := "; ".join(filter(None, [accuracy_text(outcome), on_device])):
+            lines.append(f"    {shown}")
+    return lines
 
 
 def _notes(outcomes: list[Outcome]) -> list[str]:

@@ -76,6 +76,8 @@ class MeasureEngine(StageTask):
         from pipelines.prediction.predictor import Predictor
 
         interface = Interface.read(job.file("prepare", "model.json"))
+        if not interface.meanings:
+            return Findings(checks=[Check.not_run(CHECK, "this engine leaves the decoding to its server")])
         judged = set(job.file("plan", JUDGED).read_text().split())
         transport = Transport.model_validate(job.settings["transport"])
         elsewhere = transport if transport.python or transport.ssh or transport.docker else None

@@ -1,17 +1,24 @@
 """report.html in a real browser."""
 
+import base64
+import io
 import json
 import os
 import shutil
 import subprocess
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import pipelines
+from pipelines.report.terminal import show
 from tests.pipelines.project import Project, write_pictures
+from tests.pipelines.test_metrics import DATA, detector
 from tests.targets.kit.boards import FakeBoard
 
+GREEN = "rgb(23, 112, 63)"
 HOSTILE = "<img src=x onerror=document.title='owned'>"
 
 # Runs in a page of its own around the report, which allows no script.
@@ -21,7 +28,9 @@ onload = () => {
   all("details").forEach(details => details.open = true);
   const size = element => element.getBoundingClientRect();
   document.body.textContent = encodeURIComponent(JSON.stringify({
-    title: page.title, text: page.body.innerText, images: page.images.length,
+    title: page.title, text: page.body.innerText,
+    images: all("img").map(image => ({src: image.src, alt: image.alt, ...size(image).toJSON()})),
+    answers: all("#verdicts b").map(b => [b.textContent, getComputedStyle(b).color, size(b).bottom]),
     sections: all("h2").map(heading => heading.textContent),
     loaded: frames[0].performance.getEntriesByType("resource").length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -51,12 +60,11 @@ def night(tmp_path_factory):
     return project
 
 
-@pytest.mark.parametrize("width", [1200, 380])
-def test_the_page_in_chromium(night, tmp_path, width):
+def in_chromium(project, tmp_path, width):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs Chromium on PATH")
-    probe = night.folder / f"probe{width}.html"
+    probe = project.folder / f"probe{width}.html"
     probe.write_text(PROBE % width)
     flags = [
         "--headless",
@@ -74,13 +82,49 @@ def test_the_page_in_chromium(night, tmp_path, width):
     dom = subprocess.run(
         [browser, *flags, "--dump-dom", probe.as_uri()], capture_output=True, text=True, timeout=300
     ).stdout
-    page = json.loads(unquote(dom.partition("<body>")[2].partition("</body>")[0]))
+    return json.loads(unquote(dom.partition("<body>")[2].partition("</body>")[0]))
 
-    assert page["title"] == "enginery: failed" and HOSTILE in page["text"] and page["images"] == 0
-    assert page["sections"] == ["Failures", "Changes", "Builds", "tiny", "hostile"]
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_the_page_in_chromium(night, tmp_path, width):
+    page = in_chromium(night, tmp_path, width)
+    assert [words for words, _, _ in page["answers"]] == ["No.", "Not yet.", "Not yet.", "Yes."]
+    assert [words for words, colour, _ in page["answers"] if colour == GREEN] == ["Yes."]
+    assert max(bottom for _, _, bottom in page["answers"]) < 900
+    assert page["title"] == "enginery: failed" and HOSTILE in page["text"]
+    assert all(image["src"].startswith("data:image/jpeg") for image in page["images"])
+    assert page["sections"] == ["Can I ship this?", "Failures", "Changes", "tiny", "hostile"]
     assert (page["loaded"], page["dead"]) == (0, 0) and page["overflow"] <= 0
     plots = dict(page["plots"])
     assert set(plots) == {"Accuracy against latency", "INT8 error by layer", "Activation ranges"}
     assert all(plots.values())
     for words in ("Fix:", "never run on a device", "not\u00a0run", "matches", "PlanPrecision"):
         assert words in page["text"]
+
+
+def pixels(image):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2]))), int)
+
+
+def test_a_build_that_loses_shows_where_and_a_release_leaves_the_photos_out(tmp_path, capsys):
+    lifted = {"sqnr_db": 0, "matched_detections": 0}
+    project = detector(tmp_path / "p", offset=3000, precision="fp16", accuracy=lifted, calibration=DATA)
+    project.settings["models"]["squares"]["validation"] = {"data": "set/images/val"}
+    project.settings["models"]["squares"]["labels"] = ["red", HOSTILE]
+    show(project.save().built())
+    last = capsys.readouterr().out.partition("Can I ship this?")[2]
+    assert "squares/desktop-fp16: Not yet. Its kit has not been run. It keeps" in last and "mAP" in last
+    assert project.report()["builds"][0]["verdict"]["answer"] == "unproven"
+
+    page = in_chromium(project, tmp_path, 1200)
+    assert page["loaded"] == 0 and page["overflow"] <= 0 and HOSTILE in page["text"]
+    assert "The classes that lose most in FP16" in page["text"]
+    fed = [pixels(image) for image in page["images"] if image["alt"].startswith("Calibration")]
+    # The photos are twice as wide as high, so the model sees them between bars.
+    assert len(fed) == 8 and all(each[:30].max() < 12 and each[40:120].max() > 200 for each in fed)
+    source, build = page["images"][8:10]
+    assert source["top"] == build["top"] and source["right"] <= build["left"]
+    assert np.abs(pixels(source) - pixels(build)).max() > 100
+
+    assert pipelines.run_release("1", project.request(), allow_incomplete=True).ok
+    assert "data:image" not in (project.out / "report.html").read_text()

@@ -1,0 +1,55 @@
+"""A verdict says whether a build can be shipped. It is a yes only for what was shown."""
+
+from typing import Literal, NamedTuple
+
+from pipelines.report.outcome import Outcome
+
+USUAL_RETAIN = 0.99
+"""MLPerf's rule. A build that keeps less is left to the user's judgement, unless they set a limit on it."""
+
+ANSWERS = {"yes": "Yes", "review": "Your call", "unproven": "Not yet", "no": "No"}
+
+
+class Verdict(NamedTuple):
+    answer: Literal["yes", "review", "unproven", "no"]
+    reasons: list[str]
+    """Sentences. A yes has none."""
+
+    @property
+    def words(self) -> str:
+        return ANSWERS[self.answer]
+
+
+def verdict_of(outcome: Outcome) -> Verdict:
+    if outcome.failed:
+        return Verdict("no", [f"{outcome.failed[0].task} failed."])
+    gaps, doubts = _gaps(outcome), _doubts(outcome)
+    return Verdict("unproven" if gaps else "review" if doubts else "yes", gaps + doubts)
+
+
+def _gaps(outcome: Outcome) -> list[str]:
+    """What has not been shown."""
+    if outcome.status == "partial":
+        return ["The run stopped before the engine."]
+    gaps = []
+    if not outcome.verified:
+        gaps.append("Its kit has not been run." if outcome.status == "kit" else "No device has run it.")
+    if outcome.check("plan", "accuracy").get("status") != "passed" and not outcome.metric:
+        gaps.append("Its accuracy was not measured.")
+    unrun = (check["name"] for check in outcome.gathered("checks") if check["status"] == "not_run")
+    if names := [name for name in dict.fromkeys(unrun) if name not in ("device", "accuracy")]:
+        gaps.append(f"Not checked: {', '.join(names)}.")
+    return gaps
+
+
+def _doubts(outcome: Outcome) -> list[str]:
+    figures, name, doubts = outcome.figures, outcome.metric.get("name"), []
+    measured = figures | figures.get("engine", {})
+    kept = measured.get("retained", measured.get("agreement"))
+    is_limited = {"retained", name} & outcome.limits.keys()
+    if kept is not None and kept < USUAL_RETAIN and not is_limited:
+        of = "own predictions" if figures.get("own_labels") or "retained" not in measured else "accuracy"
+        doubts.append(f"It keeps {kept:.1%} of the float model's {of}, and no limit says if that is enough.")
+    if count := len(outcome.warnings):
+        doubts.append("It has a warning." if count == 1 else f"It has {count} warnings.")
+    return doubts
