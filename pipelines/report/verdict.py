@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
 
 def verdict_of(outcome: Outcome) -> Verdict:
     if outcome.failed:
-        return Verdict("no", [f"{outcome.failed[0].task} failed."])
+        return Verdict("no", [f"{outcome.failed[0].stage.reported_as()} failed."])
     gaps, doubts = _gaps(outcome), _doubts(outcome)
     return Verdict("unproven" if gaps else "review" if doubts else "yes", gaps + doubts)
 

@@ -98,7 +98,14 @@ def test_the_page_in_chromium(night, tmp_path, width):
     plots = dict(page["plots"])
     assert set(plots) == {"Accuracy against latency", "INT8 error by layer", "Activation ranges"}
     assert all(plots.values())
-    for words in ("Fix:", "never run on a device", "not\u00a0run", "matches", "PlanPrecision"):
+    for words in (
+        "ExportOnnx failed for hostile",
+        "Fix:",
+        "never run on a device",
+        "not\u00a0run",
+        "matches",
+        "PlanPrecision",
+    ):
         assert words in page["text"]
 
 

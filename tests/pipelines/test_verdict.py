@@ -8,6 +8,7 @@ from converters.data.truth.class_maps import Runs
 from converters.predictor.prediction import Patch
 from pipelines.report import pictures
 from pipelines.report.verdict import verdict_of
+from pipelines.stages.clean import CleanOnnx
 
 PASSED = {"name": "accuracy", "status": "passed"}
 
@@ -33,7 +34,7 @@ def outcome(checks=(PASSED,), **more):
         ({"figures": {"retained": 0.95}, "limits": {"retained": 0.9}}, "yes", None),
         ({"figures": {"retained": 0.995, "engine": {"retained": 0.9}}}, "review", "90.0%"),
         ({"figures": {"agreement": 0.9}, "metric": {"name": "agreement"}}, "review", "own predictions"),
-        ({"failed": (SimpleNamespace(task="CleanOnnx"), None)}, "no", "CleanOnnx failed"),
+        ({"failed": (SimpleNamespace(stage=CleanOnnx), None)}, "no", "CleanOnnx failed"),
     ],
 )
 def test_a_yes_is_only_for_what_was_shown(case, answer, reason):
