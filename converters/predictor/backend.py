@@ -46,10 +46,10 @@ def batch_shape(feed: Feed) -> tuple:
 
 
 def by_photo(outputs: Outputs, count: int, batch: int) -> List[Arrays]:
-    """Copies of the first samples' outputs. An output that has no batch axis is given whole."""
+    """The first samples' outputs. An output that has no batch axis is given whole."""
     return [
         {
-            name: np.array(array[index] if array.shape[:1] == (batch,) else array)
+            name: array[index] if array.shape[:1] == (batch,) else array
             for name, array in outputs.items()
         }
         for index in range(count)

@@ -10,7 +10,7 @@ from converters.errors import EngineryError
 from .borders import refine
 from .prediction import Patch, Prediction
 from .preprocessing import Placement
-from .resampling import centres, enlarged
+from .resampling import Line, enlarged
 
 Meant = Dict[str, np.ndarray]
 """One picture's outputs, by their meaning."""
@@ -90,11 +90,11 @@ def _turned(ends: np.ndarray, angles: np.ndarray) -> np.ndarray:
     return ends.mean(1, keepdims=True) + np.stack([x * cos - y * sin, x * sin + y * cos], 2)
 
 
-def _places(placement: Placement, axis: int, first: int, count: int, size: int) -> np.ndarray:
+def _line(placement: Placement, axis: int, first: int, count: int, size: int) -> Line:
     """Where some of the photo's columns (axis 0) or rows lie in a map of `size` over the whole input."""
     start, length = (placement.top, placement.height) if axis else (placement.left, placement.width)
     zoom = size / placement.input[axis]
-    return centres(first, count, length / placement.photo[axis] * zoom, start * zoom)
+    return Line(first, count, length / placement.photo[axis] * zoom, start * zoom)
 
 
 def _patch(logits: np.ndarray, box: np.ndarray, placement: Placement) -> Patch:
@@ -102,8 +102,8 @@ def _patch(logits: np.ndarray, box: np.ndarray, placement: Placement) -> Patch:
     left, top, right, bottom = (math.ceil(edge) for edge in box.tolist())
     if right <= left or bottom <= top:
         return Patch(0, 0, np.zeros((0, 0), bool))
-    rows = _places(placement, 1, top, bottom - top, logits.shape[0])
-    columns = _places(placement, 0, left, right - left, logits.shape[1])
+    rows = _line(placement, 1, top, bottom - top, logits.shape[0])
+    columns = _line(placement, 0, left, right - left, logits.shape[1])
     return Patch(left, top, enlarged(logits, rows, columns) > 0)
 
 
@@ -118,7 +118,7 @@ def _class_map(meant: Meant, placement: Placement) -> np.ndarray:
     classes = meant["class_map"] if "class_map" in meant else _best_class(meant["class_scores"], placement)
     height, width = classes.shape[-2:]
     rows, columns = (
-        np.floor(_places(placement, axis, 0, placement.photo[axis], size) + 0.5).astype(np.intp)
+        np.floor(_line(placement, axis, 0, placement.photo[axis], size).centres() + 0.5).astype(np.intp)
         for axis, size in ((1, height), (0, width))
     )
     found = classes.reshape(height, width).astype(np.int32, copy=False)
@@ -137,7 +137,7 @@ def _class_map(meant: Meant, placement: Placement) -> np.ndarray:
 def _best_class(scores: np.ndarray, placement: Placement) -> np.ndarray:
     """At the input's size, one class at a time, since 150 enlarged planes would fill a board's memory."""
     width, height = placement.input
-    rows, columns = centres(0, height, scores.shape[1] / height), centres(0, width, scores.shape[2] / width)
+    rows, columns = Line(0, height, scores.shape[1] / height), Line(0, width, scores.shape[2] / width)
     best, classes = np.full((height, width), -np.inf, np.float32), np.zeros((height, width), np.int32)
     for number, plane in enumerate(scores):
         values = enlarged(plane, rows, columns)

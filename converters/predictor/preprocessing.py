@@ -1,11 +1,11 @@
 """This module turns a photo into a sample of a model's input, for calibration and prediction alike."""
 
-from typing import Any, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 from PIL import Image
 
-from .resampling import centres, resampled
+from .resampling import Line, resampled
 
 Size = Tuple[int, int]
 """Width and height."""
@@ -16,6 +16,7 @@ Photo = Union[Image.Image, np.ndarray]
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "area": 4}
 # A ratio such as 224/232 is written with a few digits, and must still give 232.
 _ROUNDED_RATIO = 0.02
+_STRIP_ROWS = 32
 
 
 class Placement(NamedTuple):
@@ -69,9 +70,7 @@ class Preprocessing(NamedTuple):
             corner = (0, 0) if self.align == "corner" else ((size[0] - width) // 2, (size[1] - height) // 2)
             return Placement(photo, size, *corner, width, height)
         least = [int(side / self.crop_ratio + _ROUNDED_RATIO) for side in size]
-        if self.resize == "squash":
-            width, height = least
-        elif least[0] == least[1]:
+        if least[0] == least[1]:
             width, height = (least[0] * side // min(photo) for side in photo)
         else:
             shrink = min(photo[0] / least[0], photo[1] / least[1])
@@ -80,45 +79,44 @@ class Preprocessing(NamedTuple):
         return Placement(photo, size, left, top, width, height)
 
     def fill(self, sample: np.ndarray, photo: Photo) -> Placement:
-        """Writes the photo into a sample of [channels, height, width], which may be a transposed view."""
+        """Writes the photo into a sample of [channels, height, width], which may be a transposed view.
+
+        It never reads the sample, since a Jetson does not cache pinned memory.
+        """
         placement = self.place(size_of(photo), (sample.shape[2], sample.shape[1]))
         left, top, right, bottom = placement.visible
-        planes = self.resized(photo, placement).transpose(2, 0, 1)
-        values = sample if sample.dtype == np.float32 else np.empty(sample.shape, np.float32)
-        means, stds = (np.resize(np.float32(numbers), len(sample)) for numbers in (self.mean, self.std))
-        for plane, pixels, mean, std in zip(values, planes[:: -1 if self.color == "bgr" else 1], means, stds):
-            bar = (np.float32(self.pad) - mean) / std
-            plane[:top] = plane[bottom:] = bar
-            rows = plane[top:bottom]
-            rows[:, :left] = rows[:, right:] = self.pad
-            rows[:, left:right] = pixels
-            if mean:
-                rows -= mean
-            if std != 1:
-                rows /= std
-        if values is not sample:
-            sample[...] = values
+        mean, std = (np.array(numbers, np.float32).reshape(-1, 1, 1) for numbers in (self.mean, self.std))
+        bar, shifts = (np.float32(self.pad) - mean) / std, mean.any()
+        sample[:, :top] = sample[:, bottom:] = sample[:, top:bottom, :left] = sample[:, top:bottom, right:] = bar
+        for strip in self._resized(photo, placement):
+            values = strip[::-1] if self.color == "bgr" else strip
+            if shifts:
+                values = np.subtract(values, mean, dtype=np.float32)
+            place = sample[:, top : top + strip.shape[1], left:right]
+            np.divide(values, std, out=place, dtype=np.float32, casting="unsafe")
+            top += strip.shape[1]
         return placement
 
-    def resized(self, photo: Photo, placement: Placement) -> np.ndarray:
-        """The visible part of the photo at the input's scale, as bytes of [height, width, channels]."""
+    def _resized(self, photo: Photo, placement: Placement) -> Iterator[np.ndarray]:
+        """The visible part of the photo at the input's scale, in strips of [channels, rows, width]."""
         left, top, right, bottom = placement.visible
-        size = (right - left, bottom - top)
+        width, height = right - left, bottom - top
         left, top = left - placement.left, top - placement.top
         if placement.photo == (placement.width, placement.height):
-            return as_array(photo)[top : top + size[1], left : left + size[0]]
+            return _strips(as_array(photo)[top : top + height, left : left + width])
         # Resampling only the part that is kept costs the same for a panorama as for a square.
         across, down = placement.photo[0] / placement.width, placement.photo[1] / placement.height
         if not self.antialias and self.filter not in ("nearest", "area"):
-            rows, columns = centres(top, size[1], down), centres(left, size[0], across)
-            return resampled(as_array(photo), rows, columns, self.filter)
-        ends = ((left + size[0]) * across, (top + size[1]) * down)
-        box = (left * across, top * down, min(ends[0], placement.photo[0]), min(ends[1], placement.photo[1]))
-        return as_array(
-            as_image(photo).resize(
-                size, _FILTERS[self.filter], box if self.resize in ("crop", "squash") else None
-            )
-        )
+            return resampled(as_array(photo), Line(top, height, down), Line(left, width, across), self.filter)
+        ends = map(min, ((left + width) * across, (top + height) * down), placement.photo)
+        box = (left * across, top * down, *ends) if self.resize == "crop" else None
+        return _strips(as_array(as_image(photo).resize((width, height), _FILTERS[self.filter], box)))
+
+
+def _strips(pixels: np.ndarray) -> Iterator[np.ndarray]:
+    """A strip stays in the CPU's cache from one step to the next."""
+    for top in range(0, len(pixels), _STRIP_ROWS):
+        yield pixels[top : top + _STRIP_ROWS].transpose(2, 0, 1).astype(np.float32, order="C")
 
 
 def size_of(photo: Photo) -> Size:

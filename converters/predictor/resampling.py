@@ -1,79 +1,97 @@
-"""These functions interpolate with a filter that keeps its width, as OpenCV does. Pillow's widen."""
+"""These functions interpolate with a filter that keeps its width, as OpenCV does. Pillow's widen.
 
-from typing import Tuple
+They multiply by small blocks of the matrix of weights. NumPy does that several times faster than it picks
+single pixels out of a row, and it parts the colours on the way.
+"""
+
+import functools
+from typing import Iterator, NamedTuple, Tuple
 
 import numpy as np
 
-_REACH = {"bicubic": 2, "lanczos": 4}
-# Arrays of this many values stay in the CPU's cache from one step to the next.
-_STRIP = 1 << 16
+_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 4}
+_BLOCK = 16
 
 
-def centres(first: int, count: int, scale: float, shift: float = 0.0) -> np.ndarray:
-    """Where the centres of some new pixels lie among the old ones, which are `scale` to a new one."""
-    return (np.arange(first, first + count) + 0.5) * scale + (shift - 0.5)
+class Line(NamedTuple):
+    """A line is some new pixels along one axis, and where they lie among the old ones."""
+
+    first: int
+    length: int
+    scale: float
+    """Old pixels to a new one."""
+    shift: float = 0.0
+    """Where new pixel 0 starts."""
+
+    def centres(self) -> np.ndarray:
+        """An old pixel's own centre is at its number."""
+        return (np.arange(self.first, self.first + self.length) + 0.5) * self.scale + (self.shift - 0.5)
 
 
-def neighbours(places: np.ndarray, size: int) -> Tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The pixel before each place, the one after it, and the weight of the second."""
-    places = np.minimum(np.maximum(places, 0), size - 1)
-    before = places.astype(np.intp)
-    return before, np.minimum(before + 1, size - 1), (places - before).astype(np.float32)
+def resampled(pixels: np.ndarray, rows: Line, columns: Line, name: str) -> Iterator[np.ndarray]:
+    """From bytes of [height, width, channels] to whole floats of [channels, height, width].
 
-
-def enlarged(plane: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """A plane of floats, interpolated bilinearly at these rows and columns, which must rise."""
-    above, below, down = neighbours(rows, plane.shape[0])
-    left, right, across = neighbours(columns, plane.shape[1])
-    part = plane[above[0] : below[-1] + 1].astype(np.float32, copy=False)
-    wide = _between(part.take(left, 1), part.take(right, 1), across)
-    return _between(wide.take(above - above[0], 0), wide.take(below - above[0], 0), down[:, None])
-
-
-def resampled(pixels: np.ndarray, rows: np.ndarray, columns: np.ndarray, name: str) -> np.ndarray:
-    """Bytes of [height, width, channels], interpolated at these rows and columns by the filter `name`."""
-    if name == "bilinear":
-        return _bilinear(pixels, rows, columns)
-    values = _filtered(_filtered(pixels, rows, name).swapaxes(0, 1), columns, name).swapaxes(0, 1)
-    return np.rint(values).clip(0, 255).astype(np.uint8)
-
-
-def _between(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    second -= first
-    second *= weights
-    second += first
-    return second
-
-
-def _bilinear(pixels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    They come in strips from the top down, which stay in the CPU's cache. Each overwrites the one before.
+    """
     height, width, channels = pixels.shape
-    above, below, down = neighbours(rows, height)
-    left, right, across = neighbours(columns, width)
-    left, right = ((side[:, None] * channels + np.arange(channels)).ravel() for side in (left, right))
-    across, lines = across.repeat(channels), pixels.reshape(height, -1)
-    result = np.empty((len(rows), len(left)), np.uint8)
-    step = max(_STRIP // lines.shape[1], 1)
-    for start in range(0, len(rows), step):
-        strip = slice(start, start + step)
-        pair = (lines.take(side[strip], 0).astype(np.float32) for side in (above, below))
-        tall = _between(next(pair), next(pair), down[strip, None])
-        values = _between(tall.take(left, 1), tall.take(right, 1), across)
-        values += 0.5
-        result[strip] = values
-    return result.reshape(len(rows), len(columns), channels)
+    picked, across = _blocks(columns, width, name)
+    left = picked.min()
+    lines, picked = pixels[:, left : picked.max() + 1], picked - left
+    strip = np.empty((channels * _BLOCK, len(picked), _BLOCK), np.float32)
+    planes = strip.reshape(channels, _BLOCK, -1)
+    for start, old, down in zip(range(0, rows.length, _BLOCK), *_blocks(rows, height, name)):
+        turned = lines[old].astype(np.float32).reshape(len(old), -1).T.dot(down)
+        parts = turned.reshape(-1, channels * _BLOCK).take(picked, 0).swapaxes(1, 2)
+        if isinstance(np.matmul, np.ufunc):
+            np.matmul(parts, across, out=strip.swapaxes(0, 1))
+        else:  # before 1.16, NumPy writes a product only into a whole array
+            strip.swapaxes(0, 1)[...] = np.matmul(parts, across)
+        if name != "bilinear":
+            strip.clip(0, 255, out=strip)
+        np.rint(strip, out=strip)
+        yield planes[:, : rows.length - start, : columns.length]
 
 
-def _filtered(values: np.ndarray, places: np.ndarray, name: str) -> np.ndarray:
-    """Along the first axis, with OpenCV's cubic or its Lanczos of four lobes."""
-    reach = _REACH[name]
+def enlarged(plane: np.ndarray, rows: Line, columns: Line) -> np.ndarray:
+    """A plane of floats, interpolated bilinearly."""
+    (top, down), (left, across) = _hats(rows, plane.shape[0]), _hats(columns, plane.shape[1])
+    part = plane[top : top + len(down), left : left + len(across)].astype(np.float32)
+    return down.T.dot(part.dot(across))
+
+
+def _hats(line: Line, size: int) -> Tuple[int, np.ndarray]:
+    """The first old pixel that counts, and the bilinear weights from it on, as [old, new]."""
+    places = np.minimum(np.maximum(line.centres(), 0), size - 1)
+    first, before = int(places[0]), places.astype(np.intp)
+    weights = np.zeros((before[-1] - first + 2, line.length), np.float32)
+    new, share = np.arange(line.length), places - before
+    weights[before - first, new] = 1 - share
+    weights[before - (first - 1), new] = share
+    return first, weights[: size - first]
+
+
+@functools.lru_cache(32)
+def _blocks(line: Line, size: int, name: str) -> Tuple[np.ndarray, np.ndarray]:
+    """For each block of new pixels, the old ones that it is made of, and their weights as [old, new]."""
+    count = -(-line.length // _BLOCK)
+    reach, places = _REACH[name], line.centres().take(np.arange(count * _BLOCK), mode="clip")
     taps = np.floor(places).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
     far = np.abs(taps - places)
-    if name == "bicubic":
+    if name == "bilinear":
+        weights = 1 - far
+    elif name == "bicubic":
         weights = np.where(far < 1, (1.25 * far - 2.25) * far**2 + 1, -0.75 * (far - 1) * (far - 2) ** 2)
     else:
         weights = np.sinc(far) * np.sinc(far / reach)
-    weights = (weights / weights.sum(0)).astype(np.float32)
-    total = np.zeros((len(places), *values.shape[1:]), np.float32)
-    for tap, weight in zip(taps.clip(0, len(values) - 1), weights):
-        total += values[tap] * weight[:, None, None]
-    return total
+    weights /= weights.sum(0)
+    taps = np.where(weights == 0, taps[reach - 1], taps).clip(0, size - 1)
+    used = np.bincount(taps.ravel()) > 0  # a photo that shrinks much has pixels that count for nothing
+    block, column = np.divmod(np.arange(len(places)), _BLOCK)
+    ranks = (used.cumsum() - 1)[taps]
+    firsts = ranks.min(0).reshape(count, _BLOCK).min(1)
+    ranks -= firsts[block]
+    depth = ranks.max() + 1
+    cells = (block * depth + ranks) * _BLOCK + column
+    matrices = np.bincount(cells.ravel(), weights.ravel(), count * depth * _BLOCK).astype(np.float32)
+    picked = np.flatnonzero(used).take(firsts[:, None] + np.arange(depth), mode="clip")
+    return picked, matrices.reshape(count, depth, _BLOCK)

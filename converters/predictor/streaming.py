@@ -79,7 +79,7 @@ class EngineBackend(Backend, EngineRunner):
         with self._explained():
             self._device.open()
             self._device.wait(self._stream)
-            outputs = self._landed()
+            outputs = {name: array.copy() for name, array in self._landed().items()}
             for name in (name for name in self._wanted if name in self._allocators):
                 outputs[name] = np.empty(self._allocators[name].shape, self._dtypes[name])
                 if outputs[name].size:
