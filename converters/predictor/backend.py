@@ -48,9 +48,6 @@ def batch_shape(feed: Feed) -> tuple:
 def by_photo(outputs: Outputs, count: int, batch: int) -> List[Arrays]:
     """The first samples' outputs. An output that has no batch axis is given whole."""
     return [
-        {
-            name: array[index] if array.shape[:1] == (batch,) else array
-            for name, array in outputs.items()
-        }
+        {name: array[index] if array.shape[:1] == (batch,) else array for name, array in outputs.items()}
         for index in range(count)
     ]

@@ -34,12 +34,12 @@ class Loaded(NamedTuple):
 def load_engine(folder: BuildFolder, file: Engine, plugins: Sequence[str] = ()) -> Loaded:
     rtx = folder.setting("prepare", "platform", "builder") == "rtx"
     title, built = "TensorRT-RTX" if rtx else "TensorRT", _built_for(folder, file, rtx)
+    trt = _imported("tensorrt_rtx" if rtx else "tensorrt", f"{title} {built}")
     try:
         gpu = PinningGpu()
     except CudaError as error:
         fix = "Check the driver, and that this user may use it (on a Jetson, the group 'video')."
         raise EngineryError(f"The engine needs a GPU, and none can be used here: {error}.", fix) from error
-    trt = _imported("tensorrt_rtx" if rtx else "tensorrt", f"{title} {built}")
     where = f"{title} {trt.__version__} on {gpu.name}"
     sides = (
         f"The engine is for {title} {built}. "

@@ -49,7 +49,11 @@ def orientation_of(image: Any) -> Any:
 
 
 def upright(image: Any, orientation: Any) -> Image.Image:
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+    if orientation not in _UPRIGHT:
+        return image
+    turned = image.transpose(_UPRIGHT[orientation])
+    turned.info = {}  # or the next reader would turn it again
+    return turned
 
 
 def white_of(dtype: np.dtype, peak: float) -> Optional[int]:

@@ -16,7 +16,9 @@ Photo = Union[Image.Image, np.ndarray]
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "area": 4}
 # A ratio such as 224/232 is written with a few digits, and must still give 232.
 _ROUNDED_RATIO = 0.02
-_STRIP_ROWS = 32
+_PANORAMA = 4
+"""A crop that keeps less than one part in this many is not cut out of the whole scaled photo."""
+_STRIP_ROWS = 48
 
 
 class Placement(NamedTuple):
@@ -85,16 +87,22 @@ class Preprocessing(NamedTuple):
         """
         placement = self.place(size_of(photo), (sample.shape[2], sample.shape[1]))
         left, top, right, bottom = placement.visible
-        mean, std = (np.array(numbers, np.float32).reshape(-1, 1, 1) for numbers in (self.mean, self.std))
-        bar, shifts = (np.float32(self.pad) - mean) / std, mean.any()
-        sample[:, :top] = sample[:, bottom:] = sample[:, top:bottom, :left] = sample[:, top:bottom, right:] = bar
+        means, stds = (
+            np.float32([*numbers] * len(sample))[: len(sample)] for numbers in (self.mean, self.std)
+        )
+        bar = ((np.float32(self.pad) - means) / stds).reshape(-1, 1, 1)
+        sample[:, :top] = sample[:, bottom:] = sample[:, top:bottom, :left] = sample[
+            :, top:bottom, right:
+        ] = bar
+        channels = list(zip(sample[:, :, left:right], means, stds))
         for strip in self._resized(photo, placement):
-            values = strip[::-1] if self.color == "bgr" else strip
-            if shifts:
-                values = np.subtract(values, mean, dtype=np.float32)
-            place = sample[:, top : top + strip.shape[1], left:right]
-            np.divide(values, std, out=place, dtype=np.float32, casting="unsafe")
-            top += strip.shape[1]
+            rows = slice(top, top + strip.shape[1])
+            for (plane, mean, std), pixels in zip(channels, strip[::-1] if self.color == "bgr" else strip):
+                values = pixels.astype(np.float32, copy=False)
+                if mean:
+                    values -= mean
+                np.divide(values, std, out=plane[rows], casting="unsafe")
+            top = rows.stop
         return placement
 
     def _resized(self, photo: Photo, placement: Placement) -> Iterator[np.ndarray]:
@@ -102,21 +110,27 @@ class Preprocessing(NamedTuple):
         left, top, right, bottom = placement.visible
         width, height = right - left, bottom - top
         left, top = left - placement.left, top - placement.top
-        if placement.photo == (placement.width, placement.height):
-            return _strips(as_array(photo)[top : top + height, left : left + width])
-        # Resampling only the part that is kept costs the same for a panorama as for a square.
         across, down = placement.photo[0] / placement.width, placement.photo[1] / placement.height
-        if not self.antialias and self.filter not in ("nearest", "area"):
+        keeps_width = not self.antialias and self.filter not in ("nearest", "area")
+        # Then every new pixel lies on an old one, as from 1920 to 640.
+        if across == down == 1 or (keeps_width and across % 2 == down % 2 == 1):
+            pixels = as_array(photo)[int(down / 2) :: int(down), int(across / 2) :: int(across)]
+            return _strips(pixels[top : top + height, left : left + width])
+        if keeps_width:
             return resampled(as_array(photo), Line(top, height, down), Line(left, width, across), self.filter)
+        image, resample = as_image(photo), _FILTERS[self.filter]
+        if placement.width * placement.height <= _PANORAMA * width * height:
+            whole = as_array(image.resize((placement.width, placement.height), resample))
+            return _strips(whole[top : top + height, left : left + width])
+        # Resampling only the part that is kept is cheaper, and rounds a few pixels the other way.
         ends = map(min, ((left + width) * across, (top + height) * down), placement.photo)
-        box = (left * across, top * down, *ends) if self.resize == "crop" else None
-        return _strips(as_array(as_image(photo).resize((width, height), _FILTERS[self.filter], box)))
+        return _strips(as_array(image.resize((width, height), resample, (left * across, top * down, *ends))))
 
 
 def _strips(pixels: np.ndarray) -> Iterator[np.ndarray]:
-    """A strip stays in the CPU's cache from one step to the next."""
+    """A strip stays in the CPU's cache, and NumPy converts bytes far faster once they lie side by side."""
     for top in range(0, len(pixels), _STRIP_ROWS):
-        yield pixels[top : top + _STRIP_ROWS].transpose(2, 0, 1).astype(np.float32, order="C")
+        yield pixels[top : top + _STRIP_ROWS].transpose(2, 0, 1).copy()
 
 
 def size_of(photo: Photo) -> Size:

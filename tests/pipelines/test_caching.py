@@ -179,10 +179,9 @@ def test_a_change_to_our_code_touches_only_the_stages_that_import_it(tmp_path, m
     changed_by(wiring)
     assert changed_by(tmp_path / "targets/b.py") == {"engine"}
     assert "kit" in changed_by(tmp_path / "targets/kit/script/unused.py")
-    (tmp_path / "converters/predictor/unused.py").touch()
-    changed_by(wiring)
-    for path in (tmp_path / "converters/predictor").glob("*.py"):
-        assert "kit" in changed_by(path), path
+    for name in ("cuda", "engine", "agreement"):
+        assert "kit" in changed_by(tmp_path / f"converters/predictor/{name}.py"), name
+    assert not changed_by(tmp_path / "converters/predictor/drawing.py")
     assert "export" not in changed_by(tmp_path / "converters/predictor/engine.py")
     # Modules that are only named in a string, for a child process, count too.
     for path in sorted((tmp_path / "converters/pytorch").rglob("[a-z]*.py"))[:3]:

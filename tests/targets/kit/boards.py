@@ -28,6 +28,12 @@ class FakeBoard:
         return Transport(python=str(self.python), **settings)
 
     @property
+    def calls(self):
+        """Each call of the driver that concerns memory, with the bytes that it copied."""
+        lines = Path(f"{self._world}.calls").read_text().splitlines()
+        return [(name, int(size)) for name, size in map(str.split, lines)]
+
+    @property
     def builds(self):
         """What each call of the builder was configured with."""
         record = Path(f"{self._world}.builds")

@@ -46,7 +46,7 @@ ILogger = IInt8EntropyCalibrator = IInt8EntropyCalibrator2 = IInt8MinMaxCalibrat
 
 
 class Logger:
-    VERBOSE = 4
+    WARNING, VERBOSE = 2, 4
 
     def __init__(self, severity):
         pass
