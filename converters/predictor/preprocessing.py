@@ -72,7 +72,9 @@ class Preprocessing(NamedTuple):
             corner = (0, 0) if self.align == "corner" else ((size[0] - width) // 2, (size[1] - height) // 2)
             return Placement(photo, size, *corner, width, height)
         least = [int(side / self.crop_ratio + _ROUNDED_RATIO) for side in size]
-        if least[0] == least[1]:
+        if self.resize == "squash":
+            width, height = least
+        elif least[0] == least[1]:
             width, height = (least[0] * side // min(photo) for side in photo)
         else:
             shrink = min(photo[0] / least[0], photo[1] / least[1])

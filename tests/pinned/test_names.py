@@ -38,6 +38,7 @@ COMMANDS = {
     "init": "config force",
     "build": f"{RUN} until",
     "check": f"{SELECTION} board release tensorrt batch dla plugin-op",
+    "run": "out score no-drawing batch size engine plugin white-level on ssh",
     "explain": "help",
     "why": "config target precision store",
     "targets": "config sources",
