@@ -64,7 +64,7 @@ class CpuPredictor(Predictor):
 
 
 def compare(title: str, photos: list[np.ndarray], ours: Predictor, theirs: Any) -> None:
-    """Ultralytics takes BGR. Our masks are spread over the whole photo, as its own are over the input."""
+    """Ultralytics takes BGR. With `retina_masks` its masks cover the whole photo, as ours do."""
     found: Counter = Counter()
     for number, bgr in enumerate([*photos[:_WARM_UP], *photos]):
         if number == _WARM_UP:
@@ -96,13 +96,15 @@ def main(folder: str, model: str, photos: str, count: str) -> None:
     )
     nms.non_max_suppression = timed("their NMS", nms.non_max_suppression)
     print(f"{Path(model).name} at {theirs.imgsz}, Ultralytics {ultralytics.__version__}, {len(read)} photos")
-    print(
-        f"{'ms for a photo':28}   ours  Ultralytics  ratio  without their NMS   objects   (target: at most 0.5)"
-    )
-    compare("as they are", read, ours, theirs)
-    for width, height in ((1280, 720), (1920, 1080)):
+    print(f"{'ms for a photo':28}   ours  Ultralytics  ratio  without their NMS   objects")
+    theirs.args.retina_masks = True
+    compare("as they are (target: 0.5)", read, ours, theirs)
+    for width, height in ((1280, 720), (1920, 1080), (2000, 1500)):
         large = [cv2.resize(photo, (width, height)) for photo in read[: len(read) // 4 + 1]]
         compare(f"enlarged to {width}x{height}", large, ours, theirs)
+    if ours.folder.interface["task"] == "segment":
+        theirs.args.retina_masks = False
+        compare("their masks at input size", read, ours, theirs)
 
 
 if __name__ == "__main__":

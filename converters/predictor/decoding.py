@@ -104,7 +104,10 @@ def _patch(logits: np.ndarray, box: np.ndarray, placement: Placement) -> Patch:
         return Patch(0, 0, np.zeros((0, 0), bool))
     rows = _line(placement, 1, top, bottom - top, logits.shape[0])
     columns = _line(placement, 0, left, right - left, logits.shape[1])
-    return Patch(left, top, enlarged(logits, rows, columns) > 0)
+    pixels = np.empty((rows.length, columns.length), bool)
+    for strip, values in enlarged(logits, rows, columns):
+        np.greater(values, 0, out=pixels[strip])
+    return Patch(left, top, pixels)
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:
@@ -125,7 +128,7 @@ def _class_map(meant: Meant, placement: Placement) -> np.ndarray:
     found = found.take(columns, 1, mode="clip").take(rows, 0, mode="clip")
     if "class_scores" in meant and (placement.width, placement.height) != placement.photo:
         places = (
-            _places(placement, axis, 0, placement.photo[axis], size)
+            _line(placement, axis, 0, placement.photo[axis], size).centres()
             for axis, size in ((1, height), (0, width))
         )
         refine(found, classes.reshape(height, width), meant["class_scores"], *places)
@@ -140,7 +143,7 @@ def _best_class(scores: np.ndarray, placement: Placement) -> np.ndarray:
     rows, columns = Line(0, height, scores.shape[1] / height), Line(0, width, scores.shape[2] / width)
     best, classes = np.full((height, width), -np.inf, np.float32), np.zeros((height, width), np.int32)
     for number, plane in enumerate(scores):
-        values = enlarged(plane, rows, columns)
-        classes[values > best] = number
-        np.maximum(best, values, out=best)
+        for strip, values in enlarged(plane, rows, columns):
+            classes[strip][values > best[strip]] = number
+            np.maximum(best[strip], values, out=best[strip])
     return classes

@@ -5,7 +5,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 from PIL import Image
 
-from .resampling import Line, resampled
+from .resampling import Line, halved, resampled
 
 Size = Tuple[int, int]
 """Width and height."""
@@ -16,7 +16,7 @@ Photo = Union[Image.Image, np.ndarray]
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "area": 4}
 # A ratio such as 224/232 is written with a few digits, and must still give 232.
 _ROUNDED_RATIO = 0.02
-_PANORAMA = 4
+_PANORAMA = 16
 """A crop that keeps less than one part in this many is not cut out of the whole scaled photo."""
 _STRIP_ROWS = 48
 
@@ -119,12 +119,15 @@ class Preprocessing(NamedTuple):
             pixels = as_array(photo)[int(down / 2) :: int(down), int(across / 2) :: int(across)]
             return _strips(pixels[top : top + height, left : left + width])
         if keeps_width:
-            return resampled(as_array(photo), Line(top, height, down), Line(left, width, across), self.filter)
+            lines = Line(top, height, down), Line(left, width, across)
+            if self.filter == "bilinear" and across % 2 == down % 2 == 0:
+                return halved(as_array(photo), *lines)
+            return resampled(as_array(photo), *lines, self.filter)
         image, resample = as_image(photo), _FILTERS[self.filter]
         if placement.width * placement.height <= _PANORAMA * width * height:
             whole = as_array(image.resize((placement.width, placement.height), resample))
             return _strips(whole[top : top + height, left : left + width])
-        # Resampling only the part that is kept is cheaper, and rounds a few pixels the other way.
+        # Resampling only the part that is kept is cheaper, but Pillow then rounds otherwise.
         ends = map(min, ((left + width) * across, (top + height) * down), placement.photo)
         return _strips(as_array(image.resize((width, height), resample, (left * across, top * down, *ends))))
 

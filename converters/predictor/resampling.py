@@ -52,11 +52,30 @@ def resampled(pixels: np.ndarray, rows: Line, columns: Line, name: str) -> Itera
         yield planes[:, : rows.length - start, : columns.length]
 
 
-def enlarged(plane: np.ndarray, rows: Line, columns: Line) -> np.ndarray:
-    """A plane of floats, interpolated bilinearly."""
+def halved(pixels: np.ndarray, rows: Line, columns: Line) -> Iterator[np.ndarray]:
+    """The same as the bilinear `resampled`, where both scales are even: each pixel is the mean of four."""
+    down, across, channels = int(rows.scale), int(columns.scale), pixels.shape[2]
+    pixels = pixels[rows.first * down + down // 2 - 1 :, columns.first * across + across // 2 - 1 :]
+    above, below = (pixels[row::down][: rows.length] for row in (0, 1))
+    for start in range(0, rows.length, 2 * _BLOCK):
+        sums = above[start : start + 2 * _BLOCK].astype(np.uint16)
+        sums += below[start : start + 2 * _BLOCK]
+        flat = sums.reshape(-1)
+        flat[:-channels] = flat[:-channels] + flat[channels:]
+        strip = sums[:, ::across][:, : columns.length].transpose(2, 0, 1).copy()
+        strip += 2
+        strip >>= 2
+        yield strip
+
+
+def enlarged(plane: np.ndarray, rows: Line, columns: Line) -> Iterator[Tuple[slice, np.ndarray]]:
+    """A plane of floats, interpolated bilinearly. It comes in strips, each with its rows."""
     (top, down), (left, across) = _hats(rows, plane.shape[0]), _hats(columns, plane.shape[1])
-    part = plane[top : top + len(down), left : left + len(across)].astype(np.float32)
-    return down.T.dot(part.dot(across))
+    wide = plane[top : top + len(down), left : left + len(across)].astype(np.float32).dot(across)
+    for start in range(0, rows.length, 4 * _BLOCK):
+        new = slice(start, start + 4 * _BLOCK)
+        old = down[:, new].any(1)
+        yield new, down[old, new].T.dot(wide[old])
 
 
 def _hats(line: Line, size: int) -> Tuple[int, np.ndarray]:

@@ -24,8 +24,8 @@ from tests.targets.transports.sshd import sshd  # noqa: F401
 QUARTERS = """
 <ir_version: 8, opset_import: ["": 13]>
 quarters (float[N,3,16,16] image) => (float[N,4,4] boxes, float[N,4,3] scores)
-<float[1,4,4] corners = {0,0,8,8, 8,0,16,8, 0,8,8,16, 8,8,16,16}, int64[3] flat = {0,3,4}, float tiny = {1e-6},
- float[3,3,1,1] mix = {0.97,0.011,0.013, 0.017,0.95,0.019, 0.023,0.029,0.93}>
+<float[1,4,4] corners = {0,0,8,8, 8,0,16,8, 0,8,8,16, 8,8,16,16}, int64[3] flat = {0,3,4},
+ float tiny = {1e-6}, float[3,3,1,1] mix = {0.97,0.011,0.013, 0.017,0.95,0.019, 0.023,0.029,0.93}>
 {
     mixed = Conv(image, mix)
     pooled = AveragePool<kernel_shape = [8, 8], strides = [8, 8]>(mixed)
@@ -53,7 +53,7 @@ def square(row=0, column=1):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """Kits for TensorRT 8.5, where NMS is a plugin and the builder rounds, and a classifier on the fake board."""
+    """Kits of the finder and of a classifier, for TensorRT 8.5: NMS is a plugin, and the builder rounds."""
     project = Project(tmp_path_factory.mktemp("predictions"))
     onnx.save(parser.parse_model(QUARTERS), project.folder / "finder.onnx")
     write_pictures(project.folder / "pictures", 20)
@@ -122,7 +122,8 @@ def test_each_precision_is_simulated_from_its_folder_alone(built, tmp_path, caps
         assert (
             predictor.ran_on == "simulation" and f"{precision.upper()} simulation" in capsys.readouterr().err
         )
-        assert (found := predictor(square()))["objects"] == [RED]
+        found = predictor(square())
+        assert found["objects"] == [RED]
         scores.add(float(found.scores[0]))
     assert len(scores) == 3
 
@@ -162,7 +163,7 @@ def test_a_folder_of_an_earlier_release_runs_or_says_why_not(built, tmp_path):
     assert pipelines.Predictor(tmp_path / "tiny/board-fp32")(square()).probabilities.sum() == pytest.approx(1)
     with pytest.raises(EngineryError, match=r"(?s)an earlier Enginery.*enginery build"):
         pipelines.Predictor(folder)
-    with pytest.raises(EngineryError, match="Name one of .*board-fp32"):
+    with pytest.raises(EngineryError, match=r"Name one of .*board-fp32"):
         pipelines.Predictor(tmp_path)
 
 
@@ -225,7 +226,7 @@ def test_a_video_keeps_its_frames_and_their_times(finder, enginery, tmp_path):
         assert [frame.time for frame in drawn.decode(video=0)] == pytest.approx([0, 0.1, 0.5])
 
 
-@pytest.mark.parametrize("release", ["7.1", "8.5", "11.0"])
+@pytest.mark.parametrize("release", ["7.1", "8.5", "11.0.0.114"])
 def test_the_folders_own_predictor_runs_the_engine_in_memory_that_it_takes_once(
     built, carried, tmp_path, release
 ):
@@ -268,8 +269,8 @@ def test_a_kits_engine_must_be_there_and_have_passed(built, carried, tmp_path):
 
 MASKS = """
 <ir_version: 8, opset_import: ["": 13]>
-masks (float[N,3,16,16] image) => (float[N,48,4] boxes, float[N,48] scores, float[N,48] classes, float[N,1] count,
-                                   float[N,48,4,4] masks)
+masks (float[N,3,16,16] image) => (float[N,48,4] boxes, float[N,48] scores, float[N,48] classes,
+                                   float[N,1] count, float[N,48,4,4] masks)
 <int64[4] planes = {0,48,4,4}, float[4] whole = {0,0,1,1}, float zero = {0}, float one = {1}>
 {
     masks = Reshape(image, planes)
@@ -351,8 +352,9 @@ class Recorded(Backend):
     def submit(self, count, score):
         self.count = count
     def collect(self):
-        found = {"boxes": [[0, 0, 1, 1]], "scores": [0.9], "classes": [1], "count": [1], "masks": np.ones((1, 4, 4)),
-                 "keypoints": np.ones((1, 17, 3)), "angles": [0.1], "logits": [1, 2], "class_map": np.eye(16)}
+        found = {"boxes": [[0, 0, 1, 1]], "scores": [0.9], "classes": [1], "count": [1], "angles": [0.1],
+                 "masks": np.ones((1, 4, 4)), "keypoints": np.ones((1, 17, 3)), "logits": [1, 2],
+                 "class_map": np.eye(16)}
         return [{name: np.float32(value) for name, value in found.items()}] * self.count
     def close(self):
         np.save(sys.argv[3], self.samples[0])

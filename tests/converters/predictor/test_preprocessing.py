@@ -20,7 +20,7 @@ def filled(photo, height, width, **keys):
 
 
 @pytest.mark.parametrize(
-    "shape", [(7, 5, 3), (20, 36, 1), (60, 108, 3), (40, 72, 3), (333, 91, 3), (1, 1, 3)]
+    "shape", [(7, 5, 3), (20, 36, 1), (60, 108, 3), (40, 72, 3), (80, 72, 1), (333, 91, 3), (1, 1, 3)]
 )
 def test_without_antialias_each_pixel_is_made_of_its_four_neighbours(shape):
     wanted = photo = noise(*shape)
@@ -66,20 +66,19 @@ def same(wanted, most=1, **keys):
     Preprocessing(**keys).fill(sample, photo)
     assert np.abs(sample.transpose(1, 2, 0) - wanted).max() <= most, (photo.shape, keys)
 
-random = np.random.default_rng(0)
-for shape in [(192, 108), (64, 37), *random.integers(20, 300, (25, 2))]:
+LANCZOS, random = cv2.INTER_LANCZOS4, np.random.default_rng(0)
+for shape in [(192, 108), (128, 96), (64, 37), *random.integers(30, 300, (25, 2))]:
     photo = random.integers(0, 256, (*shape, 3), np.uint8)
     image = Image.fromarray(photo)
-    for name, code in (("bilinear", cv2.INTER_LINEAR), ("bicubic", cv2.INTER_CUBIC), ("lanczos", cv2.INTER_LANCZOS4)):
+    for name, code in dict(bilinear=cv2.INTER_LINEAR, bicubic=cv2.INTER_CUBIC, lanczos=LANCZOS).items():
         same(cv2.resize(photo, (50, 70), interpolation=code), filter=name, antialias=False)
     for align in ("center", "corner"):
         boxed = LetterBox((64, 96), center=align == "center")(image=photo)
         same(boxed, resize="letterbox", align=align, antialias=False)
-    most = 0 if max(shape) < 2.5 * min(shape) else 2
-    same(transforms.CenterCrop(56)(transforms.Resize(58)(image)), most, resize="crop", crop_ratio=0.9655)
+    same(transforms.CenterCrop(56)(transforms.Resize(58)(image)), 0, resize="crop", crop_ratio=0.9655)
     for size in ((56, 56), (48, 64)):
         timm = create_transform((3, *size), crop_pct=0.95, interpolation="bicubic", normalize=False)
-        same(timm(image).numpy().transpose(1, 2, 0), most, resize="crop", crop_ratio=0.95, filter="bicubic")
+        same(timm(image).numpy().transpose(1, 2, 0), 0, resize="crop", crop_ratio=0.95, filter="bicubic")
 """
 
 
