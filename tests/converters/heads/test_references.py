@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from converters.evaluate.runtime import Session
+from converters.graph.cutting import with_outputs
 from converters.predictor.detections import detections_of, overlaps
 from converters.predictor.outputs import ANGLES, KEYPOINTS, MASKS
 from converters.predictor.preprocessing import Preprocessing
@@ -82,7 +83,8 @@ def test_trained_masks_and_keypoints_are_ultralytics_own(corpus, vision_python, 
     masks = clean(
         copied(corpus, "yolov8n_seg_dynamic_int8", tmp_path), 1, task="segment", detection={"head": "yolov8"}
     )
-    raw, runner = Session(masks.exported), Session(masks.path)
+    # Cleanup brings this model back to float, so the export's own outputs are slightly different.
+    raw, runner = Session(with_outputs(masks.model, ["output0", "output1"])), Session(masks.path)
     outputs = [raw.run({"images": image[None]}) for image in images]
     found = [detections_of(runner.run({"images": image[None]}))[0] for image in images]
     cases = [((), {"table": each["output0"], "nc": 80}) for each in outputs]
