@@ -39,7 +39,7 @@ def load(case, loader, same_as=None, **keys):
     source = Model("family", None, None, None, [], None, {}, None, None, [], False, "auto")
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
     try:
-        network, warnings, card = loader.load(source._replace(**keys))
+        network, warnings, card, *_ = loader.load(source._replace(**keys))
     except EngineryError as error:
         outcomes[case] = {"error": str(error)}
         return
