@@ -3,7 +3,8 @@
     VISION_PYTHON benchmarks/oracles/torchvision_oracle.py torchvision:NAME OUT.json PHOTO... [--weights F]
 
 An engine has one input size, where most detectors and all segmenters follow the photo's proportions. So the
-photo is first brought to that size as docs/guides/torchvision.md says, unless --own-size is given.
+photo is first brought to that size as docs/guides/torchvision.md says, unless --own-size is given. That
+also rounds it to bytes, which torchvision's detectors do not do.
 """
 
 import argparse
@@ -68,6 +69,8 @@ def objects_of(model: Any, photo: Image.Image, canvas: tuple[int, int] | None) -
     if canvas:
         factor = min(canvas[0] / photo.height, canvas[1] / photo.width)
         height, width = round(photo.height * factor), round(photo.width * factor)
+        if model.transform.fixed_size:
+            height, width = canvas
         fitted = functional.resize(picture, [height, width], antialias=False)
         picture = torch.full((3, *canvas), BARS)
         picture[:, :height, :width] = (fitted * 255).round() / 255  # it is a photo of bytes again
@@ -96,6 +99,8 @@ def main() -> None:
             model.transform.min_size, model.transform.max_size = (size,), max(sides)
         whole = (sides[0], sides[-1]) if sides else (model.transform.min_size[-1], model.transform.max_size)
         canvas = None if arguments.own_size else whole
+    elif detects and not arguments.own_size:
+        canvas = model.transform.fixed_size[::-1]
     images = []
     for path in arguments.photos:
         photo, found = ImageOps.exif_transpose(Image.open(path)).convert("RGB"), {"path": str(path)}

@@ -15,9 +15,9 @@ def in_same_order(expected: Outputs, actual: Outputs, tolerance: float) -> Outpu
 
     Up to one in a hundred may have no partner, and are then left out of the comparison.
     """
-    if not all(
-        name in expected and np.shape(actual.get(name)) == expected[name].shape for name in PROPOSAL_ROWS
-    ):
+    if not all(name in expected and name in actual for name in PROPOSAL_ROWS):
+        return actual
+    if any(actual[name].shape != expected[name].shape for name in PROPOSAL_ROWS):
         return actual
     ordered = {name: actual[name].copy() for name in PROPOSAL_ROWS}
     for image, (wanted, got) in enumerate(zip(_rows(expected), _rows(actual), strict=True)):

@@ -23,7 +23,7 @@ class Proposals(NamedTuple):
     """[N,P,4] in pixels, best first."""
     real: ir.Value
     """[N,P]: false for the rows that are left over."""
-    count: int
+    rows: int
     """P."""
 
 

@@ -39,7 +39,7 @@ def roi_align(
 
     def of_level(values: Sequence[float], dtype: type) -> ir.Value:
         # torchvision gives zeros for a level that has no map, which the first weight below sees to.
-        column = np.array([*values[:levels], *values[:1] * (levels - len(shapes))], dtype)
+        column: np.ndarray = np.array([*values[:levels], *[values[0]] * (levels - len(shapes))], dtype)
         return build.constant(column[0]) if level is None else build.op("Gather", column, level)
 
     _, heights, widths = zip(*shapes, strict=True)

@@ -22,20 +22,20 @@ def load(source: Model) -> Loaded:
         raise EngineryError("source.name leaves no use for source.path.", "Weights go in source.weights.")
     file = Path(source.weights) if source.weights else published.cached(weights, name)
     digest = published.sha256(file)
-    facts = {"weights_sha256": digest}
+    facts, warnings = {"weights_sha256": digest}, []
     # A published file is known by its hash, even if it was downloaded by hand.
     if known := published.identify(name, digest) if source.weights else weights:
         weights = known
-        network, warnings = published.network(name, weights, file, source.args), []
+        network = published.network(name, weights, file, source.args)
         labels = weights.meta["categories"]
         facts["weights"] = repr(weights)
     else:
         checkpoint = load_file(file, "source.weights", source.allow_pickle)
-        network, classes, warnings = fitting.fitted(name, weights, checkpoint, file.name, source)
+        network, classes, notes = fitting.fitted(name, weights, checkpoint, file.name, source)
         labels = (
             weights.meta["categories"] if is_chosen and classes == len(weights.meta["categories"]) else ()
         )
-        warnings.append(_assumption(file, weights, network))
+        warnings += [*notes, _assumption(file, weights, network)]
     if getattr(network, "aux_classifier", None) is not None:  # which serves training, but always runs
         network.aux_classifier = None
     card = card_of(network) if kind_of(network) else _card(weights.transforms())
