@@ -158,7 +158,7 @@ class _Spread:
         replaced: dict[tuple[int, ...], np.ndarray] = {}
         for name, axis in self.row_axes.items():
             rows = jumps[name].any(tuple(range(axis + 1, jumps[name].ndim)))
-            replaced[rows.shape] = replaced.get(rows.shape, rows) | rows
+            replaced[rows.shape] = np.asarray(replaced.get(rows.shape, rows) | rows)
         for name, axis in self.row_axes.items():
             jumped = jumps[name]
             rows = replaced[jumped.shape[: axis + 1]].reshape(

@@ -106,8 +106,10 @@ def _task_of(state: State) -> tuple[Task, dict[str, Meaning]]:
         return "raw", {}
     classes = outputs.get(CLASS_MAP)
     if classes and classes.dtype == ir.DataType.INT32 and rank_of(classes) == 3:
-        is_scored = asked == "semantic" and CLASS_SCORES in outputs
-        return "semantic", {CLASS_MAP: "class_map"} | ({CLASS_SCORES: "class_scores"} if is_scored else {})
+        meanings: dict[str, Meaning] = {CLASS_MAP: "class_map"}
+        if asked == "semantic" and CLASS_SCORES in outputs:
+            meanings[CLASS_SCORES] = "class_scores"
+        return "semantic", meanings
     if asked == "classify":
         return "classify", {name_of(state.graph.outputs[0]): "probabilities"}
     if found := raw_classifier(state.graph.outputs, [run.outputs for run in state.runs]):
