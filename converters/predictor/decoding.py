@@ -80,7 +80,7 @@ def _decode_objects(prediction: Prediction, meant: Meant, placement: Placement, 
 
 def _inside(points: np.ndarray, placement: Placement) -> np.ndarray:
     """fmax and fmin also put a number in the place of NaN, which JSON cannot hold."""
-    return np.fmin(np.fmax(points, 0), np.float32(placement.photo))
+    return np.fmin(np.fmax(points, 0), np.array(placement.photo, np.float32))
 
 
 def _turned(ends: np.ndarray, angles: np.ndarray) -> np.ndarray:

@@ -105,7 +105,7 @@ def _of_image(image: Any, white: Optional[float], name: str) -> Photo:
     if (
         loses_bits
         and image.format != "BMP"
-        and (white or white_of(np.dtype("u2"), 257 * int(np.max(plain)))) != 65535
+        and (white or white_of(np.dtype("u2"), 257 * int(np.asarray(plain).max()))) != 65535
     ):
         raise ValueError("Pillow keeps only the high byte of its 16-bit colours, and they do not fill it")
     return upright(plain, orientation_of(image))

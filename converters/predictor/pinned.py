@@ -34,9 +34,8 @@ class PinningGpu(Gpu):
         size = max(count * np.dtype(dtype).itemsize, 1)
         self._pinned.append(self._made(c_void_p, "cuMemHostAlloc", c_size_t(size), 0).value)
         ctypes.memset(self._pinned[-1], 0, size)
-        return np.frombuffer((ctypes.c_char * size).from_address(self._pinned[-1]), dtype, count).reshape(
-            shape
-        )
+        memory: Any = (ctypes.c_char * size).from_address(self._pinned[-1])
+        return np.frombuffer(memory, dtype, count).reshape(shape)
 
     def queue_upload(self, address: int, array: np.ndarray, stream: int) -> None:
         source, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)

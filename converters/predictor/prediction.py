@@ -103,7 +103,7 @@ class Prediction(Mapping[str, Any]):
         return True
 
     def __contains__(self, key: object) -> bool:
-        return key in iter(self)
+        return any(key == held for held in self)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:

@@ -90,7 +90,7 @@ class Preprocessing(NamedTuple):
         placement = self.place(size_of(photo), (sample.shape[2], sample.shape[1]))
         left, top, right, bottom = placement.visible
         means, stds = (
-            np.float32([*numbers] * len(sample))[: len(sample)] for numbers in (self.mean, self.std)
+            np.array([*numbers] * len(sample), np.float32)[: len(sample)] for numbers in (self.mean, self.std)
         )
         bar = ((np.float32(self.pad) - means) / stds).reshape(-1, 1, 1)
         sample[:, :top] = sample[:, bottom:] = sample[:, top:bottom, :left] = sample[
@@ -128,7 +128,7 @@ class Preprocessing(NamedTuple):
             whole = as_array(image.resize((placement.width, placement.height), resample))
             return _strips(whole[top : top + height, left : left + width])
         # Resampling only the part that is kept is cheaper, but Pillow then rounds otherwise.
-        ends = map(min, ((left + width) * across, (top + height) * down), placement.photo)
+        ends = min((left + width) * across, image.width), min((top + height) * down, image.height)
         return _strips(as_array(image.resize((width, height), resample, (left * across, top * down, *ends))))
 
 

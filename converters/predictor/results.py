@@ -68,7 +68,7 @@ class Results:
                 partial.unlink()
 
     def save(self, name: str, image: Image.Image) -> None:
-        options = (
+        options: Dict[str, Any] = (
             {"quality": 92} if name.lower().endswith((".jpg", ".jpeg", ".webp")) else {"compress_level": 3}
         )
         with self.replacing(name) as path:

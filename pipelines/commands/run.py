@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     transport = None if args.on == "simulation" else _transport(BuildFolder(args.folder), args.ssh)
-    on = args.on or ("engine" if args.ssh else None)
+    on: Any = args.on or ("engine" if args.ssh else None)
     return command.run(args, functools.partial(Predictor, on=on, transport=transport))
 
 
