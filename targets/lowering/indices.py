@@ -11,7 +11,7 @@ from converters.graph.editing import Builder
 from converters.graph.shapes import fixed_sizes
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
-_ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+_ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.floordiv}
 
 Size = int | ir.Value
 """A fixed size, or the int64 scalar that holds a dynamic one."""
@@ -37,7 +37,7 @@ def reshaped(build: Builder, value: ir.Value, sizes: Sequence[Size]) -> ir.Value
 
 
 def on_sizes(build: Builder, op_type: str, one: Size, other: Size) -> Size:
-    """Add, Sub or Mul. It takes a node only where a size is dynamic."""
+    """Add, Sub, Mul or Div. It takes a node only where a size is dynamic."""
     if isinstance(one, int) and isinstance(other, int):
         return _ON_INTEGERS[op_type](one, other)
     return build.op(op_type, one, other)
@@ -78,3 +78,13 @@ def columns(build: Builder, indices: ir.Value, sizes: Sequence[Size]) -> list[ir
     last = len(fixed_sizes(indices)) - 1
     picked = (build.op("Gather", indices, column, axis=last) for column in range(len(sizes)))
     return [from_start(build, column, size) for column, size in zip(picked, sizes, strict=True)]
+
+
+def element_places(build: Builder, index: ir.Value, sizes: Sequence[Size], axis: int) -> ir.Value:
+    """The place in the flattened tensor that each index of GatherElements or ScatterElements names."""
+    last = len(sizes) - 1
+    coordinates = [
+        from_start(build, index, sizes[axis]) if each == axis else counting(build, count, last - each)
+        for each, count in enumerate(sizes_of(build, index))
+    ]
+    return flat_index(build, coordinates, sizes)

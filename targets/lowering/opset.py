@@ -112,6 +112,10 @@ def _idle_dropout(build: Builder, node: ir.Node) -> None:
         node.resize_inputs(1)
 
 
+def _wide_indices(build: Builder, node: ir.Node) -> None:
+    set_input(node, 1, build.as_type(required(node, 1), ir.DataType.INT64))
+
+
 def _tensor_constant(build: Builder, node: ir.Node) -> None:
     if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
         node.attributes.clear()
@@ -120,6 +124,7 @@ def _tensor_constant(build: Builder, node: ir.Node) -> None:
 
 # The opset that made a change, its operators, and its undoing. Latest first, since a node may take several.
 _STEPS = (
+    (29, ("GatherND", "ScatterND"), _wide_indices),
     (20, ("GridSample",), _grid_modes),
     (18, REDUCTIONS - {"ReduceSum"}, _input_to_attribute),
     (18, ("Split",), _split_count),

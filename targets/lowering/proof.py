@@ -39,6 +39,9 @@ def prove_lowering(clean: Path, lowered: ir.Model, half: bool = False) -> Iterat
     its last weighted layers. The first part is compared on pictures, and the rest on inputs of its own.
     """
     before, source = Interface.beside(clean), load_graph(clean)
+    if any(node.op_type == "Multinomial" for node in source.graph.all_nodes()):
+        yield Check.not_run("lowered graph", "Multinomial draws other random numbers once it is lowered")
+        return
     feeds, inputs = probes(before), [spec.name for spec in before.inputs]
     padding, found = before.padding, find_nms(source)
     head = head_of(before.output_names)

@@ -36,7 +36,7 @@ Results = Sequence[ir.Value | None] | None
 
 Replace = TypeVar("Replace", bound=Callable[..., Results])
 
-_MOST_ROUNDS = 6
+_MOST_ROUNDS = 10
 _IN_FP32 = "in_fp32"
 
 

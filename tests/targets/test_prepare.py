@@ -78,11 +78,15 @@ def test_a_graph_that_fits_is_passed_on_as_it_is(tmp_path):
 def test_it_fails_with_every_blocker_at_once(tmp_path):
     model = case(
         "t, i = TopK(x, k)  n = NonZero(t)  f = Cast <to=1> (n)  g = Gelu(f)  y = Det(g)",
-        "float[batch,5000]", "float[1]", "int64[1] k = {4000}",
+        "float[batch,50000]", "float[1]", "int64[1] k = {40000}",
     )  # fmt: skip
     with pytest.raises(EngineryError, match="3 things") as raised:
         prepared(tmp_path, model, "8.2")
-    for words in ("'t': TopK keeps 4000", "'n': TensorRT 8.2 has no NonZero", "'y': TensorRT 8.2 has no Det"):
+    for words in (
+        "'t': TopK keeps 40000",
+        "'n': TensorRT 8.2 has no NonZero",
+        "'y': TensorRT 8.2 has no Det",
+    ):
         assert words in raised.value.cause
     assert raised.value.cause.count("Fix:") == 3
 

@@ -29,13 +29,14 @@ _ALONG_AXES = ops.NORMALIZING | ops.REDUCTIONS | {"TopK", "ArgMax", "ArgMin", "C
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ops.BROADCASTING, math_rules.broadcast),
     **dict.fromkeys(ops.UNARY, math_rules.unary),
-    **dict.fromkeys(ops.BATCH_FIRST | {"GridSample"}, math_rules.batch_first),
+    **dict.fromkeys(ops.BATCH_FIRST | {"GridSample", "Col2Im", "DeformConv", "STFT"}, math_rules.batch_first),
     **dict.fromkeys(_ALONG_AXES, math_rules.along_axes),
     **dict.fromkeys(ops.QDQ, math_rules.quantize),
     **dict.fromkeys(ops.RECURRENT, math_rules.recurrent),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), layout_rules.reshape),
     **dict.fromkeys(ops.SHAPE_ONLY, layout_rules.measure),
     **dict.fromkeys(("Split", "GatherElements", "ScatterElements"), layout_rules.along_one_axis),
+    "MaxUnpool": math_rules.unpool,
     "Trilu": math_rules.last_two_axes,
     "Attention": math_rules.attention,
     "MatMul": math_rules.matmul,
@@ -82,10 +83,14 @@ def lift_batch(state: State) -> Change:
     )
 
 
+def _only_unpools(indices: ir.Value) -> bool:
+    return not indices.is_graph_output() and all(node.op_type == "MaxUnpool" for node in indices.consumers())
+
+
 def _lift_node(lift: Lifter, node: ir.Node) -> None:
     if node.op_type in ops.DATA_DEPENDENT:
         raise Unsupported("gives a result whose size depends on the image, and it cannot be padded")
-    if node.op_type == "MaxPool" and len(node.outputs) > 1:
+    if node.op_type == "MaxPool" and not all(map(_only_unpools, node.outputs[1:])):
         raise Unsupported("gives indices that count through the whole batch")
     rule = RULES.get(ops.op(node), _assume_batch_first)
     if ops.op(node) in RULES and (settings := set(lift.batched(node)) - set(data_inputs(node))):

@@ -20,7 +20,12 @@ from converters.graph.operators import BROADCASTING, MATRIX_PRODUCTS, RECURRENT
 from converters.graph.shapes import Dims
 
 STACKED = -1
-_DATA_INPUTS = {"Attention": (0, 1, 2, 3), **dict.fromkeys(RECURRENT, (0, 4, 5, 6))}
+_DATA_INPUTS = {
+    "DeformConv": (0, 2, 4),
+    "MaxUnpool": (0, 1),
+    "Attention": (0, 1, 2, 3),
+    **dict.fromkeys(RECURRENT, (0, 4, 5, 6)),
+}
 _ONLY_DATA = BROADCASTING | MATRIX_PRODUCTS | {"Concat", "Einsum", "GridSample"}
 
 

@@ -43,7 +43,18 @@ def quantize(lift: Lifter, node: ir.Node) -> int:
 
 def batch_first(lift: Lifter, node: ir.Node) -> int:
     """Convolutions, pools and the like, for which axis 0 is a batch by definition."""
-    return lift.convert(node, 0, *data_inputs(node))
+    return lift.convert(node, 0, *(at for at in data_inputs(node) if input_of(node, at) is not None))
+
+
+def unpool(lift: Lifter, node: ir.Node) -> int:
+    """Its indices count through the whole batch, as MaxPool's do."""
+    form = lift.convert(node, 0, 0, 1)
+    if (shape := input_of(node, 2)) is not None:
+        build = lift.build
+        batch = build.slice(build.op("Shape", required(node)), 0, 0, 1)
+        rest = build.slice(shape, 0, 1, len(lift.shape(node.outputs[0])))
+        node.replace_input_with(2, build.op("Concat", batch, rest, axis=0))
+    return form
 
 
 def attention(lift: Lifter, node: ir.Node) -> int:

@@ -22,7 +22,18 @@ _SAME_IN_FLOAT = {
     *("TopK", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero"),
     *("Compress", "Shape", "Size", "Cast", "Resize", "Trilu", "Pad"),
 }
-_WRAPPING = {"Add", "Sub", "Mul", "Div", "Mod"}
+_WRAPPING = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
+    "BitwiseNot",
+    "BitShift",
+}
 
 
 def widen_uint8(state: State) -> Change | None:
@@ -76,11 +87,9 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
     source = floats.get(required(node), required(node))
     if node.op_type in _WRAPPING:
         # In int32, which stays exact when the engine runs its floats in FP16.
-        left, right = (build.cast(value, INT32) for value in inputs if value)
-        if node.op_type == "Mod":
-            results = [build.cast(build.remainder(left, right), FLOAT)]
-        else:
-            results = [_wrapped(build, build.op(node.op_type, left, right))]
+        results = [
+            _wrapped(build, _on_integers(build, node, *(build.cast(each, INT32) for each in inputs if each)))
+        ]
     elif node.op_type == "Cast" and node.outputs[0].dtype == UINT8:
         exact = required(node).dtype in (ir.DataType.BOOL, UINT8)
         results = [build.cast(source, FLOAT) if exact else _wrapped(build, build.cast(source, INT32))]
@@ -97,6 +106,17 @@ def _widen(build: Builder, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> N
         floats[narrow] = new
         if not narrow.is_graph_output():
             swap_names(narrow, new)
+
+
+def _on_integers(build: Builder, node: ir.Node, *operands: ir.Value) -> ir.Value:
+    if node.op_type == "Mod":
+        return build.remainder(*operands)
+    if node.op_type != "BitShift":
+        return build.op(node.op_type, *operands)
+    value, by = operands
+    powers = 2 ** np.arange(256, dtype=np.int32).clip(max=8)
+    scaling = "Mul" if node.attributes.get_string("direction") == "LEFT" else "Div"
+    return build.op(scaling, value, build.op("Gather", powers, by))
 
 
 def _wrapped(build: Builder, value: ir.Value) -> ir.Value:

@@ -75,6 +75,10 @@ def _unroll(build: Builder, node: ir.Node, count: int) -> None:
         _, *results = splice(step, body, [step.constant(turn), step.constant(True), *carried])
         carried, scanned = results[: len(carried)], results[len(carried) :]
         rounds.append([step.along("Unsqueeze", value, [0]) for value in scanned])
-    results = [build.op("Identity", value) for value in carried]
+    # Before opset 14, Identity takes no sequence.
+    results = [
+        value if isinstance(value.type, ir.SequenceType) and count else build.op("Identity", value)
+        for value in carried
+    ]
     results += [build.op("Concat", *parts, axis=0) for parts in zip(*rounds, strict=True)]
     replace_node(node, results)

@@ -9,13 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.cleanup.state import Change, State
+from converters.graph.cutting import replace_node
 from converters.graph.editing import Builder, constant_of, input_of, replace_value, required
+from converters.graph.operators import op
 
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 
 
 def dissolve_sequences(state: State) -> Change | None:
     graph = state.graph
+    if optionals := _open_optionals(graph):
+        return Change(f"replaced {len(optionals)} reads of optional values", optionals)
     if not any(node.op_type in _READERS for node in graph):
         return None
     shapes = state.shapes([required(node) for node in graph if node.op_type == "SplitToSequence"])
@@ -36,11 +40,35 @@ def dissolve_sequences(state: State) -> Change | None:
     return Change(f"replaced {len(replaced)} reads of tensor lists", replaced) if replaced else None
 
 
+def _open_optionals(graph: ir.Graph) -> list[ir.Node]:
+    """An optional that the graph itself made is known to hold its value, or none."""
+    opened = []
+    for node in [node for node in graph if op(node) in ("OptionalGetElement", "OptionalHasElement")]:
+        held = input_of(node, 0)
+        while held and (maker := held.producer()) and op(maker) in ("Identity", "Optional"):
+            held = input_of(maker, 0)
+        if held and (isinstance(held.type, ir.OptionalType) or op(held.producer()) in ("If", "Loop")):
+            continue
+        has_element = node.op_type == "OptionalHasElement"
+        if has_element or held:
+            build = Builder(graph, "optional", before=node)
+            replace_node(node, [build.op("Identity", np.array(held is not None) if has_element else held)])
+            opened.append(node)
+    return opened
+
+
 def _items(node: ir.Node, source: list[ir.Value] | None) -> list[ir.Value] | None:
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
         return [value for value in node.inputs if value is not None]
     if source is None or node.op_type == "Identity":
         return source
+    if node.op_type == "SequenceErase":
+        erased = np.array(-1) if input_of(node, 1) is None else constant_of(input_of(node, 1))
+        return (
+            None
+            if erased is None
+            else [each for at, each in enumerate(source) if at != erased.item() % len(source)]
+        )
     if node.op_type != "SequenceInsert":
         return None
     position = np.array(len(source)) if input_of(node, 2) is None else constant_of(input_of(node, 2))

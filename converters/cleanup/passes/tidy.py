@@ -20,6 +20,9 @@ def tidy(state: State) -> None:
     model.ir_version = max(model.ir_version, _INITIALIZERS_APART_SINCE_IR)
     common.TopologicalSortPass()(model)
     name_nodes(model)
+    for node in model.graph.all_nodes():
+        if node.op_type == "STFT":  # ONNX's shape inference has another default than its specification
+            node.attributes.setdefault("onesided", ir.AttrInt64("onesided", 1))
     prune(model)
     forget_shapes(model)
     state.refresh(layers=lineage.carry(state.interface.layers, model))

@@ -14,6 +14,7 @@ from targets.lowering.operators.attributes import misses_allow_zero
 from targets.lowering.operators.deconvolution import is_strided_and_dilated
 from targets.lowering.operators.einsum import einsum_refused
 from targets.lowering.operators.padding import padding_refused
+from targets.lowering.operators.recurrent import has_unlike_directions
 from targets.lowering.operators.resize import fractional_scales, is_whole, resize_mode_refused
 from targets.lowering.parser_bug import LOWERED
 
@@ -131,10 +132,7 @@ def _einsum(traced: TracedGraph, node: ir.Node) -> Found:
 
 
 def _recurrent(traced: TracedGraph, node: ir.Node) -> Found:
-    activations = list(node.attributes.get_strings("activations") or ())
-    half = len(activations) // 2
-    is_bidirectional = node.attributes.get_string("direction") == "bidirectional"
-    if is_bidirectional and activations[:half] != activations[half:]:
+    if has_unlike_directions(node):
         cause = f"TensorRT's {node.op_type} needs the same activations in both directions."
         yield "attribute", cause, "Use one node for each direction."
 

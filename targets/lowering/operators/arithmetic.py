@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, constant_of, input_of
-from converters.graph.shapes import fixed_sizes
+from converters.graph.shapes import fixed_sizes, is_float
 from targets.lowering.indices import INT32_MAX
-from targets.lowering.rewrite import Condition, Results, Target, like, lowers
+from targets.lowering.rewrite import Condition, Results, Target, keep_in_fp32, like, lowers
 from targets.tracing.annotation import traced_constant
 
 T = ir.DataType
@@ -37,6 +37,7 @@ def _xor(build: Builder, node: ir.Node) -> Results:
 
 
 @lowers("Sign")
+@lowers("Sign", when=lambda target, node: _is_integer(node.inputs[0]), before="9.0")
 def _sign(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     dtype = x.dtype or T.FLOAT
     above, below = (build.cast(build.op(test, x, like(x, 0)), dtype) for test in ("Greater", "Less"))
@@ -67,12 +68,29 @@ def _is_inf(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     return [build.op("Or", *tests)] if len(tests) == 2 else tests or None
 
 
+def _mod_refused(target: Target, node: ir.Node) -> bool:
+    return target.lacks(node) or (
+        not node.attributes.get_int("fmod") and _may_be(node, 0, T.FLOAT, T.FLOAT16)
+    )
+
+
+@lowers("Mod", when=_mod_refused)
+def _float_mod(build: Builder, node: ir.Node, x: ir.Value, divisor: ir.Value) -> Results:
+    """By way of the quotient, as the parser's own `fmod` is."""
+    if not is_float(x):
+        return None
+    quotient = build.op("Div", x, divisor)
+    whole = build.op("Floor", quotient)
+    if node.attributes.get_int("fmod"):
+        whole = build.op("Where", build.op("Less", quotient, like(x, 0)), build.op("Ceil", quotient), whole)
+    return [keep_in_fp32(build.op("Sub", x, build.op("Mul", whole, divisor)))]
+
+
 @lowers("Mod")
 def _mod(build: Builder, node: ir.Node, x: ir.Value, divisor: ir.Value) -> Results:
-    """Only of integers, whose Div rounds toward zero. A float quotient would lose the remainder."""
+    """Div of integers rounds toward zero."""
     if not _is_integer(x):
         return None
-
     truncated = build.remainder(x, divisor)
     if node.attributes.get_int("fmod"):
         return [truncated]
@@ -115,6 +133,52 @@ def _float_power(build: Builder, node: ir.Node, x: ir.Value, exponent: ir.Value)
     return [build.op("Pow", x, build.cast(exponent, x.dtype or T.FLOAT) if fixed is None else like(x, fixed))]
 
 
+@lowers("Pow", when=_may_take(*_INTEGERS), before="10.12", detail="Pow of integers by multiplication")
+def _integer_power(build: Builder, node: ir.Node, x: ir.Value, exponent: ir.Value) -> Results:
+    """By repeated squaring. Above the 63rd power only 0, 1 and -1 fit, whose sign the lowest bit decides."""
+    fixed = constant_of(exponent)
+    if not _is_integer(x) or x.dtype is None:
+        return None
+    if (fixed is None and not _is_integer(exponent)) or (
+        fixed is not None and (fixed % 1 + (fixed < 0)).any()
+    ):
+        return None
+    left, two = build.as_type(exponent, x.dtype), build.constant(like(x, 2))
+    result, square, one = build.constant(like(x, 1)), x, like(x, 1)
+    for _ in range(6 if fixed is None else max(int(fixed.max()).bit_length(), 1)):
+        is_even = build.op("Equal", build.remainder(left, two), like(x, 0))
+        result = build.op("Mul", result, build.op("Where", is_even, one, square))
+        left, square = build.op("Div", left, two), build.op("Mul", square, square)
+    if fixed is not None:
+        return [result]
+    vanishes = build.op(
+        "And", build.op("Less", exponent, like(exponent, 0)), build.op("Greater", build.op("Abs", x), one)
+    )
+    is_zero = build.op(
+        "And", build.op("Equal", x, like(x, 0)), build.op("Greater", exponent, like(exponent, 0))
+    )
+    return [build.op("Where", build.op("Or", vanishes, is_zero), like(x, 0), result)]
+
+
+@lowers("Expm1")
+def _exp_less_one(build: Builder, node: ir.Node, x: ir.Value) -> Results:
+    """tanh(x / 2) × (eˣ + 1) has no difference of close numbers."""
+    ratio = build.op("Tanh", build.op("Mul", x, like(x, 0.5)))
+    return [build.op("Mul", ratio, build.op("Add", build.op("Exp", x), like(x, 1)))]
+
+
+@lowers("Log1p")
+def _log_of_one_plus(build: Builder, node: ir.Node, x: ir.Value) -> Results:
+    """Near zero, where 1 + x would round, it is the series of 2 atanh(x / (2 + x))."""
+    ratio = build.op("Div", x, build.op("Add", x, like(x, 2)))
+    square, series = build.op("Mul", ratio, ratio), build.constant(like(x, 2 / 9))
+    for power in (7, 5, 3, 1):
+        series = build.op("Add", build.op("Mul", series, square), like(x, 2 / power))
+    is_small = build.op("Less", build.op("Abs", x), like(x, 0.25))
+    plain = build.op("Log", build.op("Add", x, like(x, 1)))
+    return [build.op("Where", is_small, build.op("Mul", series, ratio), plain)]
+
+
 def _bounds_integers(target: Target, node: ir.Node) -> bool:
     return (node.op_type == "Relu" or target.opset < 12) and _may_be(node, 0, T.INT32, T.INT64)
 
@@ -148,7 +212,17 @@ def _moves_booleans(target: Target, node: ir.Node) -> bool:
     return is_refused and _may_be(node, int(node.op_type == "Where"), T.BOOL)
 
 
-@lowers(*_MOVERS, "Equal", "Where", when=_moves_booleans, detail="{op} of booleans through int32")
+@lowers(
+    *_MOVERS,
+    "DepthToSpace",
+    "SpaceToDepth",
+    "ReduceMax",
+    "ReduceMin",
+    "Equal",
+    "Where",
+    when=_moves_booleans,
+    detail="{op} of booleans through int32",
+)
 def _through_integers(build: Builder, node: ir.Node) -> Results:
     """Older parsers move no booleans about, so they travel as int32."""
     if (data := node.inputs[-1 if node.op_type == "Where" else 0]) is None or data.dtype != T.BOOL:

@@ -74,12 +74,22 @@ def _defined(build: Builder, node: ir.Node) -> Results:
     return _expanded(build, node, build.opset)
 
 
-def _needs_constants(target: Target, node: ir.Node) -> bool:
+@lowers(
+    "HammingWindow", "SpaceToDepth", when=lambda target, node: True, detail="{op} as its definition in ONNX"
+)
+def _redefined(build: Builder, node: ir.Node) -> Results:
+    """Opset 28 gave SpaceToDepth another order, and 29 the window other coefficients. No parser has them."""
+    is_new_window = "alpha" in defaults_of(node.op_type, build.opset)
+    is_new = is_new_window or node.attributes.get_string("mode", "DCR") != "DCR"
+    return _expanded(build, node, build.opset) if is_new else None
+
+
+def needs_constants(target: Target, node: ir.Node) -> bool:
     values = (input_of(node, index) for each in target.restrictions(node) for index in each.constant)
     return any(value and constant_of(value) is None for value in values)
 
 
-@lowers(when=_needs_constants, detail="{op}'s computed inputs as constants")
+@lowers(when=needs_constants, detail="{op}'s computed inputs as constants")
 def _with_constants(build: Builder, node: ir.Node) -> Results:
     """A definition computes its axes and sizes from shapes, where the parser may want them written out."""
     found = {each: traced_constant(each) for each in node.inputs if constant_of(each) is None}

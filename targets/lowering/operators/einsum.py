@@ -10,8 +10,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from converters.graph.editing import Builder
-from converters.graph.shapes import is_float
-from targets.lowering.rewrite import Results, Target, lowers
+from targets.lowering.indices import counting
+from targets.lowering.rewrite import Results, Target, like, lowers
 from targets.platform import Platform
 
 _ELLIPSIS_AXES = "01234567"
@@ -25,7 +25,7 @@ class _Term(NamedTuple):
 
 
 def _spelled_out(equation: str, inputs: Sequence[ir.Value]) -> tuple[list[_Term], str] | None:
-    """The terms and the result's axes, with digits for an ellipsis. None for a diagonal."""
+    """The terms and the result's axes, with digits for an ellipsis. None if a rank is unknown."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms, widest = [], ""
     for value, axes in zip(inputs, left.split(","), strict=True):
@@ -35,8 +35,6 @@ def _spelled_out(equation: str, inputs: Sequence[ir.Value]) -> tuple[list[_Term]
         digits = _ELLIPSIS_AXES[:count][::-1]  # numbered from the right, as broadcasting aligns them
         widest = max(widest, digits, key=len)
         terms.append(_Term(value, axes.replace("...", digits)))
-    if any(len(set(term.axes)) < len(term.axes) for term in terms):
-        return None
     if not arrow:
         result = "..." + "".join(sorted(axis for axis in left if axis.isalpha() and left.count(axis) == 1))
     return terms, result.replace("...", widest)
@@ -48,6 +46,21 @@ def _aligned(build: Builder, term: _Term, axes: str) -> ir.Value:
     value = term.value if order == sorted(order) else build.op("Transpose", term.value, perm=order)
     lacking = [place for place, axis in enumerate(axes) if axis not in term.axes]
     return build.along("Unsqueeze", value, lacking) if lacking else value
+
+
+def _diagonal(build: Builder, term: _Term) -> _Term:
+    """With each repeated axis taken where both of its places agree."""
+    value, axes = term
+    for second in reversed(range(len(axes))):
+        if (first := axes.index(axes[second])) < second:
+            size = build.op("Gather", build.op("Shape", value), first)
+            places = (counting(build, size, len(axes) - 1 - at) for at in (first, second))
+            kept = build.op("Where", build.op("Equal", *places), value, like(term.value, 0))
+            value, axes = (
+                build.along("ReduceSum", kept, [second], keepdims=0),
+                axes[:second] + axes[second + 1 :],
+            )
+    return _Term(value, axes)
 
 
 def _summed(build: Builder, term: _Term, kept: str) -> _Term:
@@ -86,9 +99,10 @@ def _wanted(target: Target, node: ir.Node) -> bool:
 def _einsum(build: Builder, node: ir.Node, *, equation: str = "") -> Results:
     inputs = list(filter(None, node.inputs))
     spelled = _spelled_out(equation, inputs)
-    if spelled is None or not is_float(inputs[0]):
+    if spelled is None:
         return None
-    (total, *others), result = spelled
+    terms, result = spelled
+    total, *others = (_diagonal(build, term) for term in terms)
     for done, term in enumerate(others, start=1):
         total = _product(build, total, term, result + "".join(later.axes for later in others[done:]))
     value = _aligned(build, _summed(build, total, result), result)

@@ -12,7 +12,7 @@ from targets.lowering.rewrite import Results, Target, like, lowers
 T = ir.DataType
 
 
-def _normalized(
+def normalized(
     build: Builder, x: ir.Value, dtype: T | None, axes: Sequence[int], epsilon: float, centre: bool = True
 ) -> list[ir.Value | None]:
     """The result, the mean and the deviation. Squares would overflow float16, so they are float32."""
@@ -42,7 +42,7 @@ def _layer(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value) -> Resul
         return None
     axes = range(axis % rank, rank) if rank else range(axis, 0)
     epsilon, centre = node.attributes.get_float("epsilon", 1e-5), node.op_type == "LayerNormalization"
-    result, mean, deviation = _normalized(build, x, x.dtype, axes, epsilon, centre)
+    result, mean, deviation = normalized(build, x, x.dtype, axes, epsilon, centre)
     inverse = build.op("Reciprocal", deviation) if any(map(is_used, node.outputs[1:])) else None
     return [_scaled(build, result, scale, input_of(node, 2)), *([mean] if centre else []), inverse]
 
@@ -53,7 +53,7 @@ def _skip_layer(build: Builder, node: ir.Node, x: ir.Value, skip: ir.Value, scal
     total = build.op("Add", x, skip)
     if (bias := input_of(node, 4 if centre else 3)) is not None:
         total = build.op("Add", total, bias)
-    result = _normalized(build, total, x.dtype, [-1], node.attributes.get_float("epsilon", 1e-12), centre)[0]
+    result = normalized(build, total, x.dtype, [-1], node.attributes.get_float("epsilon", 1e-12), centre)[0]
     return [_scaled(build, result, scale, input_of(node, 3) if centre else None), None, None, total]
 
 
@@ -70,7 +70,7 @@ def _embed_layer(build: Builder, node: ir.Node) -> Results:
     total = build.op("Add", build.op("Gather", words, ids), placed)
     if segment_ids is not None:
         total = build.op("Add", total, build.op("Gather", segments, segment_ids))
-    result = _normalized(build, total, words.dtype, [-1], node.attributes.get_float("epsilon", 1e-12))[0]
+    result = normalized(build, total, words.dtype, [-1], node.attributes.get_float("epsilon", 1e-12))[0]
     lengths = None if mask is None else build.along("ReduceSum", mask, [1], keepdims=0)
     return [_scaled(build, result, scale, bias), lengths, total]
 
@@ -83,7 +83,7 @@ def _group(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir
     if not rank:
         return None
     grouped = build.op("Reshape", x, [0, groups, -1])
-    result = _normalized(build, grouped, x.dtype, [2], node.attributes.get_float("epsilon", 1e-5))[0]
+    result = normalized(build, grouped, x.dtype, [2], node.attributes.get_float("epsilon", 1e-5))[0]
     if build.opset < 21:  # until then the scale and bias were per group, not per channel
         result = _scaled(build, result, *(build.op("Reshape", each, [1, -1, 1]) for each in (scale, bias)))
         return [build.op("Reshape", result, build.op("Shape", x))]
@@ -91,10 +91,16 @@ def _group(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir
     return [_scaled(build, build.op("Reshape", result, build.op("Shape", x)), *per_channel)]
 
 
-@lowers("MeanVarianceNormalization")
-def _mean_variance(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    _, mean, deviation = _normalized(build, x, T.FLOAT, node.attributes.get_ints("axes", (0, 2, 3)), 0)
-    return [build.op("Div", build.op("Sub", x, mean), build.op("Add", deviation, like(x, 1e-9)))]
+def _mean_variance_wanted(target: Target, node: ir.Node) -> bool:
+    """No parser reads `epsilon`, which came with opset 29."""
+    return target.lacks(node) or "epsilon" in node.attributes
+
+
+@lowers("MeanVarianceNormalization", when=_mean_variance_wanted)
+def _mean_variance(build: Builder, node: ir.Node, x: ir.Value, *, epsilon: float = 1e-9) -> Results:
+    axes = node.attributes.get_ints("axes", (0, 2, 3)) or range(len(fixed_sizes(x)))
+    _, mean, deviation = normalized(build, x, T.FLOAT, axes, 0)
+    return [build.op("Div", build.op("Sub", x, mean), build.op("Add", deviation, like(x, epsilon)))]
 
 
 @lowers("LpNormalization")

@@ -50,14 +50,30 @@ def cropped(build: Builder, value: ir.Value, axis: int, before: int, after: int)
 @lowers("Pad", when=Target.refuses_attribute, detail="Pad's mode as Gather")
 def _gathered(build: Builder, node: ir.Node, x: ir.Value, *, mode: Any) -> Results:
     """NumPy has the same names for the modes."""
-    sizes, amounts = fixed_sizes(x), _amounts(node)
+    sizes, amounts = sizes_of(build, x), _amounts(node)
     if not sizes or not amounts:
         return None
-    if any(min(ends) < 0 or sizes[axis] is None for axis, ends in amounts.items()):
+    if any(min(ends) < 0 for ends in amounts.values()):
         return None
     for axis, ends in amounts.items():
-        x = build.op("Gather", x, np.pad(np.arange(sizes[axis] or 0), ends, mode), axis=axis % len(sizes))
+        size = sizes[axis]
+        places = (
+            np.pad(np.arange(size), ends, mode) if isinstance(size, int) else _places(build, size, ends, mode)
+        )
+        x = build.op("Gather", x, places, axis=axis % len(sizes))
     return [x]
+
+
+def _places(build: Builder, size: ir.Value, ends: tuple[int, int], mode: str) -> ir.Value:
+    """Where each element of a padded dynamic axis comes from."""
+    at, last = build.op("Range", -ends[0], build.op("Add", size, ends[1]), 1), build.op("Sub", size, 1)
+    if mode == "edge":
+        return build.op("Min", build.op("Max", at, 0), last)
+    if mode == "wrap":
+        return build.op("Mod", at, size)
+    period = build.op("Max", build.op("Mul", last, 2), 1)
+    within = build.op("Mod", at, period)
+    return build.op("Min", within, build.op("Sub", period, within))
 
 
 def padding_refused(platform: Platform, axes: Collection[int], has_fill: bool) -> bool:

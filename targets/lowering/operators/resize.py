@@ -7,6 +7,7 @@ plain Resize if that picks the same ones; any other becomes a MatMul.
 A dynamic axis has no fixed map. It is extended to a length that gives a whole size, resized, and cut back.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
@@ -36,7 +37,7 @@ def _linear_map(
     build = Builder(ir.Graph([basis], [], nodes=[], opset_imports={"": max(opset, 13)}), "probe")
     roi = np.array([0, 0, 0, region[0], 1, 1, 1, region[1]], np.float32)
     amount = (None, [old, 1, 1, new]) if scale is None else (np.array([1, 1, 1, scale], np.float32),)
-    result = build.op("Resize", basis, roi, *amount, **settings_of(node, "axes"))
+    result = build.op("Resize", basis, roi, *amount, **settings_of(node, "axes", "extrapolation_value"))
     result.dtype = ir.DataType.FLOAT
     build.graph.outputs.append(result)
     identity = np.eye(old, dtype=np.float32).reshape(old, 1, 1, old)
@@ -57,7 +58,7 @@ def _maps(node: ir.Node, opset: int) -> dict[int, np.ndarray] | None:
     stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not before or len(after) != len(before) or not stretches or (scales is None and not by_sizes):
         return None
-    if crops and (roi is None or node.attributes.get_float("extrapolation_value")):
+    if crops and roi is None:
         return None
     maps, axes = {}, [axis % len(before) for axis in node.attributes.get_ints("axes") or range(len(before))]
     for index, axis in enumerate(axes):
@@ -111,17 +112,67 @@ def resize_mode_refused(platform: Platform, node: ir.Node) -> str | None:
     return None if taken else f"{mode} with {transform}" + (f" and {rounding}" if mode == "nearest" else "")
 
 
+def _interpolates_outer_axes(node: ir.Node) -> bool:
+    """TensorRT does so only along the last three, or two for a cubic, which a picture in NHWC breaks."""
+    inner = {"linear": 3, "cubic": 2}.get(node.attributes.get_string("mode", ""))
+    before, after = fixed_sizes(required(node)), fixed_sizes(node.outputs[0])
+    outer = zip(before[:-inner], after[:-inner], strict=False) if inner else ()
+    return any(old and new and old != new for old, new in outer)
+
+
 def _refused(target: Target, node: ir.Node) -> bool:
     if target.refuses_attribute(node) or resize_mode_refused(target.platform, node):
+        return True
+    dtype, rules = required(node).dtype, target.restrictions(node)
+    if (dtype and any(dtype.name in each.refuses for each in rules)) or _interpolates_outer_axes(node):
         return True
     # TensorRT 7 parses the linear modes, but has only a switch for aligning corners to run them with.
     return not target.platform.at_least("8.0") and node.attributes.get_string("mode") == "linear"
 
 
+def _keeps_aspect(target: Target, node: ir.Node) -> bool:
+    return node.attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
+
+
+@_lowers(when=_keeps_aspect, detail="Resize's `keep_aspect_ratio_policy` as a scale")
+def _by_one_scale(build: Builder, node: ir.Node, x: ir.Value, *, keep_aspect_ratio_policy: str) -> Results:
+    """The policy rounds a size to the nearest and a scale rounds it down, so each axis is extended first."""
+    before, wanted = fixed_sizes(x), constant_of(input_of(node, 3))
+    axes = (
+        [axis % len(before) for axis in node.attributes.get_ints("axes") or range(len(before))]
+        if before
+        else []
+    )
+    transform = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
+    needs_ends = node.attributes.get_int("antialias") or node.attributes.get_int("exclude_outside")
+    sizes = [before[axis] or 0 for axis in axes]
+    if (
+        wanted is None
+        or not sizes
+        or not all(sizes)
+        or needs_ends
+        or transform not in ("half_pixel", "asymmetric")
+    ):
+        return None
+    pick = min if keep_aspect_ratio_policy == "not_larger" else max
+    scale = pick(new / old for new, old in zip(wanted.tolist(), sizes, strict=True))
+    scales, spare = np.ones(len(before), np.float32), math.ceil(1 / scale) + 1
+    scales[axes] = scale
+    for axis, size in zip(axes, sizes, strict=True):
+        x = build.op("Gather", x, np.arange(size + spare).clip(max=size - 1), axis=axis)
+    resized = build.op("Resize", x, None, scales, **settings_of(node, "axes", "keep_aspect_ratio_policy"))
+    return [build.op("Slice", resized, [0] * len(axes), [int(size * scale + 0.5) for size in sizes], axes)]
+
+
 @_lowers(when=_refused, detail="Resize in a form that the release has")
 def _as_maps(build: Builder, node: ir.Node, x: ir.Value) -> Results:
-    if (maps := _maps(node, build.opset)) is None or not is_float(x):
+    if (maps := _maps(node, build.opset)) is None:
         return None
+    if not is_float(x):
+        picks = {axis: index for axis, weights in maps.items() if (index := _picks(weights)) is not None}
+        for axis, index in picks.items():
+            x = build.op("Gather", x, index, axis=axis)
+        return [build.op("Identity", x)] if len(picks) == len(maps) else None
     rank = len(fixed_sizes(x))
     if all(map(_repeats, maps.values())):
         factors = [maps[axis].shape[1] / maps[axis].shape[0] if axis in maps else 1.0 for axis in range(rank)]
@@ -129,6 +180,10 @@ def _as_maps(build: Builder, node: ir.Node, x: ir.Value) -> Results:
     result = x
     for axis, weights in maps.items():
         result = _along(build, result, rank, axis, like(x, weights))
+    if fill := _crops(node) and node.attributes.get_float("extrapolation_value"):
+        for axis, weights in maps.items():
+            is_inside = weights.any(axis=0).reshape(-1, *[1] * (rank - 1 - axis))
+            result = build.op("Where", is_inside, result, like(x, fill))
     return [result]
 
 

@@ -10,15 +10,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
-import numpy as np
 import onnx_ir as ir
 
 from converters.graph.editing import Builder, required
 from converters.graph.shapes import fixed_sizes, is_float
 from targets.lowering.indices import Size, counting, flat_index, on_sizes, product, reshaped, sizes_of
-from targets.lowering.rewrite import Results, Target, keep_in_fp32, like, lowers
+from targets.lowering.rewrite import Results, Target, keep_in_fp32, lowers
 
 T = ir.DataType
+_MIRROR_GAPS = {"centres": 0, "edges": 1}
 _Pixel = tuple[ir.Value, ir.Value]
 """An index along one axis, and its weight."""
 
@@ -27,10 +27,11 @@ def as_float(build: Builder, value: Size) -> ir.Value:
     return build.constant(float(value)) if isinstance(value, int) else build.as_type(value, T.FLOAT)
 
 
-def _neighbours(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: bool) -> Iterator[_Pixel]:
-    """The one or two pixels, along one axis, that each point reads."""
+def _neighbours(build: Builder, at: ir.Value, size: Size, mode: str, padding: str) -> Iterator[_Pixel]:
+    """The one, two or four pixels, along one axis, that each point reads."""
+    nearest = mode == "nearest"
     # Bounded first, because a point far outside would overflow the integers.
-    at = build.op("Min", build.op("Max", at, -2.0), build.op("Add", as_float(build, size), 1.0))
+    at = build.op("Min", build.op("Max", at, -3.0), build.op("Add", as_float(build, size), 2.0))
     whole = keep_in_fp32(build.op("Round" if nearest else "Floor", keep_in_fp32(at)))
     first = build.cast(whole, T.INT64)
     if nearest:
@@ -38,10 +39,28 @@ def _neighbours(build: Builder, at: ir.Value, size: Size, nearest: bool, zeros: 
     else:
         fraction = keep_in_fp32(build.op("Sub", at, whole))
         pixels = [(first, build.op("Sub", 1.0, fraction)), (build.op("Add", first, 1), fraction)]
+    if mode == "cubic":
+        pixels = [(build.op("Add", first, by), _cubic(build, fraction, by)) for by in range(-1, 3)]
+    zeros, last = padding == "zeros", on_sizes(build, "Sub", size, 1)
     for index, weight in pixels:
-        last = on_sizes(build, "Sub", size, 1)
+        if padding in _MIRROR_GAPS:
+            gap = _MIRROR_GAPS[padding]
+            index = build.op("Max", index, build.op("Sub", -gap, index))
+            index = build.op(
+                "Min", index, build.op("Sub", build.op("Add", build.op("Mul", last, 2), gap), index)
+            )
         bounded = build.op("Min", build.op("Max", index, 0), last)
         yield bounded, build.op("Where", build.op("Equal", bounded, index), weight, 0.0) if zeros else weight
+
+
+def _cubic(build: Builder, fraction: ir.Value, by: int) -> ir.Value:
+    """The weight of the pixel `by` places on, in Keys' kernel with a = -0.75."""
+    distance = build.op("Abs", build.op("Sub", fraction, float(by)))
+    first, *others = (1.25, -2.25, 0.0, 1.0) if by in (0, 1) else (-0.75, 3.75, -6.0, 3.0)
+    weight = build.constant(first)
+    for coefficient in others:
+        weight = build.op("Add", build.op("Mul", weight, distance), coefficient)
+    return weight
 
 
 def sampled(
@@ -51,10 +70,11 @@ def sampled(
     points: Sequence[ir.Value],
     rank: int,
     *,
-    nearest: bool = False,
-    zeros: bool = False,
+    mode: str = "linear",
+    padding: str = "border",
+    join: str = "Add",
 ) -> ir.Value:
-    """[..., channels]: `x` at each point. Outside it is zero, or else the nearest border's value.
+    """[..., channels]: `x` at each point. `padding` says what lies outside, and `join` combines the corners.
 
     `image` holds each point's place in the batch, and `points` its float32 coordinates in pixels, the height
     before the width. Together they broadcast to `rank` axes.
@@ -62,17 +82,17 @@ def sampled(
     batch, channels, *space = sizes_of(build, x)
     pixels = build.op("Transpose", x, perm=[0, *range(2, len(space) + 2), 1])
     rows = reshaped(build, pixels, [product(build, [batch, *space]), channels])
-    axes = [_neighbours(build, at, size, nearest, zeros) for at, size in zip(points, space, strict=True)]
+    axes = [_neighbours(build, at, size, mode, padding) for at, size in zip(points, space, strict=True)]
     terms = []
     for corner in itertools.product(*axes):
         indices, weights = zip(*corner, strict=True)
         term = build.op("Gather", rows, flat_index(build, [image, *indices], [batch, *space]))
-        if zeros or not nearest:
+        if padding == "zeros" or mode != "nearest":
             weight = reduce(partial(build.op, "Mul"), weights)
             weight = weight if x.dtype == T.FLOAT else build.cast(weight, x.dtype or T.FLOAT)
             term = build.op("Mul", term, build.along("Unsqueeze", weight, [rank]))
         terms.append(term)
-    return reduce(partial(build.op, "Add"), terms)
+    return reduce(partial(build.op, join), terms)
 
 
 def _in_pixels(build: Builder, unit: ir.Value, size: ir.Value, corners: bool) -> ir.Value:
@@ -100,10 +120,10 @@ def _lacks_sampling(target: Target, node: ir.Node) -> bool:
 
 @lowers("GridSample", when=_lacks_sampling)
 def _grid_sample(build: Builder, node: ir.Node, x: ir.Value, grid: ir.Value) -> Results:
-    mode = node.attributes.get_string("mode", "linear")
+    mode = node.attributes.get_string("mode", "linear").removeprefix("bi")
     padding = node.attributes.get_string("padding_mode", "zeros")
     sizes, corners = sizes_of(build, x), bool(node.attributes.get_int("align_corners"))
-    if not sizes or not is_float(x) or mode.endswith("cubic"):
+    if not sizes or not is_float(x):
         return None
     last, units, points = len(sizes) - 1, as_float(build, grid), []
     for axis in range(2, len(sizes)):
@@ -111,20 +131,29 @@ def _grid_sample(build: Builder, node: ir.Node, x: ir.Value, grid: ir.Value) -> 
         at = _in_pixels(build, build.op("Gather", units, last - axis, axis=last), size, corners)
         points.append(_reflected(build, at, size, corners) if padding == "reflection" else at)
     image = counting(build, sizes[0], last - 1)
-    result = sampled(build, x, image, points, last, nearest=mode == "nearest", zeros=padding == "zeros")
+    if padding == "reflection":  # only a cubic's outer pixels can still lie beyond the mirror
+        padding = ("centres" if corners else "edges") if mode == "cubic" else "border"
+    result = sampled(build, x, image, points, last, mode=mode, padding=padding)
     return [build.op("Transpose", result, perm=[0, last, *range(1, last)])]
 
 
 @lowers("AffineGrid")
-def _affine_grid(build: Builder, node: ir.Node, theta: ir.Value) -> Results:
-    sizes = [size or 0 for size in fixed_sizes(node.outputs[0])[1:-1]]
-    if not sizes or not all(sizes):
+def _affine_grid(build: Builder, node: ir.Node, theta: ir.Value, shape: ir.Value) -> Results:
+    """Each coordinate is a sum of terms that vary along one axis each."""
+    count = next(iter(fixed_sizes(theta)[1:]), None)
+    if not count:
         return None
-    if node.attributes.get_int("align_corners"):
-        steps = [np.linspace(-1, 1, size) for size in sizes]
-    else:
-        steps = [(2 * np.arange(size) + 1) / size - 1 for size in sizes]
-    base = np.stack([*np.meshgrid(*steps, indexing="ij")[::-1], np.ones(sizes)], axis=-1)
-    flat = like(theta, base.reshape(1, -1, len(sizes) + 1))
-    moved = build.op("MatMul", flat, build.op("Transpose", theta, perm=[0, 2, 1]))
-    return [keep_in_fp32(build.op("Reshape", moved, [-1, *sizes, len(sizes)]))]
+    fixed = fixed_sizes(node.outputs[0])[1:-1] or [None] * count
+    columns = build.op("Reshape", as_float(build, theta), [-1, *[1] * count, count, count + 1])
+    total = build.op("Gather", columns, count, axis=count + 2)
+    for axis, known in enumerate(fixed):
+        size = known or build.op("Gather", shape, axis + 2)
+        doubled = build.op("Mul", build.cast(counting(build, size, count - axis), T.FLOAT), 2.0)
+        if node.attributes.get_int("align_corners"):
+            span = build.op("Max", build.op("Sub", as_float(build, size), 1.0), 1.0)
+        else:
+            doubled, span = build.op("Add", doubled, 1.0), as_float(build, size)
+        steps = build.op("Sub", build.op("Div", doubled, span), 1.0)
+        factors = build.op("Gather", columns, count - 1 - axis, axis=count + 2)
+        total = keep_in_fp32(build.op("Add", total, build.op("Mul", factors, steps)))
+    return [total if theta.dtype in (None, T.FLOAT) else build.cast(total, theta.dtype)]

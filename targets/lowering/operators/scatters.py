@@ -20,6 +20,7 @@ from targets.lowering.indices import (
     Size,
     columns,
     counting,
+    element_places,
     flat_index,
     from_start,
     product,
@@ -31,7 +32,7 @@ from targets.lowering.rewrite import Results, Target, lowers
 from targets.tracing.annotation import traced_shapes
 from targets.tracing.folding import folded
 
-_MOST_COMPARISONS = 2**24
+MOST_COMPARISONS = 2**24
 """Of indices with places, at the largest size: 64 MiB of int32."""
 
 _Block = dict[int, list[int]]
@@ -135,7 +136,7 @@ def _searched_rows(
     if not sizes or not picked or not isinstance(depth := picked[-1], int) or not shapes:
         return None
     counts = [math.prod(shape[:-1]) for shape in traced_shapes(indices)]
-    if not counts or max(counts) * max(math.prod(shape[:depth]) for shape in shapes) > _MOST_COMPARISONS:
+    if not counts or max(counts) * max(math.prod(shape[:depth]) for shape in shapes) > MOST_COMPARISONS:
         return None
     size, count = product(build, sizes[:depth]), product(build, picked[:-1])
     places = flat_index(build, columns(build, indices, sizes[:depth]), sizes[:depth])
@@ -149,16 +150,23 @@ def _searched_rows(
 def _searched_elements(
     build: Builder, node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value
 ) -> Results:
-    """Only where the indices are as large as the tensor along every other axis."""
-    shapes, picked = traced_shapes(node.outputs[0]), traced_shapes(indices)
-    if not shapes or not picked or not fixed_sizes(x) or not fixed_sizes(indices):
+    shapes, picked, sizes = traced_shapes(node.outputs[0]), traced_shapes(indices), sizes_of(build, x)
+    if not shapes or not picked or not sizes or not fixed_sizes(indices):
         return None
-    rank = len(shapes[0])
+    rank = len(sizes)
     axis = node.attributes.get_int("axis", 0) % rank
-    for shape, given in zip(shapes, picked, strict=True):
-        alike = shape[:axis] + shape[axis + 1 :] == given[:axis] + given[axis + 1 :]
-        if not alike or math.prod(shape) * given[axis] > _MOST_COMPARISONS:
+    if not all(is_alike(shape, given, axis) for shape, given in zip(shapes, picked, strict=True)):
+        if max(map(math.prod, shapes)) * max(map(math.prod, picked)) > MOST_COMPARISONS:
             return None
-    size, count = sizes_of(build, x)[axis], sizes_of(build, indices)[axis]
+        places = build.op("Reshape", element_places(build, indices, sizes, axis), [-1, 1])
+        flat, new = (build.op("Reshape", each, [-1]) for each in (x, updates))
+        return [reshaped(build, build.op("ScatterND", flat, places, new), sizes)]
+    size, count = sizes[axis], sizes_of(build, indices)[axis]
     sources = _sources(build, from_start(build, indices, size), size, count, axis, rank)
     return [build.op("GatherElements", build.op("Concat", x, updates, axis=axis), sources, axis=axis)]
+
+
+def is_alike(shape: tuple[int, ...], given: tuple[int, ...], axis: int) -> bool:
+    """Whether indices of the `given` shape differ from the tensor's only on the axis, and are few enough."""
+    others_agree = shape[:axis] + shape[axis + 1 :] == given[:axis] + given[axis + 1 :]
+    return others_agree and math.prod(shape) * given[axis] <= MOST_COMPARISONS

@@ -31,7 +31,7 @@ def test_quantized_tensors_keep_their_type(tmp_path):
     text = """(float[n,2,4] x) => (float[] y) {
         q = QuantizeLinear(x, scale, zero) t = Transpose<perm=[0,2,1]>(q) y = DequantizeLinear(t, scale, zero)
     }"""
-    cleaned = clean(write_graph(tmp_path / "m.onnx", text, scale=np.float32(0.01), zero=np.uint8(128)))
+    cleaned = clean(write_graph(tmp_path / "m.onnx", text, scale=np.float32(0.01), zero=np.int8(0)))
     assert cleaned.ops == ["QuantizeLinear", "Transpose", "DequantizeLinear"]
 
 

@@ -424,6 +424,235 @@ def operators():
     }
 
 
+def loose(nodes, rank=4, inputs=IMAGE, opset=20, **constants):
+    """The output's sizes are left open. A list stands for int64 values."""
+    arrays = {name: each if isinstance(each, tuple) else np.asarray(each) for name, each in constants.items()}
+    return case(nodes, inputs, f"float[{','.join('?' * rank)}]", opset=opset, **arrays)
+
+
+def refused():
+    """Each with the releases to try, which lower it in different ways. `side` is a dynamic axis."""
+    f, square = np.float32, "float[batch,4,side,side]"
+    whole = """b = Mul(x, ten)  i = Cast <to=7> (b)  r = Neg(b)
+        t = Transpose <perm=[0,1,3,2]> (r)  j = Cast <to=7> (t)"""
+    indices = "p, i = MaxPool <{}> (x)  c = Cast <to=1> (i)  y = Add(p, c)"
+    unpool = "p, i = MaxPool <{0}> (x)  n = Neg(p)  y = MaxUnpool <{0}> (n, i)"
+    fold = "r = Reshape(x, rows)  y = Col2Im <{}> (r, image, block)"
+    scatter = """t = Transpose <perm=[1,2,0,3]> (x)  u = Slice(t, zero, three, zero)
+        v = Gather <axis=1> (u, one)  y = ScatterND <reduction="{}"> (t, places, v)"""
+    places = {"zero": [0], "three": [3], "one": 1, "places": [[1, 2], [3, -1], [1, 2]]}
+    picks = "a = Abs(x)  b = Mul(a, ten)  i = Cast <to=7> (b)"
+    regions = f([[0.3, 1.2, 6.1, 5.9], [-9, -3, 30, 4], [2, 2, 2.5, 2.2], [5, 5, 5, 5], [1, 0, 7.9, 40]])
+    align = "y = RoiAlign <output_height=2, output_width=3, {}> (x, regions, images)"
+    boxes = {"regions": regions, "images": [0] * 5}
+    cubic = """s = Slice(x, zero, two, one)  t = Transpose <perm=[0,2,3,1]> (s)  g = Mul(t, far)
+        y = GridSample <mode="cubic", padding_mode="{}", align_corners={}> (x, g)"""
+    grid = {"zero": [0], "one": [1], "two": [2], "far": f(1.6)}
+    lstm = "t = Transpose <perm=[1,0,2]> (x)  y = LSTM <hidden_size=3, {}> (t, w, r, b)"
+    mean = "m = ReduceMean <keepdims=0> (x, axes)"
+    cases = {
+        "bits": (
+            "8.2 rtx",
+            loose(
+                f"""{whole}  a = BitwiseAnd(i, j)  o = BitwiseOr(i, j)  n = BitwiseNot(o)
+                e = BitwiseXor(n, i)  s = Concat <axis=1> (a, o, e)  y = Cast <to=1> (s)""",
+                inputs=square,
+                ten=f(900),
+            ),
+        ),
+        "integer_ranking": (
+            "7.0 8.5",
+            loose(
+                f"""{whole}  k = Add(i, large)  v, p = TopK <axis=2> (k, two)  w = Sub(v, large)
+                a = ArgMax <axis=2> (k)  z = ArgMin <axis=2, select_last_index=1> (k)
+                s = Concat <axis=2> (w, p, a, z)  y = Cast <to=1> (s)""",
+                inputs=square,
+                ten=f(4),
+                large=2**29,
+                two=[2],
+            ),
+        ),
+        "integer_arithmetic": (
+            "8.2 10.3",
+            loose(
+                f"{whole}  m = MatMul(i, j)  p = Pow(i, three)  s = Add(m, p)  y = Cast <to=1> (s)",
+                inputs=square,
+                ten=f(9),
+                three=3,
+            ),
+        ),
+        "sort_then_slice": (
+            "8.2 rtx",
+            loose(
+                "v, i = TopK(x, all)  y = Slice(v, one, ten, one)",
+                2,
+                "float[batch,5000]",
+                all=[5000],
+                one=[1],
+                ten=[10],
+            ),
+        ),
+        "long_top_k": (
+            "8.2 rtx",
+            loose("v, i = TopK <largest=0> (x, k)  y = Identity(v)", 2, "float[batch,5000]", k=[4000]),
+        ),
+        "last_index": (
+            "7.0",
+            loose("r = Sign(x)  i = ArgMax <axis=-1, select_last_index=1> (r)  y = Cast <to=1> (i)"),
+        ),
+        "hardmax": ("7.0 8.5", loose("y = Hardmax <axis=2> (x)", inputs=square)),
+        "hardmax_flat": ("8.2", loose("y = Hardmax <axis=2> (x)", opset=11)),
+        "pool_indices": (
+            "7.0 rtx",
+            loose(
+                "s = Relu(x)  "
+                + indices.format("kernel_shape=[3,2], strides=[2,1], pads=[1,1,1,0]").replace("(x)", "(s)"),
+                inputs=square,
+            ),
+        ),
+        "pool_indices_by_column": (
+            "10.3",
+            loose(indices.format("kernel_shape=[2,2], dilations=[2,1], storage_order=1, ceil_mode=1")),
+        ),
+        "unpool": (
+            "7.0 rtx",
+            loose(unpool.format("kernel_shape=[2,2], strides=[2,2]"), inputs="float[batch,2,6,8]"),
+        ),
+        "unpool_overlapping": ("10.3", loose(unpool.format("kernel_shape=[3,2], strides=[2,2]"))),
+        "fold_tiles": (
+            "7.0 rtx",
+            loose(fold.format("strides=[2,2]"), rows=[0, 4, 56], image=[14, 16], block=[2, 2]),
+        ),
+        "fold_overlapping": (
+            "7.0 rtx",
+            loose(
+                fold.format("strides=[2,3], dilations=[2,1], pads=[1,0,0,1]"),
+                rows=[0, 4, 56],
+                image=[15, 24],
+                block=[2, 2],
+            ),
+        ),
+        "average_dilated": (
+            "7.0 rtx",
+            loose("y = AveragePool <kernel_shape=[2,3], dilations=[2,2], pads=[1,1,0,2]> (x)", inputs=square),
+        ),
+        "lp_pool": (
+            "7.0 rtx",
+            loose('y = LpPool <kernel_shape=[2,3], p=3, strides=[2,2], auto_pad="SAME_LOWER"> (x)'),
+        ),
+        "wide_lrn": ("8.2 rtx", loose("y = LRN <size=17, alpha=2.0> (x)", inputs="float[batch,20,3,3]")),
+        **{
+            f"scatter_{how}": ("7.0 rtx" if how == "add" else "10.3", loose(scatter.format(how), **places))
+            for how in ("add", "mul", "max")
+        },
+        "scatter_elements_add": (
+            "8.2 rtx",
+            loose(f'{picks}  y = ScatterElements <axis=2, reduction="add"> (x, i, a)', ten=f(3)),
+        ),
+        "scatter_elements_part": (
+            "8.2",
+            loose(
+                f"""{picks}  j = Slice(i, one, three, one)  u = Slice(a, one, three, one)
+                y = ScatterElements <axis=2, reduction="min"> (b, j, u)""",
+                ten=f(3),
+                one=[1],
+                three=[3],
+            ),
+        ),
+        "fourier": (
+            "7.0 rtx",
+            loose(
+                "u = Unsqueeze(x, last)  h = DFT <onesided=1> (u)  y = DFT <inverse=1> (h, nine, two)",
+                5,
+                last=[-1],
+                nine=9,
+                two=2,
+            ),
+        ),
+        "stft": (
+            "7.0 10.3",
+            loose("y = STFT <onesided=1> (x, step, window)", 4, "float[batch,40,1]", step=3, window=(16,)),
+        ),
+        "determinant": ("7.0 rtx", loose("y = Det(x)", 2, "float[batch,5,4,4]")),
+        "float_mod": ("8.2", loose("y = Mod <fmod=1> (x, by)", by=f(0.375))),
+        "roi_align_adaptive": ("8.2 rtx", loose(align.format("sampling_ratio=0"), inputs=square, **boxes)),
+        "roi_align_max": ("rtx", loose(align.format('sampling_ratio=2, mode="max"'), **boxes)),
+        "roi_pool": (
+            "8.2 rtx",
+            loose(
+                "y = MaxRoiPool <pooled_shape=[2,3], spatial_scale=0.9> (x, regions)",
+                regions=np.pad(regions, ((0, 0), (1, 0))),
+            ),
+        ),
+        "cubic_zeros": ("8.2", loose(cubic.format("zeros", 0), **grid)),
+        "cubic_reflection": ("8.2", loose(cubic.format("reflection", 1), **grid)),
+        "deform_dynamic": (
+            "8.2 rtx",
+            loose("o = Conv(x, v)  y = DeformConv(x, w, o)", inputs=square, v=(8, 4, 2, 2), w=(3, 4, 2, 2)),
+        ),
+        "affine_dynamic": (
+            "8.2 rtx",
+            loose(
+                f"{mean}  t = MatMul(m, w)  r = Reshape(t, rows)  s = Shape(x)  y = AffineGrid(r, s)",
+                inputs=square,
+                axes=[2, 3],
+                w=(4, 6),
+                rows=[-1, 2, 3],
+            ),
+        ),
+        **{
+            f"pad_{mode}_dynamic": (
+                "8.0",
+                loose(f'y = Pad <mode="{mode}"> (x, p)', inputs=square, p=[0, 0, 2, 1] * 2),
+            )
+            for mode in ("reflect", "edge", "wrap")
+        },
+        "resize_keeps_aspect": (
+            "8.5 rtx",
+            loose(
+                'y = Resize <mode="linear", axes=[2,3], keep_aspect_ratio_policy="not_larger"> (x, , , s)',
+                s=[20, 11],
+            ),
+        ),
+        "einsum_diagonal": ("10.3", loose('y = Einsum <equation="bcii->bi"> (x)', 2, square)),
+        "coupled_lstm": (
+            "8.2 rtx",
+            loose(lstm.format("input_forget=1"), 4, TOKENS, w=(1, 12, 8), r=(1, 12, 3), b=(1, 24)),
+        ),
+        "unlike_directions": (
+            "8.2 rtx",
+            loose(
+                lstm.format(
+                    'direction="bidirectional", activations=["Sigmoid","Tanh","Tanh","Sigmoid","Relu","Tanh"]'
+                ),
+                4,
+                TOKENS,
+                w=(2, 12, 8),
+                r=(2, 12, 3),
+                b=(2, 24),
+            ),
+        ),
+        "reverse_sequence": (
+            "7.0 8.5",
+            loose(
+                "t = Transpose <perm=[1,2,0,3]> (x)  y = ReverseSequence <batch_axis=0, time_axis=1> (t, n)",
+                n=[1, 7, 4, 2],
+            ),
+        ),
+        "computed_inputs": (
+            "7.0 8.0",
+            loose(
+                f"""{mean}  c = Conv(x, w, m)  n = InstanceNormalization(c, m, m)  a = Abs(m)
+                b = BatchNormalization(n, m, m, m, a)  top = ReduceMax <keepdims=0> (a)
+                y = Clip(b, , top)""",
+                axes=[0, 2, 3],
+                w=(4, 4, 1, 1),
+            ),
+        ),
+    }
+    return {name: (versions.split(), model) for name, (versions, model) in cases.items()}
+
+
 def detector(per_class_boxes=False, batch="batch", classes=5, anchors=300, **rules):
     boxes = f"float[{batch},{anchors},{classes},4]" if per_class_boxes else f"float[{batch},{anchors},4]"
     scores = f"float[{batch},{anchors},{classes}]"

@@ -101,18 +101,11 @@ def test_a_paste_that_fills_its_canvas_only_at_round_sizes_is_not_taken_for_a_wh
     agree(clean, out, [{"x": noise(2, w)} for w in range(4, 13)])
 
 
-@pytest.mark.parametrize(
-    ("nodes", "named"),
-    [
-        ("t, i = TopK(x, k)  y = ScatterElements <axis=1> (x, i, t)", "has no ScatterElements"),
-        ('u = Slice(x, z, o)  y = ScatterND <reduction="add"> (x, j, u)', "has no ScatterND"),
-    ],
-    ids=["too many comparisons", "a reduction"],
-)
-def test_a_scatter_that_is_not_lowered_is_named(nodes, named, tmp_path):
-    constants = "int64[1] k = {3000}, int64[1] z = {0}, int64[1] o = {1}, int64[1,1] j = {0}"
-    with pytest.raises(EngineryError, match=named):
-        prepared(tmp_path, case(nodes, "float[batch,6000]", constants=constants), "8.0")
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_a_scatter_with_too_many_comparisons_is_named(reduction, tmp_path):
+    nodes = f't, i = TopK(x, k)  y = ScatterElements <axis=1, reduction="{reduction}"> (x, i, t)'
+    with pytest.raises(EngineryError, match="has no Scatter"):
+        prepared(tmp_path, case(nodes, "float[batch,6000]", constants="int64[1] k = {3000}"), "8.0")
 
 
 def test_a_cumulative_sum_keeps_an_infinity_from_what_precedes_it(tmp_path):

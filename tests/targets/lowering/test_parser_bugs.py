@@ -62,10 +62,10 @@ def test_a_reduction_of_none_is_dropped_where_it_is_refused(version, tmp_path):
         ("ScatterElements", "8.5", "not add"),
     ],
 )
-def test_a_real_reduction_is_refused(op_type, version, said, tmp_path):
-    with pytest.raises(EngineryError, match=said) as raised:
-        prepared(tmp_path, scatter("add", op_type), version)
-    assert ("10.0 or later" in raised.value.fix) == (op_type == "ScatterElements")
+def test_a_real_reduction_is_found_and_rewritten(op_type, version, said, tmp_path):
+    clean, out, _ = prepared(tmp_path, scatter("add", op_type), version)
+    assert said in faults(clean, version)[0].cause
+    assert op_type not in [node.op_type for node in load_graph(out / "model.onnx").graph]
 
 
 def test_pads_beside_auto_pad_are_dropped(tmp_path):
@@ -97,9 +97,10 @@ def test_what_a_parser_gets_wrong_is_named_and_then_rewritten(name, tmp_path):
         ("InstanceNormalization(x, w, w)", "float[1,4,2,7,8]", "7.1"),
     ],
 )
-def test_what_cannot_be_rewritten_is_refused(node, inputs, version, tmp_path):
-    with pytest.raises(EngineryError, match=r"takes .*, not (17|5)"):
-        prepared(tmp_path, case(f"y = {node}", inputs, w=(4,)), version)
+def test_a_size_or_rank_that_the_parser_refuses_is_rewritten(node, inputs, version, tmp_path):
+    clean, out, _ = prepared(tmp_path, case(f"y = {node}", inputs, w=(4,)), version)
+    assert faults(clean, version)[0].cause.endswith(("not 17.", "not 5."))
+    assert not faults(out / "model.onnx", version)
 
 
 def test_an_odd_pixel_is_cut_off_the_start_of_a_deconvolution(tmp_path):
