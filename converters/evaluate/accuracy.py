@@ -136,10 +136,11 @@ class Baseline:
 
     def _figures(self, actual: Sequence[Arrays], samples: Sequence[Sample]) -> Figures:
         pairs = list(zip(self._reference, actual, strict=False))
+        rated = pairs[:1] if actual is self._reference else pairs  # against itself, every sample is exact
 
         def worst(groups: Iterable[Sequence[str]]) -> float | None:
             ratios = (
-                sqnr_db(self._aligned(name, want[name], got[name]) for want, got in pairs for name in names)
+                sqnr_db(self._aligned(name, want[name], got[name]) for want, got in rated for name in names)
                 for names in groups
             )
             return min(ratios, default=None)
