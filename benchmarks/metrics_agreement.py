@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.metrics_models import cleaned, yolo_set
 from converters.data.dataset import Batch, open_samples
@@ -78,13 +79,35 @@ def keypoints_beside_pycocotools(data: Path) -> None:
     show("keypoint_map", AveragePrecision(tables).value(), coco_map(content, results, "keypoint_map"))
 
 
+def as_coco(data: Path) -> dict:
+    """YOLO labels as a COCO file, numbered as Ultralytics numbers its predictions."""
+    images, annotations = [], []
+    for entry in listing(data, "val").entries:
+        with Image.open(entry.path) as image:
+            images.append({"id": int(entry.path.stem), "width": image.width, "height": image.height})
+        for number, *values in map(str.split, entry.objects.read_text().splitlines()):
+            points = np.array(values, float).reshape(-1, 2) * image.size
+            if len(points) == 2:
+                points = points[0] + points[1] * [[-0.5], [0.5]]
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": images[-1]["id"], "category_id": int(number) + 1}
+                | {"bbox": [*points.min(0), *np.ptp(points, 0)], "area": 1, "iscrowd": 0}
+                | {"segmentation": [points.ravel().tolist()]}
+            )
+    return {"images": images, "annotations": annotations, "categories": [{"id": at} for at in range(1, 81)]}
+
+
 def beside_ultralytics(source: Path, clean: Path, coco: Path, python: str, folder: Path) -> None:
     interface = Interface.beside(clean)
     data = yolo_set(coco, interface.task, folder / "set")
     arguments = [source, data, interface.task, interface.inputs[0].shape[-1], folder / "val.json"]
     subprocess.run([python, VAL, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
     theirs = json.loads((folder / "val.json").read_text())
+    results = json.loads((folder / "predicted/predictions.json").read_text())
     for name, value in ours(clean, data, folder).items():
+        theirs.setdefault("those predictions by pycocotools", {})[name] = coco_map(
+            as_coco(data), results, name
+        )
         others = ", ".join(f"{run} {100 * figures[name]:.2f}" for run, figures in theirs.items())
         print(f"  {name}, YOLO labels: ours {100 * value:.2f}; Ultralytics' {others}")
 
