@@ -68,7 +68,7 @@ class Measurement:
         self._tables["source"].append(seen.judged.source.tables)
         self._tables["build"].append(seen.build.tables)
         if seen.difference > 10**-_DIGITS and sample.entry:
-            photo = {"name": sample.name, "sha256": sample.digest.hex()}
+            photo: dict[str, Any] = {"name": sample.name, "sha256": sample.digest.hex()}
             photo |= {"source": seen.judged.source.shown, "build": seen.build.shown}
             heapq.heappush(self._furthest, (seen.difference, -len(self.photos), photo))
             if len(self._furthest) > _PHOTOS_SHOWN:

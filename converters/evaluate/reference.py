@@ -84,7 +84,7 @@ class ReferenceWriter:
 class Reference:
     def __init__(self, summary: Summary, archive: zipfile.ZipFile) -> None:
         self.summary, self._archive = summary, archive
-        self.scorer = summary.scoring and SCORERS[summary.scoring.task](summary.scoring)
+        self.scorer = SCORERS[summary.scoring.task](summary.scoring) if summary.scoring else None
         self._members = frozenset(archive.namelist())
 
     def outputs(self, sample: Sample) -> Arrays | None:

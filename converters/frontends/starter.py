@@ -46,7 +46,7 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
         source = source.model_copy(update={"name": f"{source.name.partition('@')[0]}@{card.commit}"})
     shapes, guessed = _shapes(model, card, choices.size)
     picture = next((each for each in model.inputs if each.layout), None)
-    preprocess = card.preprocess or (picture and picture.preprocess)
+    preprocess = card.preprocess or (picture.preprocess if picture else None)
     lines = [
         *_source_lines(source, config_folder),
         *_comment(found.head if found else ""),

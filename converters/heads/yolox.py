@@ -48,7 +48,8 @@ class Yolox(Yolo):
                 f"{self.named} holds boxes that are already decoded: they move with their cells.",
                 f"Set detection.head to {head}.",
             )
-        squashed = bool(seen.extremes) and not np.allclose(*(self.table(e)[..., :4] for e in seen.extremes))
+        ends = [self.table(each)[..., :4] for each in seen.extremes]
+        squashed = bool(ends) and not np.allclose(ends[0], ends[1])
         if squashed or np.abs(np.median(raw[:, :2], axis=0)).max() > _FURTHEST_CELLS:
             raise EngineryError(
                 f"{self.named} does not hold YOLOX's offsets from the cells and logarithms of sizes.",

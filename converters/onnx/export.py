@@ -127,8 +127,8 @@ def describe_source(source: Source) -> Description:
     model = read_model(source.file)
     if source.repair_ssd and may_be_ssd(model):
         with suppress(Unsupported):
-            (image,), outputs = OnnxSsd(model, None).ssd.repaired_ends()
-            return Description([as_input(as_tensor(image))], list(map(as_tensor, outputs)), normalises=True)
+            (image,), ends = OnnxSsd(model, None).ssd.repaired_ends()
+            return Description([as_input(as_tensor(image))], list(map(as_tensor, ends)), normalises=True)
     inputs = [as_input(describe(value)) for value in model.graph.inputs]
     outputs = [describe(value) for value in model.graph.outputs]
     return Description(inputs, outputs, card=read_metadata(model).card)

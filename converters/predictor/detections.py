@@ -80,7 +80,7 @@ def _unlike_masks(wanted: np.ndarray, got: np.ndarray, box: np.ndarray) -> float
     starts = np.clip(np.nan_to_num(box[:2]) * sides, 0, sides - 1).astype(int)
     ends = np.maximum(np.ceil(np.nan_to_num(box[2:]).clip(0, 1) * sides).astype(int), starts + 1)
     inside = tuple(map(slice, starts, ends))
-    return float(np.linalg.norm((wanted - got)[inside]) / max(np.linalg.norm(wanted[inside]), 1e-12))
+    return float(np.linalg.norm((wanted - got)[inside]) / np.maximum(np.linalg.norm(wanted[inside]), 1e-12))
 
 
 def _unlike_keypoints(wanted: np.ndarray, got: np.ndarray, box: np.ndarray) -> float:

@@ -49,7 +49,7 @@ def _check(choices: Choices) -> None:
             raise EngineryError(error.cause, fix) from error
         require_loadable(target.bundles, platform, BuilderOptions.of(target))
         for precision in choices.precisions:
-            scheme_for(platform, GraphOptions.of(target), precision)  # type: ignore[arg-type]
+            scheme_for(platform, GraphOptions.of(target), precision)
 
 
 @contextmanager

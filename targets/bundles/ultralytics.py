@@ -74,7 +74,7 @@ def _metadata(deployment: Deployment, card: ModelCard) -> dict[str, Any]:
         cause = f"The model has {len(card.labels)} classes, but 'labels' has {len(deployment.labels)} names."
         raise EngineryError(cause, "Give one name for every class, or remove 'labels'.")
     is_dynamic = interface.shape_at(picture, "min") != interface.shape_at(picture, "max")
-    metadata = {
+    metadata: dict[str, Any] = {
         "description": f"{deployment.settings.name}, for {deployment.settings.platform.title}",
         "task": card.task,
         # It pads a dynamic input to a multiple of this, and the widest suits every model.

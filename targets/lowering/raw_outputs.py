@@ -22,6 +22,6 @@ def without_head(clean: Path, folder: Path) -> Path:
     for value, output in zip(model.graph.outputs, raw.outputs, strict=True):
         value.dtype, value.shape = ir_dtype(output.dtype), ir.Shape(output.shape)
     save_graph(model, cut := folder / clean.name)
-    changes = {"task": "raw", "meanings": {}, "padding": raw.padding, "raw": None}
+    changes: dict[str, object] = {"task": "raw", "meanings": {}, "padding": raw.padding, "raw": None}
     refreshed(interface, model).model_copy(update=changes).write_beside(cut)
     return cut

@@ -75,7 +75,7 @@ def _level_type(node: ir.Node) -> ir.DataType | None:
         return zero.dtype
     if node.op_type == "QuantizeLinear":
         return T(node.attributes.get_int("output_dtype") or T.UINT8)
-    return (levels := node.inputs[0]) and levels.dtype
+    return levels.dtype if (levels := node.inputs[0]) else None
 
 
 def _has_floats(node: ir.Node) -> bool:

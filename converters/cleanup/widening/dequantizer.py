@@ -51,7 +51,7 @@ class Dequantizer:
         self._reals: dict[ir.Value, tuple[ir.Value, Grid]] = {}
 
     def fixed(self, value: ir.Value | None) -> np.ndarray | None:
-        return self._constants[value] if value in self._constants else constant_of(value)
+        return self._constants[value] if value and value in self._constants else constant_of(value)
 
     def grid(self, node: ir.Node, scale_at: int, zero_at: int | None = None, axis: int = 1) -> Grid:
         """The grid that a node's inputs give. The zero point follows the scale, unless it is said where."""

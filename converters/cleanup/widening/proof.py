@@ -55,7 +55,7 @@ class Rounding:
     def expected(self, seen: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The real numbers that the quantized graph held, and the difference that each is allowed."""
         levels = seen[self.levels]
-        grid = Grid(*(seen[name] for name in self.grid)) if isinstance(self.grid, tuple) else self.grid
+        grid = Grid(seen[self.grid[0]], seen[self.grid[1]]) if isinstance(self.grid, tuple) else self.grid
         real, step = (grid.real(levels), grid.spread(levels.shape)[0]) if grid else (levels, np.zeros(()))
         return real, self.steps * step + self.margin + self.share * _peak(real)
 
@@ -66,7 +66,8 @@ def check_dequantized(
     ends = [name_of(value) for value in quantized.graph.outputs]
     source = with_outputs(quantized, [*ends, *(name for each in roundings for name in each.names)])
     _avoid_saturating_kernels(source)
-    pairs, shares = [], {}
+    pairs = []
+    shares: dict[str, float] = {}
     try:
         narrow, wide = Session(source, optimize=False), _Cut(model, [name_of(r.real) for r in roundings])
         for run in runs:

@@ -65,7 +65,7 @@ def find_class_maps(folder: Path, entries: Sequence[Entry]) -> dict[Entry, Path]
     by_stem = defaultdict(list)
     for path in map(Path, filter(is_image, walk(str(folder), []))):
         by_stem[path.stem].append(path)
-    found = {}
+    found: dict[Entry, Path] = {}
     for entry in entries:
         ours = entry.path.parent.parts
         others = (path for path in by_stem.get(entry.path.stem, ()) if not path.samefile(entry.path))

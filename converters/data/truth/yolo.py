@@ -82,7 +82,7 @@ class YoloLabels:
                 "Give the labels that the model was trained on, with their `kpt_shape`.",
             )
         table = values.reshape(self.points, -1)
-        seen = table[:, 2] > 0 if table.shape[1] == 3 else (table >= 0).all(1)
+        seen = table[:, 2] > 0 if table.shape[1] == 3 else table.min(1) >= 0
         return np.column_stack([_in_pixels(table[:, :2] * seen[:, None], size, place), seen]).tolist()
 
 

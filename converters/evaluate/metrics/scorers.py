@@ -136,7 +136,8 @@ class ObjectScorer(Scorer):
 
     def decode(self, outputs: Arrays, placement: Placement, truth: Any) -> Prediction:
         """Of the weak objects, only those that could match a labelled one get their masks."""
-        meanings, labels = self.scoring.meanings, self.scoring.labels
+        meanings: Mapping[str, str] = self.scoring.meanings
+        labels = self.scoring.labels
         meant = {meanings[name]: array for name, array in outputs.items() if name in meanings}
         masks, same = meant.pop("masks", None), dict(zip(meanings.values(), meanings.values(), strict=True))
         found = decode(meant, same, placement, labels, SCORE_CUT)
@@ -172,7 +173,7 @@ class ObjectScorer(Scorer):
             if (values := getattr(prediction, key)) is not None:
                 setattr(clear, key, np.nan_to_num(values[rows]))
         objects = clear["objects"]
-        for each, row in zip(objects, rows if found.masks else (), strict=False):
+        for each, row in zip(objects, rows.tolist() if found.masks else (), strict=False):
             each["mask"] = found.masks[row] or _NO_PATCH.rle(prediction.size)
         return objects
 

@@ -192,7 +192,7 @@ def _filled(source: Model, architecture: Any, config: Any, state: dict[str, Any]
     """The network with every tensor from the file. transformers itself would only warn of the rest."""
 
     def attempt(config: Any, **keywords: Any) -> tuple[Any, dict[str, Any]]:
-        return architecture.from_pretrained(  # type: ignore[no-any-return]
+        return architecture.from_pretrained(
             None,
             config=copy.deepcopy(config),
             state_dict=dict(state),

@@ -37,7 +37,7 @@ class Checkpoint(NamedTuple):
     """Whether its outputs' form and its classes' names are known without asking Ultralytics."""
 
 
-class Inert(dict):  # type: ignore[type-arg]
+class Inert(dict):
     """This stands for an object of any class, or for any function's result. Its items are the attributes."""
 
     module = name = ""

@@ -57,7 +57,7 @@ def _threshold(node: ir.Node, at: int) -> float | None:
     value = node.inputs[at] if at < len(node.inputs) else None
     while value and (cast := value.producer()) and op(cast) == "Cast":
         value = cast.inputs[0]
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = ir.convenience.get_const_tensor(value) if value else None
     if tensor is None or tensor.size != 1 or not 0 < (number := tensor.numpy().reshape(())[()]) < 1:
         return None
     return float(str(number))  # the shortest decimal for its type, and so 0.7 in float16 too

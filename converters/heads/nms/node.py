@@ -3,7 +3,7 @@
 The node calls a function of the model, made of plain operators, which is how ONNX Runtime runs it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -66,7 +66,7 @@ def append_nms(
     batch, kept = fixed_sizes(scores)[0] or BATCH, nms.max_detections
     by_role = dict(zip(nms.further, further, strict=True))
     more = ([batch, kept, *row_shape(role, by_role)] for role in further_outputs(by_role))
-    shapes = ([batch, kept, 4], [batch, kept], [batch, kept], [batch, 1], *more)
+    shapes: list[Any] = [[batch, kept, 4], [batch, kept], [batch, kept], [batch, 1], *more]
     for value, name, shape in zip(node.outputs, names, shapes, strict=True):
         value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
     boxes.dtype = scores.dtype = ir.DataType.FLOAT

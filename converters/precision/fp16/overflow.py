@@ -45,7 +45,7 @@ def unsafe_in_fp16(
     indices = _large_integers(graph, live, peaks)
     guarded = _guarded_by_epsilon(graph)
     selecting = _around_nms(model)
-    unsafe = {}
+    unsafe: dict[str, str] = {}
     for node in graph:
         if not any(name_of(value) in live for value in node.inputs if value):
             continue

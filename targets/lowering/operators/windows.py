@@ -232,7 +232,7 @@ def _folded(build: Builder, node: ir.Node, x: ir.Value, image: ir.Value, block: 
         (cells, 1, *(window + stride - 1 for window, stride in zip(windows, strides, strict=True)))
     )
     taps = (slice(0, window, step) for window, step in zip(windows, steps, strict=True))
-    weights[(..., *taps)] = np.eye(cells).reshape(cells, 1, *kernel)
+    weights[(slice(None), slice(None), *taps)] = np.eye(cells).reshape(cells, 1, *kernel)
     columns = reshaped(build, x, [planes, cells, *blocks])
     spread = build.op(
         "ConvTranspose", columns, like(x, weights), strides=strides, kernel_shape=weights.shape[2:]
