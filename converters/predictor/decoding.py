@@ -24,9 +24,11 @@ def decode(
     placement: Placement,
     labels: Sequence[str] = (),
     score: float = 0.0,
+    empty_masks: bool = True,
 ) -> Prediction:
     """`outputs` are by name, without the batch axis. Objects under `score` are left out.
 
+    Without `empty_masks`, so are those whose mask has no pixel in the photo, as in Ultralytics' `predict`.
     The rows of masks, keypoints and angles may end after the last object.
     """
     meant = {meanings[name]: array for name, array in outputs.items() if name in meanings}
@@ -34,6 +36,8 @@ def decode(
     prediction.outputs = {name: array for name, array in outputs.items() if name not in meanings}
     if "boxes" in meant:
         _decode_objects(prediction, meant, placement, score)
+        if not empty_masks:
+            _drop_empty_masks(prediction)
     if "probabilities" in meant:
         prediction.probabilities = meant["probabilities"].astype(np.float32).ravel()
     elif "logits" in meant:
@@ -76,6 +80,16 @@ def _decode_objects(prediction: Prediction, meant: Meant, placement: Placement, 
         prediction.keypoints = points
     if "masks" in meant:
         prediction.patches = [_patch(meant["masks"][row], box, placement) for row, box in zip(rows, boxes)]
+
+
+def _drop_empty_masks(prediction: Prediction) -> None:
+    if not prediction.patches:
+        return
+    rows = [row for row, patch in enumerate(prediction.patches) if patch.pixels.any()]
+    prediction.patches = [prediction.patches[row] for row in rows]
+    for name in ("boxes", "scores", "classes", "keypoints", "corners"):
+        array = getattr(prediction, name)
+        setattr(prediction, name, None if array is None else array[rows])
 
 
 def _inside(points: np.ndarray, placement: Placement) -> np.ndarray:

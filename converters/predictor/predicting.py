@@ -126,7 +126,9 @@ class Predictor:
         if batch.outputs is None:
             raise EngineryError("The model failed to run on this batch, in another call of the predictor.")
         for (path, placement), outputs in zip(batch.staged, batch.outputs):
-            prediction = decode(outputs, self.folder.meanings, placement, self.labels, batch.score)
+            prediction = decode(
+                outputs, self.folder.meanings, placement, self.labels, batch.score, empty_masks=False
+            )
             prediction.path = path
             yield prediction
 

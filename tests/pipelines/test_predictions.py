@@ -309,11 +309,10 @@ def test_only_the_masks_that_were_found_leave_the_gpu(carried, tmp_path):
         pixels[count - 1] = count
         saved(tmp_path / f"photos/{count}.png", pixels)
     assert on_board(board.python, folder, tmp_path / "photos", "--out", tmp_path / "seen")[0] == 0
-    empty, full = "P8", "0P8"
     found = [
         [each["mask"]["counts"] for each in e["objects"]] for e in predictions(tmp_path / "seen")["images"]
     ]
-    assert found == [[], [empty, full], [empty, empty, full]]
+    assert found == [[], ["0P8"], ["0P8"]]  # the last mask is full, and the empty ones are left out
     assert sum(size for name, size in board.calls if "DtoH" in name) == 4 * (3 * (48 * 6 + 1) + 5 * 16)
 
 

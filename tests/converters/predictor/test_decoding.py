@@ -42,6 +42,20 @@ def test_nothing_found_gives_empty_arrays_of_the_right_shapes():
     assert shapes == [(0, 4), (0, 100, 200), (0, 5, 3), (0, 4, 2)] and found["objects"] == []
 
 
+def test_an_object_whose_mask_shows_nothing_can_be_left_out():
+    """The first lies wholly in the bar, and the second's logits are all negative."""
+    outputs = {
+        "boxes": np.float32([[0, 4, 8, 20], [15, 4, 25, 20], [15, 20, 25, 30]]) / 40,
+        "scores": np.float32([0.9, 0.8, 0.7]),
+        "classes": np.float32([0, 1, 2]),
+        "masks": np.float32([1, -1, 1])[:, None, None] * np.ones((4, 4)),
+    }
+    assert len(decoded(**outputs)["objects"]) == 3
+    found = decode(outputs, {name: name for name in outputs}, BOXED, empty_masks=False)
+    assert [(each["class"], each["box"]) for each in found["objects"]] == [(2, [100, 25, 150, 75])]
+    assert found.masks.sum((1, 2)).tolist() == [2500]
+
+
 def test_keypoints_keep_their_confidence():
     found = detected(keypoints=np.tile(np.float32([0.25, 0.5, 0.75]), (3, 1, 1)))
     assert found["objects"][0]["keypoints"] == [[50, 50, 0.75]]
