@@ -20,7 +20,8 @@ from benchmarks.oracles.agreement import agreement
 
 HERE = Path(__file__).parent
 ENGINERY = Path(sys.executable).with_name("enginery")
-TARGETS = "rtx,jetson-orin-nano:jetpack-6.2"
+TARGETS = {"fp16": {"rtx": "built", "jetson-orin-nano:jetpack-6.2": "kit"}, "fp32": {"rtx": "built"}}
+"""By precision, each target with the status that its build must end in."""
 PHOTOS = 8
 
 
@@ -114,24 +115,13 @@ def photos_in(corpus: Path) -> list[Path]:
 def compared(
     line: list[object], precision: str, work: Path, options: argparse.Namespace
 ) -> tuple[str, str, bool]:
-    """Builds both targets and runs the photos. Returns the task, what was found, and whether that matches."""
-    out, given = work / precision, ["--python", options.python, "--store", options.folder / "store"]
-    call(
-        ENGINERY,
-        "build",
-        *line,
-        "--target",
-        TARGETS,
-        "--precision",
-        precision,
-        "--out",
-        out,
-        *given,
-        cwd=work,
-    )
+    """Builds the model and runs the photos. Returns the task, what was found, and whether that matches."""
+    out, targets = work / precision, TARGETS[precision]
+    places = ["--out", out, "--store", options.folder / "store", "--python", options.python]
+    call(ENGINERY, "build", *line, "--target", ",".join(targets), "--precision", precision, *places, cwd=work)
     builds = json.loads((out / "report.json").read_text())["builds"]
     folders = {build["status"]: out / build["folder"] for build in builds}
-    assert set(folders) == {"built", "kit"}, builds
+    assert set(folders) == set(targets.values()), builds
     call(ENGINERY, "run", folders["built"], *photos_in(options.corpus), "--out", out / "seen", "--no-drawing")
     task = json.loads((folders["built"] / "manifest.json").read_text())["interface"]["task"]
     return task, *agreement(work / "oracle.json", out / "seen/predictions.json")
