@@ -43,7 +43,7 @@ def read_coco(path: Path, with_annotations: bool) -> CocoFile:
         if "category_id" in item:  # a file of captions has none
             used.add(int(item["category_id"]))
         if with_annotations:
-            annotations[str(item["image_id"])].append(json.dumps(item, separators=(",", ":")))
+            annotations[_id(item["image_id"])].append(json.dumps(item, separators=(",", ":")))
         return None
 
     try:
@@ -63,12 +63,20 @@ def read_coco(path: Path, with_annotations: bool) -> CocoFile:
     if unknown := sorted(used - names.keys()):
         cause = f"{path} has objects of category {first_few(map(str, unknown), 5)}, which `categories` lacks."
         raise EngineryError(cause, "List every category with its `id` and `name`.")
+    if annotations and pictures and annotations.keys().isdisjoint(each.id for each in pictures.values()):
+        cause = f"No annotation in {path} has the `image_id` of an image there. One has {min(annotations)}."
+        raise EngineryError(cause, "Give each annotation its image's `id`.")
     return CocoFile(pictures, names, used, dict(annotations))
+
+
+def _id(value: Any) -> str:
+    """A table with a gap in it turns 7 into 7.0."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _picture(image: dict[str, Any]) -> Picture:
     width, height = (int(float(image.get(key) or 0)) for key in ("width", "height"))
-    return Picture(str(image["id"]), (width, height) if width and height else None)
+    return Picture(_id(image["id"]), (width, height) if width and height else None)
 
 
 def list_coco(path: Path, part: Part) -> Listing:

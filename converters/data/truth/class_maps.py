@@ -88,6 +88,8 @@ class ClassMaps:
     classes: int | None
     ignore: int | None
     relabelled: Mapping[int, int | None]
+    ids: Mapping[int, int] | None = None
+    """The model's id for each of the data set's, if it numbers its classes otherwise."""
 
     def __call__(self, entry: Entry, size: Size) -> dict[str, Any] | None:
         if not (path := self.files.get(entry)):
@@ -104,8 +106,14 @@ class ClassMaps:
         number = self.relabelled.get(value, value)
         if number is None or number == self.ignore:
             return IGNORED
-        if self.classes == 2 and number == _WHITE:
-            return 1
+        number = 1 if self.classes == 2 and number == _WHITE else number
+        if self.ids and number not in self.ids:
+            raise EngineryError(
+                f"The class map '{path}' has the value {value}, which data.yaml's `names` do not give as "
+                "one of the model's classes.",
+                "Name it as `labels` does. If the values are the model's own ids, set validation.masks.",
+            )
+        number = self.ids[number] if self.ids else number
         if number < 0 or (self.classes and number >= self.classes):
             known = f"0 to {self.classes - 1}" if self.classes else "not negative"
             raise EngineryError(

@@ -66,13 +66,20 @@ class ClassTable:
         real = {number: name for number, name in names.items() if number not in unused}
         ids = model.ids if model.ids is not None else list(model.names)
         self._ids: dict[int, int] | None
+        self.warning = ""
+        """Names the classes that are matched by their place alone."""
         if model.names and not _are_numbers(names):
             self._ids = model.by_name(names)
             if len(real) == len(ids):
                 # Lists in one order may spell a few names differently, as `motorbike` and `motorcycle`.
                 in_order = dict(zip(sorted(real), ids, strict=True))
                 moved = any(in_order.get(own, number) != number for own, number in self._ids.items())
-                self._ids = in_order if 2 * len(self._ids) > len(real) and not moved else self._ids
+                if 2 * len(self._ids) > len(real) and not moved:
+                    others = [own for own in in_order if own not in self._ids]
+                    pairs = [f"'{real[own]}' as '{model.names[in_order[own]]}'" for own in others]
+                    said = f"The model lacks some names of {data.name}, which count by their place"
+                    self.warning = f"{said}: {first_few(pairs, 4)}. {_NAME_THEM}" * bool(others)
+                    self._ids = in_order
         elif not ids:
             self._ids = None if not names else {number: number for number in names}
         elif same := next((each for each in (names, real) if len(each) == len(ids)), None):

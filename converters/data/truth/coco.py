@@ -19,7 +19,7 @@ class CocoLabels:
         """`points` is how many keypoints the model gives."""
         self._path, self._task, self._points = path, task, points
         self._file = read_coco(path, with_annotations=True)
-        self._classes = ClassTable(self._file.names, model, path, {0} - self._file.used)
+        self.classes = ClassTable(self._file.names, model, path, {0} - self._file.used)
 
     def __call__(self, entry: Entry, size: Size) -> list[Object]:
         picture = self._file.pictures[entry.name]
@@ -49,7 +49,7 @@ class CocoLabels:
         if not (np.isfinite(x + y + width + height) and min(width, height) >= 0):
             raise ValueError(f"its box is {annotation['bbox']}")
         found: Object = {
-            "class": self._classes.model_id(int(annotation["category_id"]), place),
+            "class": self.classes.model_id(int(annotation["category_id"]), place),
             "box": [x, y, x + width, y + height],
             "crowd": bool(int(annotation.get("iscrowd") or 0)),
         }

@@ -15,6 +15,7 @@ from converters.errors import EngineryError, first_few
 from converters.predictor.preprocessing import Size
 from converters.settings.precision import Validation
 
+_MOST_BACKGROUND = 0.25
 _OWN_LABELS = "So the float model's predictions serve as labels."
 _FOLDER_ALONE = "To measure against the float model's own predictions, give the folder of pictures alone."
 
@@ -53,13 +54,24 @@ def ground_truth(
         cause = f"{listed.description} labels objects, but the model gives one class for a whole picture."
         raise EngineryError(cause, f"Give a folder that has a subfolder for each class. {_FOLDER_ALONE}")
     if listed.form == "coco":
-        return GroundTruth(CocoLabels(listed.description, task, classes(), points))
+        labels = CocoLabels(listed.description, task, classes(), points)
+        return GroundTruth(labels, warning=labels.classes.warning)
     stated = read_data_yaml(listed.description)
     if task == "pose" and len(stated.sigmas) not in (0, points):
         cause = f"{listed.description} has {len(stated.sigmas)} `kpt_oks_sigmas`, for {points} keypoints."
         raise EngineryError(cause, "Give one for each of the model's keypoints.")
     table = ClassTable(stated.names, classes(), listed.description)
-    return GroundTruth(YoloLabels(task, table, stated.keypoints, points), sigmas=stated.sigmas)
+    warning = " ".join(filter(None, [table.warning, _without_files(listed)]))
+    return GroundTruth(
+        YoloLabels(task, table, stated.keypoints, points), sigmas=stated.sigmas, warning=warning
+    )
+
+
+def _without_files(listed: Listing) -> str:
+    """Labels that were never copied look just like background, and every find there would count as false."""
+    lacking, count = sum(not entry.objects for entry in listed.entries), len(listed.entries)
+    text = f"{lacking} of the {count} validation pictures have no label file, so they count as background."
+    return f"{text} If they are, give each an empty one." * (lacking > _MOST_BACKGROUND * count)
 
 
 def _has_objects(listed: Listing) -> bool:
@@ -82,11 +94,21 @@ def _of_pixels(validation: Validation, listed: Listing, classes: Callable[[], Mo
             raise EngineryError(cause, f"Set validation.masks to a folder of class maps. {_FOLDER_ALONE}")
         return GroundTruth()
     is_yaml = listed.form == "yolo" and not validation.masks
-    relabelled = read_data_yaml(listed.description).relabelled if listed.description and is_yaml else {}
+    stated, model = read_data_yaml(listed.description) if listed.description and is_yaml else None, classes()
+    relabelled, ids = (stated.relabelled, _moved(stated.names, model)) if stated else ({}, None)
     ignore, count = None if validation.ignore == "none" else validation.ignore, len(listed.entries)
     some = f"mIoU counts only the {len(files)} of {count} pictures that have a class map."
-    maps = ClassMaps(files, len(classes().ids or ()) or None, ignore, relabelled)
+    maps = ClassMaps(files, len(model.ids or ()) or None, ignore, relabelled, ids)
     return GroundTruth(maps, warning=some * (len(files) < count))
+
+
+def _moved(names: dict[int, str], model: ModelClasses) -> dict[int, int] | None:
+    """The model's id for each of a data.yaml's, where their names show that the numbers differ.
+
+    A single name is that of the one class besides the background.
+    """
+    found = model.by_name(names) if len(names) > 1 else {}
+    return found if any(own != number for own, number in found.items()) else None
 
 
 def _of_folders(listed: Listing, model: ModelClasses) -> GroundTruth:

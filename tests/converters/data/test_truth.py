@@ -98,6 +98,42 @@ def test_a_coco_file_may_have_a_first_category_that_is_no_class(tmp_path):
         truth_of(path, "detect")
 
 
+def test_labels_that_may_be_anothers_or_missing_are_named(tmp_path):
+    write(tmp_path / "labels/a.txt", "0 0.5 0.5 0.2 0.2")
+    for name in "ab":
+        write(tmp_path / f"images/{name}.jpg")
+    data = write(tmp_path / "data.yaml", "val: images\nnames: [cat, dog, horse]")
+
+    def warning(labels):
+        model = ModelClasses.of(range(3), labels.split())
+        return ground_truth(Validation(data=data), listing(data, "val"), "detect", lambda: model, 0).warning
+
+    assert warning("cat dog horse").startswith("1 of the 2 validation pictures have no label file")
+    write(tmp_path / "labels/b.txt")
+    assert not warning("cat dog horse") and "'horse' as 'bird'" in warning("cat dog bird")
+
+
+def test_a_coco_annotation_must_find_its_picture(tmp_path):
+    write(tmp_path / "a.jpg")
+    cat = {"image_id": 10.0, "category_id": 1, "bbox": [1, 2, 3, 4]}
+    assert len(truth_of(write_coco(tmp_path / "set.json", ["a.jpg"], [cat]), "detect")[0]) == 1
+    with pytest.raises(EngineryError, match=r"No annotation .* has the `image_id`"):
+        truth_of(write_coco(tmp_path / "set.json", ["a.jpg"], [cat | {"image_id": "a"}]), "detect")
+
+
+def test_the_class_maps_of_a_data_yaml_follow_its_names(tmp_path):
+    write(tmp_path / "images/a.jpg")
+    Image.fromarray(np.eye(*SIZE[::-1], dtype=np.uint8)).save(write(tmp_path / "masks/a.png"))
+
+    def read(names):
+        (found,) = truth_of(write(tmp_path / "data.yaml", f"val: images\nnames: [{names}]"), "semantic")
+        return Runs.from_json(found).pixels[0, :2].tolist()
+
+    assert (read("cat, dog"), read("Katze, Hund"), read("dog"), read("dog, cat")) == ([1, 0],) * 3 + ([0, 1],)
+    with pytest.raises(EngineryError, match="has the value 1, which"):
+        read("dog, bird")
+
+
 def test_folders_are_classes_by_name_number_or_wordnet_id(tmp_path):
     named = ModelClasses.of(range(3), ["tench, Tinca tinca", "Great White", "x"])
     assert classes_of_folders(["great_white", "tench", "002", "3"], named) == {
