@@ -34,6 +34,7 @@ from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.graph.shapes import infer_shapes
 from converters.heads.nms.node import find_nms
+from converters.precision.statistics.plausibility import raw_pixel_warnings
 from converters.predictor.preprocessing import Placement
 from converters.predictor.runner import Arrays
 from converters.settings.precision import MeasureSettings
@@ -58,7 +59,10 @@ def measure_source(clean: Path, settings: MeasureSettings, out: Path, labels: Se
         samples = with_folder_labels(every, truth.folders)
         has_classes = interface.task == "classify" and any(each.label is not None for each in samples)
         own_labels = not (truth.read or has_classes)
-        if own_labels and settings.calibrates and (listed.form == "plain" or not validation):
+        if own_labels and any(each.entry for each in every):  # labels would show a wrong `preprocess`
+            findings.warnings += raw_pixel_warnings(model, interface)
+        is_split = not validation or (listed.form == "plain" and not listed.has_parts)
+        if own_labels and settings.calibrates and is_split:
             samples = split(every)[1] or every  # the rest would judge no precision but FP32
         scorer = _scorer(model, interface, own_labels, _by_id(ids, labels), truth.sigmas)
         recorder = _Recorder(ReferenceWriter(archive), scorer, truth.read)

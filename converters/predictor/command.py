@@ -54,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, open_predictor: Callable[..., Predictor] = Predictor) -> int:
     """Returns the exit status, which is 1 if any input could not be read."""
     folder, sources = BuildFolder(args.folder), list_sources(args.inputs, args.out)
+    if not folder.meanings and folder.setting("prepare", "raw_outputs"):
+        raise EngineryError(
+            f"The build in {folder.path} is for Ultralytics, which decodes its raw outputs itself.",
+            f"Run `yolo predict model={folder.path / 'ultralytics/model.engine'}`, or build the model for a "
+            "target without that bundle.",
+        )
     if not folder.meanings:
         raise EngineryError(
             f"The build in {folder.path} does not say what its outputs mean, so there is nothing to show.",

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from pipelines.report.report import Report
 from pipelines.report.terminal import result_cells, size_text
+from pipelines.report.verdict import verdict_of
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -56,12 +57,13 @@ def markdown(report: Report) -> str:
         listed = (f"- {'**Regression** ' * c.regression}{_plain(c.build)}: {c.text}" for c in report.changes)
         lines += ["## Changes", "", *listed, ""]
     if report.builds:
-        heading = "| Build | Result | On a device | Accuracy (simulated) | Engine |"
-        lines += ["## Builds", "", heading, "|---" * 5 + "|"]
+        heading = "| Build | Result | On a device | Accuracy (simulated) | Engine | Can I ship this? |"
+        lines += ["## Builds", "", heading, "|---" * 6 + "|"]
     for outcome in report.builds:
         figures = outcome.figures
         size = size_text(figures["engine_bytes"]) if "engine_bytes" in figures else "-"
-        lines.append(f"| {' | '.join((_plain(outcome.build.name), *result_cells(outcome), size))} |")
+        cells = (_plain(outcome.build.name), *result_cells(outcome), size, _plain(verdict_of(outcome).text))
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 

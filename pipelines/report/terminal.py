@@ -144,7 +144,7 @@ def _verdicts(outcomes: list[Outcome]) -> list[str]:
         return [f"Can I ship this? {', '.join(f'{words}: {count}' for words, count in counts.items())}."]
     lines = ["Can I ship this?"]
     for outcome, verdict in verdicts.items():
-        lines.append(f"  {outcome.build.name}: {' '.join([f'{verdict.words}.', *verdict.reasons])}")
+        lines.append(f"  {outcome.build.name}: {verdict.text}")
         on_device = f"on the device it {device_text(outcome)}" * outcome.verified
         if shown := "; ".join(filter(None, [accuracy_text(outcome), on_device])):
             lines.append(f"    {shown}")

@@ -19,6 +19,10 @@ class Verdict(NamedTuple):
     def words(self) -> str:
         return ANSWERS[self.answer]
 
+    @property
+    def text(self) -> str:
+        return " ".join([f"{self.words}.", *self.reasons])
+
 
 def verdict_of(outcome: Outcome) -> Verdict:
     if outcome.failed:
@@ -34,8 +38,11 @@ def _gaps(outcome: Outcome) -> list[str]:
     gaps = []
     if not outcome.verified:
         gaps.append("Its kit has not been run." if outcome.status == "kit" else "No device has run it.")
-    if outcome.check("plan", "accuracy").get("status") != "passed" and not outcome.metric:
+    accuracy = outcome.check("plan", "accuracy").get("status")
+    if accuracy != "passed" and not outcome.metric:
         gaps.append("Its accuracy was not measured.")
+    elif accuracy == "not_run":
+        gaps.append(f"Its accuracy rests on too few samples ({outcome.metric['photos']}).")
     unrun = (check["name"] for check in outcome.gathered("checks") if check["status"] == "not_run")
     if names := [name for name in dict.fromkeys(unrun) if name not in ("device", "accuracy")]:
         gaps.append(f"Not checked: {', '.join(names)}.")
@@ -44,12 +51,18 @@ def _gaps(outcome: Outcome) -> list[str]:
 
 def _doubts(outcome: Outcome) -> list[str]:
     figures, name, doubts = outcome.figures, outcome.metric.get("name"), []
-    measured = figures | figures.get("engine", {})
+    engine = figures.get("engine", {})
+    measured, simulated = figures | engine, engine.get("simulation", {})
     kept = measured.get("retained", measured.get("agreement"))
     is_limited = {"retained", name} & outcome.limits.keys()
     if kept is not None and kept < USUAL_RETAIN and not is_limited:
         of = "own predictions" if figures.get("own_labels") or "retained" not in measured else "accuracy"
         doubts.append(f"It keeps {kept:.1%} of the float model's {of}, and no limit says if that is enough.")
+    if name and measured.get(name) == 0:
+        doubts.append("It gets nothing of its validation data right.")
+    elif kept is None and not is_limited and engine and engine[name] < USUAL_RETAIN * simulated[name]:
+        # A model that came with Q/DQ nodes has no float model to be held against.
+        doubts.append(f"Its engine keeps {engine[name] / simulated[name]:.1%} of the simulation's accuracy.")
     if count := len(outcome.warnings):
         doubts.append("It has a warning." if count == 1 else f"It has {count} warnings.")
     return doubts

@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from pipelines.plan.steps import Step
     from pipelines.store.records import Result
 
+_RAW = (
+    "the ultralytics bundle's engine has raw outputs, which only Ultralytics decodes. The simulated figure "
+    "is that of Enginery's head; `yolo val model=ultralytics/model.engine` gives the engine's"
+)
+_AGAIN = "Then build with --recheck."
+
 
 class MeasureEngine(StageTask):
     kind = "validate"
@@ -77,7 +83,7 @@ class MeasureEngine(StageTask):
 
         interface = Interface.read(job.file("prepare", "model.json"))
         if not interface.meanings:
-            return Findings(checks=[Check.not_run(CHECK, "this engine leaves the decoding to its server")])
+            return Findings(checks=[Check.not_run(CHECK, _RAW)])
         judged = set(job.file("plan", JUDGED).read_text().split())
         transport = Transport.model_validate(job.settings["transport"])
         elsewhere = transport if transport.python or transport.ssh or transport.docker else None
@@ -100,7 +106,7 @@ class MeasureEngine(StageTask):
             except TransientError:
                 raise
             except EngineryError as error:  # a board may build engines, and lack Pillow
-                return Findings(checks=[Check.not_run(CHECK, f"{error.cause} {error.fix}".strip())])
+                return Findings(checks=[Check.not_run(CHECK, f"{error.cause} {error.fix} {_AGAIN}")])
             stack.enter_context(predictor)
             reference = stack.enter_context(open_reference(job.folder("measure")))
             predictions = predictor.stream(picture.path for picture in pictures)

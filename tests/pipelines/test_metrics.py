@@ -13,6 +13,7 @@ import pipelines
 from pipelines.report.terminal import accuracy_text, device_text
 from tests.converters.data.data_sets import write
 from tests.pipelines.project import Project
+from tests.targets.bundles.test_ultralytics import write_yolo
 from tests.targets.kit.boards import FakeBoard
 from tests.targets.transports.sshd import sshd  # noqa: F401
 
@@ -146,6 +147,38 @@ def test_without_labels_fp16_keeps_layers_in_fp32_until_it_retains_enough(tmp_pa
     (held,) = change(project, accuracy=lifted | {"retain": 0.99}).built(until="PlanPrecision").builds
     assert held.limits == {"retained": 0.99} and held.figures["retained"] == 1
     assert "means" in held.findings("plan", "facts")["kept_in_fp32"]
+
+
+def test_agreeing_with_a_float_model_that_is_fed_wrongly_is_no_proof(tmp_path):
+    photos = {"data": "set/images/val"}
+    project = detector(tmp_path, precision="fp16", validation=photos, preprocess=LETTERBOX | {"std": 2550})
+    (blind,) = project.built(until="PlanPrecision").builds
+    assert "finds nothing clear" in blind.check("plan", "mAP")["detail"] and not blind.metric
+    both = {"data": "set/images"}  # train/ and val/
+    change(project, preprocess=None, calibration=both, validation=both)
+    write_set(tmp_path / "set", {"train": 8, "val": 40})
+    (raw,) = project.built(until="PlanPrecision").builds
+    assert (
+        raw.findings("measure", "warnings") == [text for text in raw.warnings if "raw pixels" in text] != []
+    )
+    assert raw.metric["photos"] == 40
+
+
+def test_an_engine_for_ultralytics_says_who_decodes_it(tmp_path):
+    write_yolo(tmp_path / "pets.onnx")
+    status, _ = (project := Project(tmp_path)).run(
+        "enginery",
+        "build",
+        "pets.onnx",
+        "--target",
+        "jetson-orin-nano:jetpack-6.2",
+        "--bundle",
+        "ultralytics",
+        "--store",
+        "store",
+    )
+    _, said = project.run("enginery", "run", "out/pets/jetson-orin-nano-fp16", "pets.onnx")
+    assert not status and "is for Ultralytics" in said and "yolo predict model=" in said
 
 
 def test_a_segmenter_is_measured_on_class_maps(tmp_path):

@@ -31,6 +31,7 @@ def test_newly_failing_then_still_failing_then_fixed(project):
     assert suite.find("testcase[@classname='a']/failure").text == report.builds[0].error
     summary = (project.out / "summary.md").read_text()
     assert "newly failing" in summary and "| b/desktop-fp32 | reused |" in summary
+    assert "| No. ExportOnnx failed. |" in summary and "| Not yet. " in summary
 
     report, changes = night(project)
     assert not report.ok and changes == []

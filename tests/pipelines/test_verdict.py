@@ -29,6 +29,13 @@ def outcome(checks=(PASSED,), **more):
         ({"status": "partial"}, "unproven", "stopped before"),
         ({"checks": (), "metric": {}, "figures": {}}, "unproven", "not measured"),
         ({"checks": (PASSED, {"name": "source parity", "status": "not_run"})}, "unproven", "source parity"),
+        (
+            {"checks": (PASSED | {"status": "not_run"},), "metric": {"name": "map", "photos": 3}},
+            "unproven",
+            "too few samples (3)",
+        ),
+        ({"figures": {"map": 0, "source": {"map": 0}}}, "review", "nothing of its validation data"),
+        ({"figures": {"map": 0.5, "engine": {"map": 0.2, "simulation": {"map": 0.4}}}}, "review", "50.0%"),
         ({"warnings": ["Mind this."]}, "review", "a warning"),
         ({"figures": {"retained": 0.95}}, "review", "95.0% of the float model's accuracy"),
         ({"figures": {"retained": 0.95}, "limits": {"retained": 0.9}}, "yes", None),

@@ -34,6 +34,8 @@ Fallback = Callable[[Sequence[str]], Plan]
 _RANKING_SAMPLES = 8
 _NO_DATA = "the model has no calibration or validation data"
 _NO_TWIN = "the model's own Q/DQ nodes are kept as trained, so there is no float model to compare with"
+_NOTHING_FOUND = "the float model finds nothing clear in these samples, so check them and `preprocess`"
+_NOTHING_LABELLED = "nothing is labelled in the samples that judge it"
 _FP16_SIMULATION = (
     "simulated on the CPU: weights and tensors are rounded to FP16, but sums within a layer are FP32"
 )
@@ -272,7 +274,9 @@ class PlanEvaluator:
         self, plan: Plan, at_first: Figures, figures: Figures, candidates: Sequence[str], kept: Sequence[str]
     ) -> str:
         precision, before = plan.precision.upper(), "; ".join(shortfalls(at_first, self.budget))
-        detail = f"in {precision}, {before} on {at_first.samples} samples."
+        detail = f"in {precision}, {before} on {at_first.samples} samples"
+        counted = len(self._latest.photos) if self._latest else 0
+        detail += f" (the task's metric on {counted})." if counted > at_first.samples else "."
         if kept:
             left = self.share([name for name in candidates if name not in kept])
             detail += (
@@ -290,6 +294,10 @@ class PlanEvaluator:
         measurements |= {"accuracy": figures.as_dict(), "limits": limits(figures, self.budget)}
         if self._latest and (details := self._latest.details(has_source)):
             measurements |= {"metric": details, "differences": self._latest.differences()}
+        elif self._latest and self.interface.task != "classify":  # finding nothing always agrees with FP32
+            scorer = self._latest.scorer
+            reason = _NOTHING_FOUND if scorer.scoring.own_labels else _NOTHING_LABELLED
+            self.findings.checks.append(Check.not_run(words_for(scorer.main), reason))
 
     def _conclude(self, figures: Figures, detail: str, fix: str, has_source: bool = True) -> None:
         """Records the verdict. One that has a `fix` is a failure."""

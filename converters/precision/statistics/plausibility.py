@@ -52,9 +52,25 @@ def data_warnings(
         if seen := statistics.tensors.get(spec.name):
             warnings += (
                 f"The input '{spec.name}' reaches {seen.peak:.4g}. Is its preprocessing wrong? {reason}."
-                for reason in _doubts(spec, value, seen.peak, interface)
+                for reason in _doubts(spec, seen.peak)
             )
+            warnings += _of_raw_pixels(spec, value, interface) if seen.peak > 100 else ()
     return warnings
+
+
+def raw_pixel_warnings(model: ir.Model, interface: Interface) -> list[str]:
+    """For a model that is fed pictures. Calibration gives the same text, so the user sees it once."""
+    return _of_raw_pixels(interface.inputs[0], model.graph.inputs[0], interface)
+
+
+def _of_raw_pixels(spec: Input, value: ir.Value, interface: Interface) -> list[str]:
+    is_stated = _preprocessed_peak(spec) or spec.range
+    if not spec.layout or is_stated or interface.framework == "caffe" or not _unscaled(value):
+        return []
+    return [
+        f"The input '{spec.name}' is fed pixels of 0..255. Is its preprocessing wrong? Few models but "
+        "Caffe's take raw pixels, so check preprocess.mean and preprocess.std."
+    ]
 
 
 def _preprocessed_peak(spec: Input) -> float | None:
@@ -68,7 +84,7 @@ def _near(peak: float, stated: float) -> bool:
     return stated / 20 <= peak <= stated * 2
 
 
-def _doubts(spec: Input, value: ir.Value, peak: float, interface: Interface) -> Iterator[str]:
+def _doubts(spec: Input, peak: float) -> Iterator[str]:
     """At most one reason."""
     stated = _preprocessed_peak(spec) or (spec.range and max(map(abs, spec.range)))
     if peak == 0:
@@ -77,8 +93,6 @@ def _doubts(spec: Input, value: ir.Value, peak: float, interface: Interface) -> 
         yield f"By its `range` it should reach about {stated:.4g}, and arrays are not preprocessed again"
     elif spec.layout and peak < 0.05:
         yield "It looks scaled down twice"
-    elif spec.layout and not stated and peak > 100 and interface.framework != "caffe" and _unscaled(value):
-        yield "Few models but Caffe's take raw pixels, so check preprocess.mean and preprocess.std"
 
 
 def _unscaled(value: ir.Value) -> bool:
