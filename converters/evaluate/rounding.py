@@ -16,7 +16,7 @@ from converters.evaluate.runtime import CannotRun, Session
 from converters.findings import Check
 from converters.graph.editing import Builder, constant_of, input_of, swap_names
 from converters.graph.names import name_of
-from converters.graph.operators import RECURRENT, WEIGHTED, op
+from converters.graph.operators import RANDOM, RECURRENT, WEIGHTED, op
 from converters.graph.shapes import infer_shapes
 from converters.graph.structure import downstream
 from converters.heads.nms.rules import Nms
@@ -33,15 +33,21 @@ _SUMS = WEIGHTED | RECURRENT | {"Einsum", "ReduceSum", "ReduceMean", "GlobalAver
 _SUMS |= {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group")}
 _SQUASHING = frozenset({"Sigmoid", "Tanh", "Erf"})
 _RANKED_INPUT = {"TopK": 0, "NonMaxSuppression": 1}
+_STEPPING = {*_RANKED_INPUT, "ArgMax", "ArgMin", "Hardmax", "Round", "Floor", "Ceil", "Sign", "Mod", "Equal"}
+_STEPPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "QuantizeLinear", "DynamicQuantizeLinear"}
+"""After these, the least error can move a value any distance."""
 _JUMP = 1e-3
 """Of an output's largest value. Rounding that moves a ranked row further has put another in its place."""
 _CHAOS = 1e-2
+"""Without a step, a graph that rounding moves further has lost what its source computes."""
 _MOST_TRIALS, _FEWEST_TRIALS, _HOPELESS_SHARE = 24, 4, 0.05
 _ENOUGH_ROWS = 8
 
 
 def rounded_otherwise(model: ir.Model) -> ir.Model:
     """A copy that makes other, seeded, rounding errors in every run. Its tensors keep their names."""
+    if drawn := next((node for node in model.graph.all_nodes() if _draws_numbers(node)), None):
+        raise CannotRun(f"{drawn.op_type} would pass for rounding", "Remove the model's randomness.")
     noisy = infer_shapes(model.clone())
     nodes, build = list(noisy.graph), Builder(noisy.graph, "rounding")
 
@@ -89,7 +95,8 @@ def forgive_rounding(
     try:
         graph = model()
         session, ranked = Session(rounded_otherwise(graph), optimize=False), _ranked_outputs(graph.graph)
-        spreads = [_Spread(own, other, ranked, tolerance) for _, own, other in runs]
+        stepped = _stepped_outputs(graph.graph)
+        spreads = [_Spread(own, other, ranked, stepped, tolerance) for _, own, other in runs]
         for (feeds, _, _), spread in zip(runs, spreads, strict=True):
             if not spread.explain(map(session.run, repeat(feeds))):
                 break
@@ -107,8 +114,10 @@ def forgive_rounding(
 class _Spread:
     """This holds how far rounding was seen to move each value of one run."""
 
-    def __init__(self, own: Outputs, other: Outputs, ranked: dict[str, set[int]], tolerance: float) -> None:
-        self.own, self.other, self.tolerance = own, other, tolerance
+    def __init__(
+        self, own: Outputs, other: Outputs, ranked: dict[str, set[int]], stepped: set[str], tolerance: float
+    ) -> None:
+        self.own, self.other, self.stepped, self.tolerance = own, other, stepped, tolerance
         self.scales = {
             name: float(np.abs(each[np.isfinite(each)]).max(initial=0)) for name, each in own.items()
         }
@@ -154,6 +163,8 @@ class _Spread:
     def _excused(self) -> dict[str, np.ndarray]:
         """A row that a tie has replaced may be any other of that tie, but for the values that all share."""
         excused = {name: np.asarray(gap <= MARGIN * self.moves[name]) for name, gap in self.gaps.items()}
+        for name in excused.keys() - self.stepped:
+            excused[name] &= self.gaps[name] <= max(_CHAOS * self.scales[name], MARGIN * _ABSOLUTE)
         jumps = {name: self.moves[name] > _JUMP * self.scales[name] for name in self.row_axes}
         replaced: dict[tuple[int, ...], np.ndarray] = {}
         for name, axis in self.row_axes.items():
@@ -180,6 +191,25 @@ def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     finite = np.isfinite(one) & np.isfinite(other)
     first, second = (np.where(finite, each, 0).astype(np.float64) for each in (one, other))
     return np.asarray(np.abs(first - second))
+
+
+def _draws_numbers(node: ir.Node) -> bool:
+    if op(node) == "Dropout" and (training := input_of(node, 2)):
+        return (flag := constant_of(training)) is None or bool(flag.any())
+    return op(node) in RANDOM
+
+
+def _stepped_outputs(graph: ir.Graph) -> set[str]:
+    """The outputs that need not change smoothly. A subgraph or a narrowing Cast may hold a step too."""
+
+    def steps(node: ir.Node) -> bool:
+        if op(node) == "Cast":
+            return node.attributes["to"].as_int() not in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+        return op(node) in _STEPPING | {"If", "Loop", "Scan"} or bool(node.domain)
+
+    results = [value for node in graph if steps(node) for value in node.outputs]
+    reached = downstream(graph, results, values_only=True).union(results)
+    return {name_of(value) for value in graph.outputs if value in reached}
 
 
 def _ranked_outputs(graph: ir.Graph) -> dict[str, set[int]]:

@@ -87,3 +87,27 @@ def test_rounding_in_a_sigmoid_is_not_taken_for_mixing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(State, "observe", with_another_last_bit)
     assert str(mixing.find_fault(state, "")).startswith("ReduceMax node")
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "r = RandomNormalLike<scale=0.002>(z) y = Add(z, r)",
+        "r = RandomNormalLike(z) y = Add(z, r)",
+        "on = Constant<value=bool {1}>() ratio = Constant<value=float {0.2}>() y = Dropout(z, ratio, on)",
+    ],
+)
+def test_a_graphs_own_randomness_is_not_taken_for_rounding(noise, tmp_path):
+    text = f"(float[1,200,16] x) => (float[1,200,8] y) {{ z = MatMul(x, w) {noise} }}"
+    graph = write_graph(tmp_path / "m.onnx", text, w=W)
+    assert parity(graph, {"y": X @ W}) == "failed"
+
+
+@pytest.mark.parametrize("spoiled", [8, 2])
+def test_a_graph_that_loses_what_its_source_keeps_cannot_excuse_itself(spoiled, tmp_path):
+    """The source subtracts first. The graph cancels large sums, and some columns are left with noise."""
+    text = """(float[1,200,16] x) => (float[1,200,8] y) {
+        z = MatMul(x, w) far = Add(z, offset) sum = MatMul(far, eye) y = Sub(sum, offset) }"""
+    offset = np.float32(3e7) * (np.arange(8) < spoiled).astype(np.float32)
+    graph = write_graph(tmp_path / "m.onnx", text, w=W, offset=offset, eye=np.eye(8, dtype=np.float32))
+    assert parity(graph, {"y": X @ W}) == "failed"
