@@ -53,6 +53,7 @@ class Preprocessing(NamedTuple):
     pad: int = 114
     filter: str = "bilinear"
     antialias: bool = True
+    rounded: bool = True
     color: Optional[str] = None
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
@@ -97,7 +98,7 @@ class Preprocessing(NamedTuple):
             :, top:bottom, right:
         ] = bar
         channels = list(zip(sample[:, :, left:right], means, stds))
-        for strip in self._resized(photo, placement):
+        for strip in self._resized(photo, placement, self.rounded or sample.dtype.kind != "f"):
             rows = slice(top, top + strip.shape[1])
             for (plane, mean, std), pixels in zip(channels, strip[::-1] if self.color == "bgr" else strip):
                 values = pixels.astype(np.float32, copy=False)
@@ -107,7 +108,7 @@ class Preprocessing(NamedTuple):
             top = rows.stop
         return placement
 
-    def _resized(self, photo: Photo, placement: Placement) -> Iterator[np.ndarray]:
+    def _resized(self, photo: Photo, placement: Placement, rounded: bool) -> Iterator[np.ndarray]:
         """The visible part of the photo at the input's scale, in strips of [channels, rows, width]."""
         left, top, right, bottom = placement.visible
         width, height = right - left, bottom - top
@@ -120,9 +121,9 @@ class Preprocessing(NamedTuple):
             return _strips(pixels[top : top + height, left : left + width])
         if keeps_width:
             lines = Line(top, height, down), Line(left, width, across)
-            if self.filter == "bilinear" and across % 2 == down % 2 == 0:
+            if rounded and self.filter == "bilinear" and across % 2 == down % 2 == 0:
                 return halved(as_array(photo), *lines)
-            return resampled(as_array(photo), *lines, self.filter)
+            return resampled(as_array(photo), *lines, self.filter, rounded)
         image, resample = as_image(photo), _FILTERS[self.filter]
         if placement.width * placement.height <= _PANORAMA * width * height:
             whole = as_array(image.resize((placement.width, placement.height), resample))

@@ -28,8 +28,10 @@ class Line(NamedTuple):
         return (np.arange(self.first, self.first + self.length) + 0.5) * self.scale + (self.shift - 0.5)
 
 
-def resampled(pixels: np.ndarray, rows: Line, columns: Line, name: str) -> Iterator[np.ndarray]:
-    """From bytes of [height, width, channels] to whole floats of [channels, height, width].
+def resampled(
+    pixels: np.ndarray, rows: Line, columns: Line, name: str, rounded: bool
+) -> Iterator[np.ndarray]:
+    """From bytes of [height, width, channels] to floats of [channels, height, width].
 
     They come in strips from the top down, which stay in the CPU's cache. Each overwrites the one before.
     """
@@ -48,12 +50,13 @@ def resampled(pixels: np.ndarray, rows: Line, columns: Line, name: str) -> Itera
             strip.swapaxes(0, 1)[...] = np.matmul(parts, across)
         if name != "bilinear":
             strip.clip(0, 255, out=strip)
-        np.rint(strip, out=strip)
+        if rounded:
+            np.rint(strip, out=strip)
         yield planes[:, : rows.length - start, : columns.length]
 
 
 def halved(pixels: np.ndarray, rows: Line, columns: Line) -> Iterator[np.ndarray]:
-    """The same as the bilinear `resampled`, where both scales are even: each pixel is the mean of four."""
+    """The same as the bilinear, rounded `resampled`, where both scales are even: each is the mean of four."""
     down, across, channels = int(rows.scale), int(columns.scale), pixels.shape[2]
     pixels = pixels[rows.first * down + down // 2 - 1 :, columns.first * across + across // 2 - 1 :]
     above, below = (pixels[row::down][: rows.length] for row in (0, 1))

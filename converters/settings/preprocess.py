@@ -25,6 +25,9 @@ class Preprocess(Settings):
     """The filter with which pictures are resized."""
     antialias: bool = True
     """Whether the filter widens when a picture shrinks, as Pillow's does. OpenCV's does not."""
+    rounded: bool = True
+    """Whether resized pixels are rounded to whole numbers. torchvision's detectors resize floats, and do not.
+    An input of integers is always rounded."""
     color: Choice[Literal["rgb", "bgr", "gray"]] | None = None
     """The channel order. Default: `gray` for one channel, otherwise `rgb`."""
     mean: Many[float] = (0.0,)
@@ -44,6 +47,12 @@ class Preprocess(Settings):
         for key, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in allowed:
                 raise ValueError(f"{key} has {len(values)} numbers; give one, or one per channel")
+        return self
+
+    @model_validator(mode="after")
+    def _pillow_gives_bytes(self) -> Self:
+        if not self.rounded and (self.antialias or self.filter == "area"):
+            raise ValueError("`rounded: false` needs `antialias: false`, and a filter other than `area`")
         return self
 
     def for_nvinfer(self, chosen: Collection[str] = ()) -> Self:

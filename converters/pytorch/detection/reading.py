@@ -33,7 +33,7 @@ def further_outputs(branch: str) -> EngineryError:
 def card_of(network: Any) -> dict[str, Any]:
     """A detector normalises pixels of 0..1 itself. The shape is that of the widest picture that it makes."""
     transform = network.transform
-    preprocess = {"color": "rgb", "std": 255, "filter": "bilinear", "antialias": False}
+    preprocess = {"color": "rgb", "std": 255, "filter": "bilinear", "antialias": False, "rounded": False}
     if transform.fixed_size:
         width, height = transform.fixed_size
     else:

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from converters.predictor.preprocessing import Placement, Preprocessing
+from converters.settings.preprocess import Preprocess
 from tests.conftest import ROOT
 
 
@@ -30,6 +31,17 @@ def test_without_antialias_each_pixel_is_made_of_its_four_neighbours(shape):
         wanted = np.apply_along_axis(lambda line: np.interp(places, old, line), axis, wanted)  # noqa: B023
     sample, _ = filled(photo, 20, 36, antialias=False)
     assert (sample == sample.round()).all() and np.abs(sample.transpose(1, 2, 0) - wanted).max() < 0.501
+    exact, _ = filled(photo, 20, 36, antialias=False, rounded=False)
+    np.testing.assert_allclose(exact.transpose(1, 2, 0), wanted, atol=1e-3)
+    integers = np.empty(sample.shape, np.uint8)
+    Preprocessing(antialias=False, rounded=False).fill(integers, photo)
+    np.testing.assert_array_equal(integers, sample)
+
+
+@pytest.mark.parametrize("keys", [{}, {"antialias": False, "filter": "area"}])
+def test_filters_that_only_give_bytes_cannot_be_asked_for_floats(keys):
+    with pytest.raises(ValueError, match="needs `antialias: false`"):
+        Preprocess(rounded=False, **keys)
 
 
 @pytest.mark.parametrize("antialias", [True, False])

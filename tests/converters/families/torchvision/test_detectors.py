@@ -57,7 +57,8 @@ def test_a_factorys_detector_ends_in_the_standard_outputs(tmp_path, factory, sha
     assert {check.status for check in findings.checks} == {"passed"}
     assert findings.facts["dynamic_batch"]
     clean = Interface.beside(tmp_path / "clean.onnx")
-    assert (clean.task, clean.inputs[0].preprocess.resize) == ("detect", "letterbox")
+    preprocess = clean.inputs[0].preprocess
+    assert (clean.task, preprocess.resize, preprocess.rounded) == ("detect", "letterbox", False)
     for target in (platform(board="jetson-orin-nano", release="jetpack-6.2"), platform("rtx")):
         findings = prepare_target(tmp_path / "clean.onnx", None, PrepareSettings(platform=target), tmp_path)
         assert {check.status for check in findings.checks} == {"passed"}
