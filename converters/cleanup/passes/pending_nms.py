@@ -12,8 +12,11 @@ from converters.cleanup.runs import Run
 from converters.cleanup.state import State
 from converters.errors import EngineryError
 from converters.evaluate.compare import compare
+from converters.evaluate.runtime import Session
 from converters.findings import Check
+from converters.graph.cutting import extract
 from converters.graph.files import describe
+from converters.graph.names import name_of
 from converters.heads.nms.greedy import greedy_nms
 from converters.heads.nms.node import DOMAIN, OP_TYPE, Nms, append_nms, find_nms, outputs_of
 from converters.heads.table import head_of
@@ -96,7 +99,13 @@ def _check(state: State, pending: PendingNms, runs: list[Run]) -> Check:
         return Check.not_run(CHECK, state.unchecked)
     found = find_nms(state.model)
     assert found is not None
-    seen = state.observe([*found.node.outputs, *found.inputs], (run.feeds for run in runs))
+    # The runs already hold what the NMS reads, so the network need not run again.
+    given = dict(
+        zip(map(name_of, found.inputs), (pending.boxes, pending.scores, *pending.further), strict=True)
+    )
+    session = Session(extract(state.model, list(given), list(found.node.outputs)), optimize=False)
+    feeds = [{name: run.outputs[recorded] for name, recorded in given.items()} for run in runs]
+    seen = [arrays | session.run(arrays) for arrays in feeds]
 
     def expected(arrays: Arrays) -> Arrays:
         boxes, scores, *further = (arrays[value.name or ""] for value in found.inputs)

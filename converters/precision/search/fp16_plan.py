@@ -11,7 +11,7 @@ from converters.graph.names import key, name_of
 from converters.precision.fp16.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
 from converters.precision.record import FOR_THE_BUDGET, Plan
 from converters.precision.search.evaluator import PlanEvaluator
-from converters.precision.statistics.gather import gather
+from converters.precision.statistics.gather import gather, generated_peaks
 from converters.precision.statistics.plausibility import holds_raw_pixels, refuse_wrong_scale
 from converters.precision.structure import activations, layers
 
@@ -35,11 +35,14 @@ def _peaks_without_calibration(evaluator: PlanEvaluator) -> dict[str, float]:
     peaks: dict[str, float] = {}
     for samples in [given[:_MOST_OBSERVED_SAMPLES]] if given else map(photo_like_samples, scales):
         try:
-            (observed,) = gather(evaluator.model, interface, samples, sparse=True, allow_nan=not given)
+            if given:
+                observed = next(gather(evaluator.model, interface, samples, sparse=True)).peaks
+            else:
+                observed = generated_peaks(evaluator.model, interface, samples)
         except CannotRun as error:
             findings.warnings.append(f"Only constants were checked for FP16 overflow. {error.cause}")
             return {}
-        peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in observed.peaks.items()}
+        peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in observed.items()}
     if given:
         refuse_wrong_scale(interface, peaks, "validation.data")
     findings.facts["fp16_ranges_from"] = "validation data" if given else "generated inputs"

@@ -15,7 +15,7 @@ from converters.graph.cutting import with_outputs
 from converters.graph.interface import Interface
 from converters.graph.shapes import infer_shapes
 from converters.precision.statistics.histogram import TensorStatistics
-from converters.precision.statistics.observers import Observer, add_observers, fused_away
+from converters.precision.statistics.observers import Observer, add_extremes, add_observers, fused_away
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import activations, source_names
 from converters.predictor.runner import Arrays
@@ -62,6 +62,23 @@ def gather(
             for each in observers:
                 _count(tensors[each.tensor], each, chunk)
         yield Statistics(count, tensors, bounded_by)
+
+
+def generated_peaks(model: ir.Model, interface: Interface, samples: Sequence[Sample]) -> dict[str, float]:
+    """The peaks that `gather` would find in generated samples, with no histograms where all are finite."""
+    observed = infer_shapes(model.clone())
+    bounded_by, extremes = fused_away(observed.graph), add_extremes(observed)
+    if not extremes:
+        return {}
+    session = Session(observed, threads=1, in_order=True)
+    runs = list(over_batches(lambda batch: session.run(batch.feeds), samples, interface, "calibrating"))
+    peaks = {
+        tensor: float(np.abs([run[name] for run in runs for name in names]).max())
+        for tensor, names in extremes.items()
+    }
+    if all(map(math.isfinite, peaks.values())):
+        return Statistics(len(samples), {}, bounded_by).completed(peaks)
+    return next(gather(model, interface, samples, sparse=True, allow_nan=True)).peaks
 
 
 def _without_filler(outputs: Arrays, observers: Sequence[Observer], batch: Batch) -> Arrays:

@@ -72,16 +72,36 @@ def add_observers(
     """Replaces the model's outputs with the observers'. Each histogram gets about `values_a_sample`."""
     graph = model.graph
     shapes = sizes(model, interface)
-    tensors, build = activations(graph), Builder(graph, "observer")
+    build = Builder(graph, "observer")
+    wanted = _wanted(build, only)
+    graph.outputs.clear()
+    values_a_batch = values_a_sample * (fixed_batch(interface) or 1)
+    return [_observer(build, name, value, shapes.get(name), values_a_batch) for name, value in wanted.items()]
+
+
+def add_extremes(model: ir.Model) -> dict[str, list[str]]:
+    """Replaces the model's outputs with each activation's highest and lowest value, and names those."""
+    build = Builder(model.graph, "observer")
+    extremes = {}
+    for name, value in _wanted(build, None).items():
+        kinds = ("ReduceMax",) if _never_negative(value) else ("ReduceMax", "ReduceMin")
+        extremes[name] = [build.op(kind, value, keepdims=0) for kind in kinds]
+    model.graph.outputs[:] = [result for results in extremes.values() for result in results]
+    for result in model.graph.outputs:
+        result.dtype = FLOAT
+    return {name: list(map(name_of, results)) for name, results in extremes.items()}
+
+
+def _wanted(build: Builder, only: Collection[str] | None) -> dict[str, ir.Value]:
+    graph = build.graph
+    tensors = activations(graph)
     names = tensors.keys() - fused_away(graph) if only is None else only
     wanted = {name: value for name, value in tensors.items() if name in names}
     if only is None:
         for node in list(graph):
             if node.op_type in _SUMS_OF_SQUARES and key(node) in wanted:
                 wanted[inner_sum(node)] = _sum_of_squares(build, node)
-    graph.outputs.clear()
-    values_a_batch = values_a_sample * (fixed_batch(interface) or 1)
-    return [_observer(build, name, value, shapes.get(name), values_a_batch) for name, value in wanted.items()]
+    return wanted
 
 
 def _observer(

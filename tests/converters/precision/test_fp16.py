@@ -12,7 +12,7 @@ from converters.graph.names import key
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.fp16.overflow import GENERATED_HEADROOM
 from converters.precision.simulation import simulated
-from converters.precision.statistics.gather import gather
+from converters.precision.statistics.gather import gather, generated_peaks
 from converters.predictor.metrics import sqnr_db
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
@@ -192,6 +192,9 @@ def test_photos_stay_within_the_headroom_over_generated_pictures(corpus, tmp_pat
     graph = tmp_path / "clean/clean.onnx"
     network, interface = load_graph(graph), Interface.beside(graph)
     generated = next(gather(network, interface, photo_like_samples(interface), sparse=True)).peaks
+    assert generated_peaks(network, interface, photo_like_samples(interface)) == pytest.approx(
+        generated, 1e-3
+    )
     with open_samples(corpus / "images/scenes", interface) as photos:
         seen = next(gather(network, interface, photos, sparse=True)).peaks
     worst = max(seen[name] / generated[name] for name in seen)
