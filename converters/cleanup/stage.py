@@ -18,7 +18,12 @@ from converters.cleanup.passes.old_opset import raise_opset
 from converters.cleanup.passes.output_shapes import count_as_column, declare_shapes, settle_reshapes
 from converters.cleanup.passes.pending_nms import attach_nms, detach_nms
 from converters.cleanup.passes.plugins import declare_plugins
-from converters.cleanup.passes.preprocess import defer_uint8, fold_preprocess, settle_preprocess
+from converters.cleanup.passes.preprocess import (
+    defer_uint8,
+    fold_preprocess,
+    settle_preprocess,
+    with_stated_preprocess,
+)
 from converters.cleanup.passes.sequences import dissolve_sequences
 from converters.cleanup.passes.simplify import simplify
 from converters.cleanup.passes.stated_head import cut_at_stated_head
@@ -89,8 +94,7 @@ PASSES: tuple[Pass, ...] = (
 def clean_model(exported: Path, settings: CleanSettings, out: Path, for_nvinfer: bool = False) -> Findings:
     """Writes clean.onnx and clean.json into `out`. `for_nvinfer` adapts the model's own preprocessing."""
     interface = Interface.beside(exported)
-    if for_nvinfer and (stated := interface.card and interface.card.preprocess):
-        settings = settings.model_copy(update={"preprocess": stated.for_nvinfer()})
+    settings = with_stated_preprocess(settings, interface, for_nvinfer)
     state = State(load_graph(exported), interface, settings, batch_axes(interface))
     report("running the exported graph")
     state.run(PASSES)

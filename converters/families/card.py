@@ -15,6 +15,8 @@ class ModelCard(Record):
     """The name of the input that takes the picture."""
     shape: tuple[int, int, int] | None = None
     """The channels, height and width that it was trained for."""
+    stride: int = 1
+    """Any height and width must be a multiple of this."""
     preprocess: Preprocess | None = None
     labels: tuple[str, ...] = ()
     """A name for each class id, from 0 on."""

@@ -24,6 +24,6 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing:
         raise EngineryError(
             f"Exporting this model needs {' and '.join(missing)}, which {sys.executable} does not have.",
-            f"Run `{sys.executable} -m pip install {_PACKAGES[extra]}`, or name an environment that has "
-            f"{' and '.join(modules)} in source.python.",
+            f"Run `{sys.executable} -m pip install {_PACKAGES[extra]}`, or name an interpreter that has "
+            f"{' and '.join(missing)} with --python, which is source.python in a config.",
         )

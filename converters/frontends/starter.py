@@ -39,7 +39,10 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
     choices = choices or Choices()
     source = _source(named, choices)
     frontend = frontend_of(source.model_dump(mode="json"))
+    if choices.weights and "weights" not in frontend.keys:
+        raise EngineryError(f"--weights does not apply to a model of {frontend.name}.", "Leave it out.")
     model = frontend.describe(source)
+    _check_size(model, choices.size, frontend.name == "onnx")
     found = _recognised(source, model, choices) if frontend.name == "onnx" else None
     card = _card(model._replace(card=found.card) if found else model, choices)
     if source.name and card.commit:  # the rest of the config is true of that commit
@@ -85,6 +88,26 @@ def _source(named: Path | str, choices: Choices) -> Source:
     return Source(**found | {key: value for key, value in given.items() if value})
 
 
+def _check_size(model: Description, size: tuple[int, int] | None, is_final: bool) -> None:
+    """`is_final` says that a size which the model states cannot be changed."""
+    picture = next((each for each in model.inputs if each.layout), None)
+    if not (size and picture):
+        return
+    typed = f"--size {size[0]}" if size[0] == size[1] else f"--size {size[0]},{size[1]}"
+    own = picture.shape[2:] if picture.layout == "nchw" else picture.shape[1:3]
+    is_other = any(isinstance(side, int) and side != asked for side, asked in zip(own, size, strict=True))
+    if is_other and is_final and not model.normalises:
+        raise EngineryError(
+            f"{typed} does not fit the file, which fixes its input at height {own[0]} and width {own[1]}.",
+            "Leave it out, or export the model again at that size, or with dynamic axes.",
+        )
+    stride = model.card.stride if model.card else 1
+    if own != size and any(side % stride for side in size):
+        nearest = dict.fromkeys(str(-(-side // stride) * stride) for side in size)
+        cause = f"{typed} is not a multiple of the model's stride, {stride}."
+        raise EngineryError(cause, f"Give --size {','.join(nearest)}.")
+
+
 def _recognised(source: Source, model: Description, choices: Choices) -> "Recognition | None":
     """What can be found out of an ONNX file that takes pictures and states nothing of itself."""
     if (
@@ -123,11 +146,16 @@ def _card(model: Description, choices: Choices) -> ModelCard:
 
 def _model_name(source: Source) -> str:
     if source.name:
-        name = re.split("[:/]", source.name.partition("@")[0])[-1].split(".")[0]
+        name = _before_words(re.split("[:/]", source.name.partition("@")[0])[-1])
     else:
-        stem = source.file.name.split(".")[0]
+        stem = _before_words(source.file.name)
         name = source.file.parent.name if stem.lower() in _GENERIC_NAMES else stem
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:_LONGEST_NAME] or "model"
+
+
+def _before_words(name: str) -> str:
+    """Without suffixes and tags. A version stays, or net_1.0.onnx and net_1.4.onnx would share a folder."""
+    return re.split(r"\.(?!v?\d)", name)[0]
 
 
 def _summary(name: str, card: ModelCard, picture: Input | None, shapes: dict[str, list[int]]) -> str:

@@ -64,7 +64,8 @@ class CleanSettings(Settings):
     task: Choice[Task] | None = None
     """What the model does, which decides the engine's outputs. Without it and `detection`, they stay raw."""
     preprocess: Preprocess | None = None
-    """How a picture becomes the model's input. Default: what the model states, if anything."""
+    """How a picture becomes the model's input. What the model states fills the keys that are left out. For
+    an ONNX file or a factory, that takes a `task`, unless `preprocess` is left out altogether."""
     detection: Detection | None = None
     """Appends box decoding and non-maximum suppression (NMS) to a detector's raw outputs. Default: with a
     `task`, the head that the model states."""

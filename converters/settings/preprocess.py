@@ -55,6 +55,12 @@ class Preprocess(Settings):
             raise ValueError("`rounded: false` needs `antialias: false`, and a filter other than `area`")
         return self
 
+    def overridden_by(self, given: Self) -> Self:
+        """This with the keys that `given` sets. A `mean` and a `std` only make sense together."""
+        keys, scale = given.model_fields_set, {"mean", "std"}
+        keys = keys | scale if keys & scale else keys
+        return self.model_copy(update={key: getattr(given, key) for key in keys})
+
     def for_nvinfer(self, chosen: Collection[str] = ()) -> Self:
         """What DeepStream can feed, so that it is also what is measured. The `chosen` keys stay.
 

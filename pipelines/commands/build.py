@@ -1,11 +1,12 @@
 """Build engines from a model, or from a config: export, clean, calibrate, prepare, build and check."""
 
 import argparse
+import sys
 
 from converters.errors import EngineryError
 from pipelines.api import build
 from pipelines.commands import source_options
-from pipelines.commands.one_line import from_source
+from pipelines.commands.one_line import config_hint, from_source
 from pipelines.commands.options import add_run, finish, request_of
 from pipelines.stages import TASKS
 
@@ -28,4 +29,7 @@ def run(args: argparse.Namespace) -> int:
     elif option := next((name for name in source_options.OPTIONS if getattr(args, name) is not None), None):
         fix = "Name the model, as in `enginery build best.pt`, or set that key in the config."
         raise EngineryError(f"--{option} goes with a SOURCE, and none is given.", fix)
-    return finish(build(request))
+    status = finish(build(request))
+    if status and args.source is not None:
+        print(config_hint(request), file=sys.stderr)
+    return status

@@ -26,6 +26,9 @@ def from_source(args: argparse.Namespace, request: Request) -> Request:
         option = "--config" if args.config else "--model"
         raise EngineryError(f"{option} is for a config, but '{args.source}' names a model.", "Give only one.")
     source, choices = source_of(args.source), choices_of(args)
+    if not choices.data and "int8" in choices.precisions:
+        fix = "Add --data, with a data set or a folder of a few hundred typical inputs."
+        raise EngineryError("--precision int8 needs data to calibrate on.", fix)
     if request.lock and isinstance(source, str):
         from pipelines.release.lock import read_lock
 
@@ -46,6 +49,13 @@ def from_source(args: argparse.Namespace, request: Request) -> Request:
             f"Fill in `preprocess` in {config}, then run: enginery build --config {shlex.quote(str(config))}",
         )
     return replace(request, configs=(config.absolute(),), targets=(), precisions=(), keeps_others=True)
+
+
+def config_hint(request: Request) -> str:
+    """A stage's errors name the keys of a config, which the user of the one line has not seen."""
+    config = request.out / CONFIG
+    command = f"enginery build --config {shlex.quote(str(config))}"
+    return f"Any key that a fix names is in {config}. After changing that, run: {command}"
 
 
 def _inspected(source: Path | str, choices: Choices, request: Request) -> Starter:

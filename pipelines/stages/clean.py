@@ -26,8 +26,14 @@ class CleanOnnx(StageTask):
     def configure(build: BuildConfig) -> Slice:
         from converters.settings.cleanup import CleanSettings
 
-        adapts = build.feeds_nvinfer and not build.model.preprocess
-        return build.slice(CleanSettings.of(build.model), **({"for_nvinfer": True} if adapts else {}))
+        model, more = build.model, dict[str, object]()
+        # The user's own code or graph may do anything, so it is taken at its card's word only with a task.
+        is_own = model.source.factory or (model.source.path and model.source.path.suffix.lower() == ".onnx")
+        if model.preprocess and (model.task or not is_own):
+            more["preprocess_keys"] = sorted(model.preprocess.model_fields_set)
+        if build.feeds_nvinfer and (more or not model.preprocess):
+            more["for_nvinfer"] = True
+        return build.slice(CleanSettings.of(model), **more)
 
     @staticmethod
     def work(job: Job) -> Findings:
@@ -37,6 +43,8 @@ class CleanOnnx(StageTask):
         exported = job.folder("export") / "exported.onnx"
         settings = dict(job.settings)
         for_nvinfer = settings.pop("for_nvinfer", False)
+        if (keys := settings.pop("preprocess_keys", None)) is not None:  # the model may state the others
+            settings["preprocess"] = {key: settings["preprocess"][key] for key in keys}
         return clean_model(exported, CleanSettings.model_validate(settings), job.out, for_nvinfer)
 
     @classmethod

@@ -1,9 +1,11 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from converters.errors import EngineryError
@@ -17,6 +19,7 @@ from pipelines.config import inspection
 from pipelines.config.load import load_config
 from pipelines.request import EXAMPLE
 from tests.conftest import ROOT
+from tests.converters.onnx.models import write_cnn
 from tests.pipelines.project import write_model
 
 
@@ -99,10 +102,12 @@ def test_each_option_becomes_its_key(here):
     assert [target.bundles for target in config.targets.values()] == [()] + [("triton",)] * 3
     model = config.models["best"]
     assert model.precision == ("fp32", "int8") and model.batch == Span(min=1, opt=4, max=8)
+    write_cnn(here / "best.onnx")
+    shutil.copy(next((EXAMPLE.parent / "calibration").iterdir()), here)
     config = written("--target", "rtx,jetson-nano", "--ssh", "me@orin", "--size", "32x48", "--data", ".")
     assert [target.ssh for target in config.targets.values()] == [None, "me@orin"]
     model = config.models["best"]
-    assert model.inputs["image"].shape == (3, 32, 48) and model.precision == ("fp16",)
+    assert [each.shape for each in model.inputs.values()] == [(3, 32, 48)] and model.precision == ("fp16",)
     assert model.calibration.data.resolve() == model.validation.data.resolve() == here
 
 
@@ -119,6 +124,60 @@ def test_deepstream_gets_a_preprocessing_that_it_can_feed(here, monkeypatch):
     monkeypatch.setattr(OnnxFrontend, "describe", lambda *given: describe(*given)._replace(card=card))
     fed = written("--target", "jetson-nano", "--bundle", "deepstream").models["best"].preprocess
     assert (fed.resize, fed.fold, fed.std) == ("stretch", True, stated.std)
+
+
+def with_metadata(path, shape, **metadata):
+    model = onnx.load(write_cnn(path, shape))
+    onnx.helper.set_model_props(model, {"author": "Ultralytics", "task": "detect"} | metadata)
+    onnx.save(model, path)
+
+
+def test_a_size_must_be_a_multiple_of_the_stride(here, capsys):
+    with_metadata(here / "best.onnx", "N, 3, H, W", stride="64")
+    assert cli.main(["init", "best.onnx", "--size", "96,128"]) == 1
+    assert "stride, 64.\nFix: Give --size 128." in capsys.readouterr().err
+    assert written("--size", "64,128")
+
+
+def test_a_failure_says_where_the_keys_of_its_fix_are(here, capsys):
+    assert cli.main(["build", "best.onnx", "--task", "detect"]) == 1
+    assert "enginery build --config out/enginery.yaml" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("net_1.4_224.onnx", "net_1_4_224"), ("best.v2.onnx", "best_v2"), ("my net.sim.onnx", "my_net")],
+)
+def test_a_version_stays_in_the_models_name(here, file, name):
+    (here / "best.onnx").rename(file)
+    assert cli.main(["init", file]) == 0
+    assert list(load_config(Path("enginery.yaml")).models) == [name]
+
+
+def test_what_a_model_states_fills_the_keys_that_preprocess_leaves_out(here, capsys):
+    with_metadata(here / "best.onnx", "1, 3, 32, 32", stride="32")
+    models = {
+        "resized": "task: raw, preprocess: {resize: stretch}, targets: rtx",
+        "scaled": "task: raw, preprocess: {mean: 100}, targets: rtx",
+        "served": "task: raw, preprocess: {filter: nearest}, targets: nano",
+        "own": "preprocess: {resize: stretch}, targets: rtx",
+    }
+    listed = ", ".join(f"{name}: {{source: best.onnx, {keys}}}" for name, keys in models.items())
+    targets = "rtx: {tensorrt: rtx}, nano: {board: jetson-nano, bundles: deepstream}"
+    Path("mine.yaml").write_text(f"models: {{{listed}}}\ntargets: {{{targets}}}")
+    assert cli.main(["build", "--config", "mine.yaml", "--until", "CleanOnnx"]) == 0
+    manifests = {
+        path.parts[1]: json.loads(path.read_text()) for path in Path("out").glob("*/*/manifest.json")
+    }
+    fed = {name: Preprocess(**each["inputs"]["x"]["preprocess"]) for name, each in manifests.items()}
+    assert {name: (each.resize, each.pad, each.mean, each.std) for name, each in fed.items()} == {
+        "resized": ("stretch", 114, (0,), (255,)),
+        "scaled": ("letterbox", 114, (100,), (1,)),
+        "served": ("letterbox", 0, (0,), (255,)),
+        "own": ("stretch", 114, (0,), (1,)),
+    }
+    told = " ".join("".join(capsys.readouterr()).split())
+    assert told.count("feeds it plain pixels") == 1
 
 
 def test_all_that_a_model_states_is_in_its_config_as_text(here, monkeypatch):
@@ -153,6 +212,9 @@ def test_all_that_a_model_states_is_in_its_config_as_text(here, monkeypatch):
         ("build best.onnx --size 0", "--size cannot be"),
         ("build best.onnx --batch 8,1", "smallest size first"),
         ("build best.onnx --precision in8", "int8"),
+        ("build best.onnx --precision int8", "Add --data"),
+        ("build best.onnx --size 48,40", "--size 48,40 does not fit the file"),
+        ("build best.onnx --weights best.onnx", "--weights does not apply"),
         ("build best.onnx --task detekt", "detect"),
         ("build best.onnx --target tensorrt", "tensorrt:VERSION"),
         ("build best.onnx --target jetson-orin-nanno", "jetson-orin-nano"),

@@ -11,12 +11,32 @@ from converters.graph.files import ir_dtype
 from converters.graph.interface import Input, Interface
 from converters.heads.table import head_of
 from converters.predictor.runner import Arrays
+from converters.settings.cleanup import CleanSettings
 from converters.settings.preprocess import Preprocess, as_typed
 
 _PIXELS = (0.0, 255.0)
 _UNIT = (0.0, 1.0)
 # No data set's deviation on 0..1 is this small, but a factor such as 1/255 or Caffe's 0.017 is.
 _A_FACTOR = 0.05
+
+
+def with_stated_preprocess(settings: CleanSettings, interface: Interface, for_nvinfer: bool) -> CleanSettings:
+    """What the model states fills the keys that the config leaves out.
+
+    An ONNX file may have been edited since its metadata was written. So without a `task`, which asks for what
+    it states, a config's own `preprocess` is the whole of it.
+    """
+    given, stated = settings.preprocess, interface.card and interface.card.preprocess
+    if (
+        not stated
+        or not (given or for_nvinfer)
+        or (given and interface.framework == "onnx" and not settings.task)
+    ):
+        return settings
+    whole = stated.overridden_by(given) if given else stated
+    if for_nvinfer:
+        whole = whole.for_nvinfer(given.model_fields_set if given else ())
+    return settings.model_copy(update={"preprocess": whole})
 
 
 def defer_uint8(state: State) -> None:
@@ -45,6 +65,12 @@ def settle_preprocess(state: State) -> None:
         raise EngineryError(
             f"`preprocess` is for pictures, but the model takes none: {shown}.",
             "Remove it and give the data as .npy arrays, or set `layout` on the input that is a picture.",
+        )
+    stated = interface.card and interface.card.preprocess
+    if asked and stated and _normalises(stated) and not _normalises(asked):
+        state.warn(
+            f"The model states {as_typed(stated.mean, stated.std)}, but `preprocess` feeds it plain pixels. "
+            "Add both keys, unless the graph now normalises its input itself."
         )
     for spec in pictures:
         state.update_input(spec.name, preprocess=_settled(spec, asked, interface))

@@ -111,6 +111,7 @@ class _Reader(NamedTuple):
             task="detect" if "RTDETR" in head.name else "semantic" if "Semantic" in head.name else task,
             labels=labels if classes in (None, len(labels)) else (),
             size=(height, width),
+            stride=stride,
             channels=_first_convolution(network).get("in_channels", 3),
             keypoints=pair_of(head.get("kpt_shape")),
             is_detr="RTDETR" in head.name,

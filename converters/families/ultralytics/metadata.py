@@ -51,8 +51,10 @@ def read_metadata(model: ir.Model) -> Reading:
 def _statement(model: ir.Model) -> Statement | None:
     metadata = model.metadata_props
     labels = labels_of(_literal(metadata, "names"))
+    stride = max(pair_of(_literal(metadata, "stride")) or (1, 1))
     if "task" not in metadata:
-        return Statement(None, labels, is_yolov5=True) if labels and "stride" in metadata else None
+        is_yolov5 = labels and "stride" in metadata
+        return Statement(None, labels, stride=stride, is_yolov5=True) if is_yolov5 else None
     if not {"imgsz", "stride"} & set(metadata) and "ultralytics" not in metadata.get("author", "").lower():
         return None
     operators = {node.op_type for node in model.graph}
@@ -65,6 +67,7 @@ def _statement(model: ir.Model) -> Statement | None:
         task=metadata["task"].strip(),
         labels=labels,
         size=pair_of(_literal(metadata, "imgsz")),
+        stride=stride,
         channels=channels[0],
         keypoints=pair_of(_literal(metadata, "kpt_shape")),
         finished=order[-1:] == ["TopK"] if is_detr else _is_finished(metadata, operators),

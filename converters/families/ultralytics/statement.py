@@ -24,6 +24,7 @@ class Statement(NamedTuple):
     task: str | None
     labels: tuple[str, ...] = ()
     size: tuple[int, int] | None = None
+    stride: int = 1
     channels: int = 3
     keypoints: tuple[int, int] | None = None
     finished: bool | None = None
@@ -72,6 +73,7 @@ def card_of(stated: Statement, outputs: Sequence[Shape] | None) -> dict[str, Any
     if stated.task == "classify":
         fits = outputs is None or (len(outputs) == 1 and _fits(outputs[0], [len(stated.labels) or None]))
         return {**card, "task": "classify"} if fits else {**card, "labels": ()}
+    card["stride"] = stated.stride
     if stated.task in _TASKS and (detection := _detection(stated, outputs)):
         return {**card, "task": stated.task, "detection": detection}
     # Other names than a table's columns would mislabel whatever head the config then gives.
