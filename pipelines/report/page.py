@@ -3,7 +3,7 @@
 from collections import Counter
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipelines.report.layout import version_of
 from pipelines.report.outcome import Outcome
@@ -30,14 +30,35 @@ Enginery {VERSION}
 
 def page(report: Report, memo: Memo | None) -> str:
     if memo is None:
-        return _render(report)
+        return _render(report, _Photos(None, []))
     builds = [(version_of(outcome), outcome.stages) for outcome in report.builds]
     shown = [report.project, report.error, report.changes, report.release, builds]
     code = sorted(map(stamp, [*_TEMPLATES.iterdir(), *_TEMPLATES.parent.glob("*.py")]))
-    return memo.remember(f"page:{report.out.absolute()}", digest_of([shown, code]), lambda: _render(report))
+    name, photos = f"page:{report.out.absolute()}", _Photos(memo, code)
+    return memo.remember(name, digest_of([shown, code]), lambda: _render(report, photos))
 
 
-def _render(report: Report) -> str:
+class _Photos(NamedTuple):
+    """The pictures are remembered apart from the page, which a rerun changes without needing NumPy."""
+
+    memo: Memo | None
+    code: list[str]
+
+    def as_fed(self, outcome: Outcome) -> list[str]:
+        return self._made("as_fed", outcome)
+
+    def differences(self, outcome: Outcome) -> list[list[str]]:
+        return self._made("differences", outcome)
+
+    def _made(self, kind: str, outcome: Outcome) -> list[Any]:
+        def make() -> list[Any]:
+            return list(getattr(import_module("pipelines.report.pictures"), kind)(outcome))
+
+        name, version = f"{kind}:{outcome.folder.absolute()}", digest_of([version_of(outcome), self.code])
+        return self.memo.remember(name, version, make) if self.memo else make()
+
+
+def _render(report: Report, photos: _Photos) -> str:
     import jinja2
 
     from pipelines.report import plots
@@ -57,7 +78,6 @@ def _render(report: Report) -> str:
     verdicts = ((outcome, verdict_of(outcome)) for outcome in report.builds)
     ranked = sorted(verdicts, key=lambda pair: -list(ANSWERS).index(pair[1].answer))
     differing = {o.plan_key: o for o in reversed(report.builds) if o.differences}
-    has_photos = differing or any(outcome.calibration_pictures for outcome in report.builds)
     return environment.get_template("report.html").render(
         report=report,
         version=VERSION,
@@ -65,7 +85,7 @@ def _render(report: Report) -> str:
         failures=list(failures.values()),
         verdicts=dict(ranked),
         # A release is for passing on, and the photos are the user's.
-        photos=import_module("pipelines.report.pictures") if has_photos and not report.release else None,
+        photos=None if report.release else photos,
         pictured=list(differing.values())[-_PICTURED_PLANS:],
         counts=Counter(outcome.status for outcome in report.builds),
         unrun=sum(outcome.status == "built" and not outcome.verified for outcome in report.builds),
