@@ -80,7 +80,7 @@ def keypoints_beside_pycocotools(data: Path) -> None:
 
 
 def as_coco(data: Path) -> dict:
-    """YOLO labels as a COCO file, numbered as Ultralytics numbers its predictions."""
+    """YOLO labels as a COCO file."""
     images, annotations = [], []
     for entry in listing(data, "val").entries:
         with Image.open(entry.path) as image:
@@ -90,11 +90,11 @@ def as_coco(data: Path) -> dict:
             if len(points) == 2:
                 points = points[0] + points[1] * [[-0.5], [0.5]]
             annotations.append(
-                {"id": len(annotations) + 1, "image_id": images[-1]["id"], "category_id": int(number) + 1}
+                {"id": len(annotations) + 1, "image_id": images[-1]["id"], "category_id": int(number)}
                 | {"bbox": [*points.min(0), *np.ptp(points, 0)], "area": 1, "iscrowd": 0}
                 | {"segmentation": [points.ravel().tolist()]}
             )
-    return {"images": images, "annotations": annotations, "categories": [{"id": at} for at in range(1, 81)]}
+    return {"images": images, "annotations": annotations, "categories": [{"id": at} for at in range(80)]}
 
 
 def beside_ultralytics(source: Path, clean: Path, coco: Path, python: str, folder: Path) -> None:
@@ -103,13 +103,13 @@ def beside_ultralytics(source: Path, clean: Path, coco: Path, python: str, folde
     arguments = [source, data, interface.task, interface.inputs[0].shape[-1], folder / "val.json"]
     subprocess.run([python, VAL, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
     theirs = json.loads((folder / "val.json").read_text())
-    results = json.loads((folder / "predicted/predictions.json").read_text())
     for name, value in ours(clean, data, folder).items():
-        theirs.setdefault("those predictions by pycocotools", {})[name] = coco_map(
-            as_coco(data), results, name
+        predicted = coco_map(as_coco(data), theirs["results"], name)
+        print(
+            f"  {name}, YOLO labels: ours {100 * value:.2f}, "
+            f"Ultralytics' val {100 * theirs['val'][name]:.2f}, "
+            f"and its predict by pycocotools {100 * predicted:.2f}"
         )
-        others = ", ".join(f"{run} {100 * figures[name]:.2f}" for run, figures in theirs.items())
-        print(f"  {name}, YOLO labels: ours {100 * value:.2f}; Ultralytics' {others}")
 
 
 def main() -> None:
