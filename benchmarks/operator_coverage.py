@@ -314,7 +314,9 @@ def failures(case: Case, targets: Sequence[str], rtx: Rtx | None) -> dict[str, s
                 prepare_target(
                     folder / "clean.onnx", None, PrepareSettings(platform=resolve_platform(choice)), out
                 )
-                found[target] = difference(case, out / "model.onnx")
+                # Where the graph has a plugin, the reference beside it has that plugin's twin.
+                twin = out / "reference.onnx"
+                found[target] = difference(case, twin if twin.exists() else out / "model.onnx")
             except Exception as error:
                 found[target] = _cause(error)
             if rtx and target == "rtx" and not found[target]:

@@ -72,7 +72,7 @@ def _accumulated_rows(
     idle, known = _idle(build, x, old, 1, reduction), folded(indices, build.opset)
     if isinstance(size, int) and known and all(np.array_equal(known[0], each) for each in known):
         points = known[0].reshape(-1, depth).T
-        table = _table(np.ravel_multi_index(tuple(points), shapes[0][:depth], mode="wrap"), size)
+        table = _table(np.ravel(np.ravel_multi_index(tuple(points), shapes[0][:depth], mode="wrap")), size)
         if table.size <= MOST_COMPARISONS:
             is_offer = build.op("Greater", table[..., None], -1)
             offers = build.op("Where", is_offer, build.op("Gather", new, table.clip(0)), idle)
