@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from converters.depfile.state import ON_PATH
+from pipelines.plan.added_settings import without_added
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import READS, Build, Ingredients, Plan, Step
 from pipelines.store.hashing import digest_of
@@ -54,11 +55,13 @@ def differences(before: Ingredients, now: Ingredients) -> Iterator[Difference]:
         yield from files[:_NAMED_FILES]
         if rest := files[_NAMED_FILES:]:
             yield Difference(f"{len(rest)} more files of {setting} differ", any(d.of_inputs for d in rest))
-    settings = dict(_flat(before["settings"])), dict(_flat(now["settings"]))
+    is_upgrade = before["code"] != now["code"]
+    current = without_added(before["settings"], now["settings"]) if is_upgrade else now["settings"]
+    settings = dict(_flat(before["settings"])), dict(_flat(current))
     for noun, (old, new) in (("setting", settings), ("tool", (before["tools"], now["tools"]))):
         for name in _differing(old, new):
             yield Difference(f"{noun} {_changed(name, old, new)}", noun == "setting")
-    if before["code"] != now["code"]:
+    if is_upgrade:
         yield Difference("Enginery's own code for this stage changed")
 
 

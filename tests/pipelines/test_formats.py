@@ -3,10 +3,12 @@
 Each file in formats/ is a project, its store and a release, as first written. Never rewrite one.
 """
 
+import re
 import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 import pipelines
 from pipelines.release.lock import read_lock
@@ -42,3 +44,21 @@ def test_a_lock_of_format_1_still_names_the_sample_that_changed(project, enginer
     (project.folder / "pictures/2.png").unlink()
     assert "file 2.png (calibration.data) is gone" in enginery("build", "--locked", *project.options)[1]
     assert "released already" in enginery("release", "1.0", *project.options)[1]
+
+
+def test_settings_that_an_old_lock_lacks_are_drift_only_if_the_config_sets_them(project, enginery):
+    with tarfile.open(Path(__file__).parent / "formats/1.tar.gz") as stored:
+        stored.extractall(project.folder, filter="data")
+
+    def changed():
+        told = enginery("build", "--locked", *project.options)[1]
+        assert "own code for this stage changed" in told
+        return set(re.findall(r"setting (\S+) changed", told))
+
+    assert changed() == set()
+    config = yaml.safe_load(project.config.read_text())
+    model = config["models"]["tiny"]
+    model |= {"task": "classify", "inputs": {"x": {"range": [0, 1]}}}
+    model["preprocess"] = model.get("preprocess", {}) | {"antialias": False}
+    project.config.write_text(yaml.safe_dump(config))
+    assert changed() == {"task", "preprocess.antialias", "inputs.x.range"}
