@@ -1,7 +1,7 @@
 """A backend runs batches of photos through a model, while the next batch is being prepared."""
 
 from abc import ABC, abstractmethod
-from typing import List
+from typing import Dict, List, Tuple
 
 import numpy as np
 
@@ -20,13 +20,15 @@ class Backend(ABC):
 
     def __init__(self, feed: Feed, samples: np.ndarray) -> None:
         self.feed, self.samples = feed, samples
+        self._held: Dict[Tuple[int, int], Placement] = {}
+        """Where the last photo lies in each sample. A backend may swap `samples` with a second array."""
 
     def stage(self, index: int, photo: Photo) -> Placement:
         """Puts a photo into the next batch."""
-        sample = self.samples[index]
-        return self.feed.preprocessing.fill(
-            sample if self.feed.channels_first else sample.transpose(2, 0, 1), photo
-        )
+        sample, slot = self.samples[index], (id(self.samples), index)
+        planes = sample if self.feed.channels_first else sample.transpose(2, 0, 1)
+        self._held[slot] = self.feed.preprocessing.fill(planes, photo, self._held.pop(slot, None))
+        return self._held[slot]
 
     @abstractmethod
     def submit(self, count: int, score: float) -> None:

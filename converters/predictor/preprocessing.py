@@ -58,13 +58,18 @@ class Preprocessing(NamedTuple):
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     white_level: Optional[float] = None
+    crop_rounding: str = "nearest"
 
     @classmethod
     def of(cls, keys: Mapping[str, Any]) -> "Preprocessing":
         return cls(**{key: keys[key] for key in cls._fields if key in keys})
 
+    @property
+    def _crops_to_nearest(self) -> bool:
+        return self.resize == "crop" and self.crop_rounding == "nearest"
+
     def place(self, photo: Size, size: Size) -> Placement:
-        """Letterboxes are rounded as Ultralytics rounds them, and crops as torchvision and timm do."""
+        """Letterboxes are rounded as Ultralytics rounds them."""
         if self.resize == "stretch":
             return Placement(photo, size, 0, 0, *size)
         if self.resize == "letterbox":
@@ -72,6 +77,12 @@ class Preprocessing(NamedTuple):
             width, height = (max(1, round(side * scale)) for side in photo)
             corner = (0, 0) if self.align == "corner" else ((size[0] - width) // 2, (size[1] - height) // 2)
             return Placement(photo, size, *corner, width, height)
+        if self._crops_to_nearest:
+            scale = max(size[0] / photo[0], size[1] / photo[1]) / self.crop_ratio
+            width, height = (round(side * scale) for side in photo)
+            return Placement(
+                photo, size, -((width - size[0]) // 2), -((height - size[1]) // 2), width, height
+            )
         least = [int(side / self.crop_ratio + _ROUNDED_RATIO) for side in size]
         if self.resize == "squash":
             width, height = least
@@ -83,9 +94,10 @@ class Preprocessing(NamedTuple):
         left, top = -round((width - size[0]) / 2), -round((height - size[1]) / 2)
         return Placement(photo, size, left, top, width, height)
 
-    def fill(self, sample: np.ndarray, photo: Photo) -> Placement:
+    def fill(self, sample: np.ndarray, photo: Photo, before: Optional[Placement] = None) -> Placement:
         """Writes the photo into a sample of [channels, height, width], which may be a transposed view.
 
+        `before` is that of the photo which the sample still holds, whose bars need not be written again.
         It never reads the sample, since a Jetson does not cache pinned memory.
         """
         placement = self.place(size_of(photo), (sample.shape[2], sample.shape[1]))
@@ -93,18 +105,23 @@ class Preprocessing(NamedTuple):
         means, stds = (
             np.array([*numbers] * len(sample), np.float32)[: len(sample)] for numbers in (self.mean, self.std)
         )
-        bar = ((np.float32(self.pad) - means) / stds).reshape(-1, 1, 1)
-        sample[:, :top] = sample[:, bottom:] = sample[:, top:bottom, :left] = sample[
-            :, top:bottom, right:
-        ] = bar
-        channels = list(zip(sample[:, :, left:right], means, stds))
+        if not before or before.visible != placement.visible:
+            bar = ((np.float32(self.pad) - means) / stds).reshape(-1, 1, 1)
+            x1, y1, x2, y2 = before.visible if before else (0, 0, *placement.input)
+            sample[:, y1:top, x1:x2] = sample[:, bottom:y2, x1:x2] = bar
+            sample[:, top:bottom, x1:left] = sample[:, top:bottom, right:x2] = bar
+        alike = len(set(self.mean)) == len(set(self.std)) == 1
+        planes, order = sample[:, :, left:right], slice(None, None, -1 if self.color == "bgr" else 1)
         for strip in self._resized(photo, placement, self.rounded or sample.dtype.kind != "f"):
             rows = slice(top, top + strip.shape[1])
-            for (plane, mean, std), pixels in zip(channels, strip[::-1] if self.color == "bgr" else strip):
-                values = pixels.astype(np.float32, copy=False)
-                if mean:
-                    values -= mean
-                np.divide(values, std, out=plane[rows], casting="unsafe")
+            if alike and strip.strides[::2] == (1, len(strip)):  # fastest while the colours lie side by side
+                values = strip.astype(np.float32)
+                if means[0]:
+                    values -= means[0]
+                values /= stds[0]
+                planes[:, rows] = values[order]
+            else:
+                _normalise(planes[:, rows], strip[order], means, stds)
             top = rows.stop
         return placement
 
@@ -125,7 +142,7 @@ class Preprocessing(NamedTuple):
                 return halved(as_array(photo), *lines)
             return resampled(as_array(photo), *lines, self.filter, rounded)
         image, resample = as_image(photo), _FILTERS[self.filter]
-        if placement.width * placement.height <= _PANORAMA * width * height:
+        if not self._crops_to_nearest and placement.width * placement.height <= _PANORAMA * width * height:
             whole = as_array(image.resize((placement.width, placement.height), resample))
             return _strips(whole[top : top + height, left : left + width])
         # Resampling only the part that is kept is cheaper, but Pillow then rounds otherwise.
@@ -133,10 +150,20 @@ class Preprocessing(NamedTuple):
         return _strips(as_array(image.resize((width, height), resample, (left * across, top * down, *ends))))
 
 
+def _normalise(planes: np.ndarray, strip: np.ndarray, means: np.ndarray, stds: np.ndarray) -> None:
+    if strip.strides[2] != strip.itemsize:  # NumPy converts bytes far faster once they lie side by side
+        strip = strip.copy()
+    for plane, pixels, mean, std in zip(planes, strip, means, stds):
+        values = pixels.astype(np.float32, copy=False)
+        if mean:
+            values -= mean
+        np.divide(values, std, out=plane, casting="unsafe")
+
+
 def _strips(pixels: np.ndarray) -> Iterator[np.ndarray]:
-    """A strip stays in the CPU's cache, and NumPy converts bytes far faster once they lie side by side."""
+    """A strip stays in the CPU's cache."""
     for top in range(0, len(pixels), _STRIP_ROWS):
-        yield pixels[top : top + _STRIP_ROWS].transpose(2, 0, 1).copy()
+        yield pixels[top : top + _STRIP_ROWS].transpose(2, 0, 1)
 
 
 def size_of(photo: Photo) -> Size:

@@ -17,6 +17,9 @@ class Preprocess(Settings):
     proportions. `letterbox` fits it whole, between bars."""
     crop_ratio: float = Field(0.875, gt=0, le=1)
     """The share of the short side that `crop` keeps, or of each side that `squash` does."""
+    crop_rounding: Choice[Literal["nearest", "torchvision"]] = "nearest"
+    """How `crop` rounds the scaled size and the corner: to the nearest pixel, or just as torchvision and timm
+    do. The two differ by up to a pixel."""
     align: Choice[Literal["center", "corner"]] = "center"
     """Where `letterbox` puts the picture: in the middle, or at the top left with bars right and below."""
     pad: int = Field(114, ge=0, le=255)
@@ -59,6 +62,8 @@ class Preprocess(Settings):
         """This with the keys that `given` sets. A `mean` and a `std` only make sense together."""
         keys, scale = given.model_fields_set, {"mean", "std"}
         keys = keys | scale if keys & scale else keys
+        if given.filter == "area" or (given.antialias and "antialias" in keys):  # neither can keep floats
+            keys = keys | {"rounded"}
         return self.model_copy(update={key: getattr(given, key) for key in keys})
 
     def for_nvinfer(self, chosen: Collection[str] = ()) -> Self:

@@ -165,11 +165,13 @@ def test_what_a_model_states_fills_the_keys_that_preprocess_leaves_out(here, cap
     listed = ", ".join(f"{name}: {{source: best.onnx, {keys}}}" for name, keys in models.items())
     targets = "rtx: {tensorrt: rtx}, nano: {board: jetson-nano, bundles: deepstream}"
     Path("mine.yaml").write_text(f"models: {{{listed}}}\ntargets: {{{targets}}}")
-    assert cli.main(["build", "--config", "mine.yaml", "--until", "CleanOnnx"]) == 0
+    assert cli.main(["build", "--config", "mine.yaml", "--until", "PrepareTarget"]) == 0
     manifests = {
         path.parts[1]: json.loads(path.read_text()) for path in Path("out").glob("*/*/manifest.json")
     }
-    fed = {name: Preprocess(**each["inputs"]["x"]["preprocess"]) for name, each in manifests.items()}
+    fed = {
+        name: Preprocess(**each["interface"]["inputs"][0]["preprocess"]) for name, each in manifests.items()
+    }
     assert {name: (each.resize, each.pad, each.mean, each.std) for name, each in fed.items()} == {
         "resized": ("stretch", 114, (0,), (255,)),
         "scaled": ("letterbox", 114, (100,), (1,)),

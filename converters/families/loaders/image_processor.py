@@ -123,7 +123,7 @@ def _cropping(wide: Any, tall: Any) -> dict[str, Any]:
     for size, found in zip((_WIDE, _TALL), scaled):
         if not np.allclose(found, np.array(size) * max(sides / size) / ratio, rtol=0.01, atol=1):
             raise Unsupported("it scales photos by a rule of its own")
-    return {"resize": "crop", "crop_ratio": min(round(ratio, 5), 1)}
+    return {"resize": "crop", "crop_ratio": min(round(ratio, 5), 1), "crop_rounding": "torchvision"}
 
 
 def _letterbox(wide: Any, tall: Any, warnings: list[str]) -> dict[str, Any]:

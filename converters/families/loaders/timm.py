@@ -257,6 +257,7 @@ def _preprocess(data: Mapping[str, Any], channels: int) -> dict[str, Any] | None
     resize = {"resize": _RESIZES[data["crop_mode"]], "crop_ratio": data["crop_pct"]}
     return {
         **({"resize": "stretch"} if resize == {"resize": "squash", "crop_ratio": 1} else resize),
+        **({"crop_rounding": "torchvision"} if resize["resize"] == "crop" else {}),
         "filter": _FILTERS[data["interpolation"]],
         "color": "rgb" if channels == 3 else "gray",
         **{key: [round(255 * value, 4) for value in data[key]] for key in ("mean", "std")},

@@ -89,7 +89,8 @@ def _preprocess(stated: Statement) -> dict[str, Any] | None:
         resize = "stretch" if stated.is_detr else "letterbox"
         return {"resize": resize, "antialias": False, **color, **_UNIT_RANGE}
     is_square = not stated.size or stated.size[0] == stated.size[1]
-    resized = {"resize": "crop", "crop_ratio": 1.0} if is_square else {"resize": "stretch"}
+    cropped = {"resize": "crop", "crop_ratio": 1.0, "crop_rounding": "torchvision"}
+    resized = cropped if is_square else {"resize": "stretch"}
     if stated.is_yolov5 and stated.channels == 3:
         return {**resized, "antialias": False, **color, **_IMAGENET}
     return {**resized, **color, **_UNIT_RANGE, **(stated.transforms or {})}

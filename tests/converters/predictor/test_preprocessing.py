@@ -78,6 +78,7 @@ def same(wanted, most=1, **keys):
     Preprocessing(**keys).fill(sample, photo)
     assert np.abs(sample.transpose(1, 2, 0) - wanted).max() <= most, (photo.shape, keys)
 
+CROP = dict(resize="crop", crop_rounding="torchvision")
 LANCZOS, random = cv2.INTER_LANCZOS4, np.random.default_rng(0)
 for shape in [(192, 108), (128, 96), (64, 37), *random.integers(30, 300, (25, 2))]:
     photo = random.integers(0, 256, (*shape, 3), np.uint8)
@@ -87,13 +88,33 @@ for shape in [(192, 108), (128, 96), (64, 37), *random.integers(30, 300, (25, 2)
     for align in ("center", "corner"):
         boxed = LetterBox((64, 96), center=align == "center")(image=photo)
         same(boxed, resize="letterbox", align=align, antialias=False)
-    same(transforms.CenterCrop(56)(transforms.Resize(58)(image)), 0, resize="crop", crop_ratio=0.9655)
+    same(transforms.CenterCrop(56)(transforms.Resize(58)(image)), 0, **CROP, crop_ratio=0.9655)
     for size in ((56, 56), (48, 64)):
         timm = create_transform((3, *size), crop_pct=0.95, interpolation="bicubic", normalize=False)
-        same(timm(image).numpy().transpose(1, 2, 0), 0, resize="crop", crop_ratio=0.95, filter="bicubic")
+        same(timm(image).numpy().transpose(1, 2, 0), 0, **CROP, crop_ratio=0.95, filter="bicubic")
 """
 
 
 def test_the_pixels_are_those_of_the_models_own_libraries(vision_python):
     ran = subprocess.run([vision_python, "-c", LIBRARIES], cwd=ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize("keys", [{"std": (255,)}, {"mean": (9,), "color": "bgr"}, {"mean": (1, 2, 3)}])
+def test_a_sample_that_is_used_again_keeps_nothing_of_the_photo_before(keys):
+    preprocessing, placement = Preprocessing(resize="letterbox", **keys), None
+    sample = np.full((3, 16, 16), np.nan, np.float32)
+    for height, width in [(8, 16), (8, 16), (16, 4), (16, 16), (2, 16), (12, 16), (16, 10), (16, 6)]:
+        photo = noise(height, width)
+        placement = preprocessing.fill(sample, photo, placement)
+        bars = [((16 - height) // 2,) * 2, ((16 - width) // 2,) * 2, (0, 0)]
+        pixels = np.pad(photo, bars, constant_values=114)[..., :: -1 if "color" in keys else 1]
+        wanted = (pixels - np.float32(preprocessing.mean)) / np.float32(preprocessing.std)
+        np.testing.assert_array_equal(sample, wanted.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("rounding", "placed"), [("nearest", (-59, -16, 343, 256)), ("torchvision", (-59, -16, 342, 256))]
+)
+def test_a_crop_is_rounded_as_asked(rounding, placed):
+    assert Preprocessing("crop", crop_rounding=rounding).place((502, 375), (224, 224))[2:] == placed

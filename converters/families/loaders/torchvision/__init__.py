@@ -54,7 +54,7 @@ def _card(transform: Any) -> dict[str, Any]:
     if not hasattr(transform, "crop_size"):
         return {"task": "semantic", "shape": (3, side, side), "preprocess": preprocess}
     (crop,) = transform.crop_size
-    preprocess.update(resize="crop", crop_ratio=crop / side)
+    preprocess.update(resize="crop", crop_ratio=crop / side, crop_rounding="torchvision")
     return {"task": "classify", "shape": (3, crop, crop), "preprocess": preprocess}
 
 
