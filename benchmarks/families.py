@@ -44,7 +44,6 @@ class Model(NamedTuple):
 TRAINED, TRUNK, SET = "trained", "trained trunk", "set"
 MODELS = (
     Model("ultralytics", "yolo11n.pt", TRAINED),
-    Model("ultralytics", "yolo11n_dynamic_int8.onnx", TRAINED),
     Model("ultralytics", "yolov8n-seg.pt", TRAINED),
     Model("ultralytics", "yolov8n-nms.onnx", TRAINED),
     Model("ultralytics", "yolov8n-dynamic.onnx", TRAINED),

@@ -91,6 +91,8 @@ def in_binding_sources(clone: Path, release: str, names: set[str]) -> list[str]:
     for block in re.split(r"py::(?:class|enum)_<", text)[1:]:
         owner, *inside = re.findall(r'"(\w+)"', block)
         members |= {owner, *(f"{owner}.{name}" for name in inside)}
+    # A logger inherits the severities.
+    members |= {name.replace("Severity.", "Logger.") for name in members}
     return sorted(names & members)
 
 

@@ -14,6 +14,7 @@ _SETTINGS = tempfile.TemporaryDirectory()
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_SETTINGS.name)
 
 import numpy as np
+import onnx
 from pycocotools import mask as rle
 from ultralytics import YOLO
 
@@ -48,6 +49,9 @@ def main(source: str, out: Path, photos: list[str]) -> None:
     model = YOLO(source)
     # An engine's input is square. Without `retina_masks`, masks have the input's size and not the photo's.
     options = {"rect": False, "retina_masks": True, "device": "cpu", "verbose": False}
+    if source.endswith(".onnx"):  # or a dynamic export is run at 640, whatever size it states
+        stated = {each.key: each.value for each in onnx.load(source).metadata_props}
+        options["imgsz"] = json.loads(stated["imgsz"])
     images = [{"path": photo} | described(model.predict(photo, **options)[0]) for photo in photos]
     out.write_text(json.dumps({"format": 1, "ran_on": "ultralytics", "images": images}))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from converters.caffe.frontend import CaffeFrontend
 from converters.errors import EngineryError
+from converters.families.names import PREFIXES
 from converters.families.table import FAMILIES
 from converters.frontends.frontend import Frontend, StoredSource
 from converters.onnx.frontend import OnnxFrontend
@@ -19,18 +20,12 @@ FRONTENDS: dict[str, Frontend] = {
 """Of two that claim a source, the earlier has it."""
 
 
-def is_published(typed: str) -> bool:
-    """Whether the text is a model's name, such as `timm:resnet18`, rather than a path."""
-    prefix, colon, _ = typed.partition(":")
-    return bool(colon) and any(family.prefix == prefix for family in FAMILIES)
-
-
 def frontend_of(source: StoredSource) -> Frontend:
     is_code = source.get("factory") or source.get("module")
     if not is_code and (family := next((each for each in FAMILIES if each.claims(source)), None)):
         return family
     if source.get("name"):
-        prefixes = ", ".join(f"{family.prefix}:" for family in FAMILIES if family.prefix)
+        prefixes = ", ".join(f"{prefix}:" for prefix in PREFIXES)
         fix = f"Begin it with one of {prefixes} and give no factory. A file goes in source.path."
         raise EngineryError(f"source.name '{source['name']}' names no published model.", fix)
     if source.get("framework"):

@@ -23,8 +23,8 @@ _DRAWN_FROM = 0.25
 _PROGRESS_SECONDS = 10
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def add_arguments(arguments: argparse.ArgumentParser) -> None:
+    add = arguments.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a picture, a video, or a folder of them")
     add(
         "--out",
@@ -84,11 +84,11 @@ def run(args: argparse.Namespace, open_predictor: Callable[..., Predictor] = Pre
 
 def main(folder: Path, argv: Optional[Sequence[str]] = None) -> int:
     """This is `python3 -m predictor`, for the build in which the package lies."""
-    parser = argparse.ArgumentParser(prog="python3 -m predictor", description=__doc__)
-    add_arguments(parser)
-    parser.set_defaults(folder=folder)
+    arguments = argparse.ArgumentParser(prog="python3 -m predictor", description=__doc__)
+    add_arguments(arguments)
+    arguments.set_defaults(folder=folder)
     try:
-        return run(parser.parse_args(argv))
+        return run(arguments.parse_args(argv))
     except (EngineryError, OSError) as error:
         _tell(f"Error: {error}")
         return 1

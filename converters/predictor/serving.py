@@ -51,9 +51,9 @@ def _array(stream: IO[bytes], dtype: str, shape: List[int]) -> np.ndarray:
 
 
 def serve(folder: Path) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", help="the GPU's number in nvidia-smi, where there are several")
-    gpu = parser.parse_args().gpu
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--gpu", help="the GPU's number in nvidia-smi, where there are several")
+    gpu = arguments.parse_args().gpu
     if gpu is not None:
         os.environ.update(CUDA_VISIBLE_DEVICES=gpu, CUDA_DEVICE_ORDER="PCI_BUS_ID")
     replies = os.fdopen(os.dup(1), "wb")

@@ -21,7 +21,7 @@ class _PyAv:
 
     def __init__(self, av: Any, path: Path) -> None:
         self._av, self._path, self._rate = av, path, Fraction(_USUAL_RATE)
-        self._output: Any = None
+        self._file: Any = None
         self._tick = -1
 
     def frames(self) -> Iterator[Tuple[np.ndarray, float]]:
@@ -44,22 +44,22 @@ class _PyAv:
             raise _unreadable(self._path, error.strerror) from error
 
     def write(self, path: Path, image: Image.Image, time: float) -> None:
-        if self._output is None:
-            self._output = self._av.open(str(path.absolute()), "w", format="mp4")
+        if self._file is None:
+            self._file = self._av.open(str(path.absolute()), "w", format="mp4")
             codec = "libx264" if "libx264" in self._av.codecs_available else "mpeg4"
             options = {"preset": "veryfast", "crf": "20"} if codec == "libx264" else {"qmax": "4"}
-            self._stream = self._output.add_stream(codec, self._rate, options=options)
+            self._stream = self._file.add_stream(codec, self._rate, options=options)
             self._stream.width, self._stream.height = _even(image)
             self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", Fraction(1, _TICKS)
         frame = self._av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
         self._tick = max(round(time * _TICKS), self._tick + 1)
         frame.pts, frame.time_base = self._tick, Fraction(1, _TICKS)
-        self._output.mux(self._stream.encode(frame))
+        self._file.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        if self._output is not None:
-            self._output.mux(self._stream.encode())
-            self._output.close()
+        if self._file is not None:
+            self._file.mux(self._stream.encode())
+            self._file.close()
 
 
 class _OpenCv:
@@ -67,7 +67,7 @@ class _OpenCv:
 
     def __init__(self, cv2: Any, path: Path) -> None:
         self._cv2, self._path, self._rate = cv2, path, _USUAL_RATE
-        self._output: Any = None
+        self._file: Any = None
 
     def frames(self) -> Iterator[Tuple[np.ndarray, float]]:
         source = self._cv2.VideoCapture(str(self._path.absolute()))
@@ -82,16 +82,16 @@ class _OpenCv:
             source.release()
 
     def write(self, path: Path, image: Image.Image, time: float) -> None:
-        if self._output is None:
+        if self._file is None:
             self._size, codec = _even(image), self._cv2.VideoWriter_fourcc(*"mp4v")
-            self._output = self._cv2.VideoWriter(str(path.absolute()), codec, self._rate, self._size)
-            if not self._output.isOpened():
+            self._file = self._cv2.VideoWriter(str(path.absolute()), codec, self._rate, self._size)
+            if not self._file.isOpened():
                 raise EngineryError(f"OpenCV cannot write a copy of {self._path}.", "Give --no-drawing.")
-        self._output.write(self._cv2.cvtColor(np.asarray(image.resize(self._size)), self._cv2.COLOR_RGB2BGR))
+        self._file.write(self._cv2.cvtColor(np.asarray(image.resize(self._size)), self._cv2.COLOR_RGB2BGR))
 
     def close(self) -> None:
-        if self._output is not None:
-            self._output.release()
+        if self._file is not None:
+            self._file.release()
 
 
 def open_video(path: Path) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from converters.errors import EngineryError
-from converters.frontends.sources import is_published
+from converters.families.names import is_published
 from converters.settings.base import Choice, FreeForm, InputPath, Many, Settings, config_folder, locate_python
 from converters.settings.shapes import AxisName, InputSettings, Span
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import EngineryError, suggest
+from converters.families.names import is_published
 from converters.frontends.choices import Choices
-from converters.frontends.sources import is_published
 from converters.precision.formats.table import PRECISIONS
 from pipelines.request import as_names
 

@@ -28,8 +28,6 @@ def _is_chosen(path: Sequence[str], value: Any) -> bool:
     """Whether a config has such a key, and this is not its default."""
     from pipelines.config.schema import ModelSettings, TargetSettings
 
-    if path[0] == "files":
-        return True
     keys = path[1:] if path[0] in _SLICE_NAMES and path[1:] else path
     return any(_differs(settings, keys, value) for settings in (ModelSettings, TargetSettings))
 

@@ -228,6 +228,7 @@ def test_a_link_or_a_search_path_that_leads_elsewhere_counts(exported, why, monk
 
 def test_what_was_not_read_redoes_nothing_and_a_rerun_starts_no_framework(exported, monkeypatch):
     project, _ = exported
+    monkeypatch.delitem(sys.modules, "torch", raising=False)  # other tests import it
     write(project.folder, {"train.py": "", "notes.txt": "", "blocks/large.py": "", "epochs/log.csv": ""})
     write(project.folder, {"classes/a.txt": "listed, never opened"})
     os.utime(project.folder / "settings.yaml")

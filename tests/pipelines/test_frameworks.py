@@ -72,7 +72,8 @@ def test_a_corpus_model(project, corpus, source, preprocess):
     assert_three_engines(project)
 
 
-def test_a_pytorch_cnn(project):
+def test_a_pytorch_cnn(project, monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)  # other tests import it
     (project.folder / "nets.py").write_text(NETWORK)
     assert project.run("python", "nets.py")[0] == 0
     source = {"path": "nets.py", "factory": "build", "weights": "weights.pt"}

@@ -132,7 +132,7 @@ def test_luigids_graph_shows_the_chain(project, luigid):
     graph = luigi.rpc.RemoteScheduler(luigid).graph()
 
     def longest(task):
-        above = max((longest(graph[name]) for name in task["deps"]), key=len, default=[])
+        above = max((longest(graph[name]) for name in sorted(task["deps"])), key=len, default=[])
         return [*above, task["name"].removeprefix("enginery.")]
 
     assert max(map(longest, graph.values()), key=len) == [

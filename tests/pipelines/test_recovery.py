@@ -255,7 +255,7 @@ def test_two_runs_at_once_do_each_stage_once(twin, truth):
     printed = [run.communicate(timeout=600)[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0], printed
     done = [line.partition(" done in")[0] for line in "".join(printed).splitlines() if " done in" in line]
-    assert len(done) == len(set(done)) == 12
+    assert len(done) == len(set(done)) == 13
     assert not ran(assert_right(twin, truth))
 
 

@@ -116,7 +116,8 @@ def test_a_terminal_shows_running_stages_and_keeps_only_the_table(project):
     live, _, table = shown.decode().partition("Model")
     assert "desktop-fp32: BuildEngine" in live and "done in" not in live
     assert live.count("\n") - live.count("\x1b[1A") <= 2  # each line that was drawn is taken back
-    assert len(re.findall(r"\x1b\[32mbuilt", table)) == 2
+    assert len(re.findall(r"fp32 +built", table)) == 2
+    assert "\x1b[1mTarget" in table and "\x1b[32m" not in table  # nothing is green until a device has run it
 
 
 @pytest.mark.parametrize("hider", ["pipelines.py", "targets/__init__.py", "converters.py"])

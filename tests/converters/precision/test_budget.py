@@ -54,7 +54,8 @@ def test_a_detector_is_judged_by_its_matched_detections(tmp_path):
     clean, data = net.save(tmp_path, *outputs, functions=model.functions.values()), saved(tmp_path, inputs())
     figures = Planned(clean, data, accuracy={"matched_detections": 0.9}).check.figures
     assert figures["matched_detections"] > 0.9 and figures["detections"] > 10
-    assert list(Planned(clean, data, "fp16").plan.fp32) == ["detection_boxes"]
+    half = Planned(clean, data, "fp16").plan
+    assert {"boxes", "detection_boxes"} <= half.fp32.keys() and {"stem", "head"} <= set(half.fp16)
 
 
 def test_a_trained_face_detector_passes_the_default_budget_all_in_int8(corpus, tmp_path):

@@ -83,7 +83,10 @@ def both(compiled, tmp_path):
 
 def test_masks(both):
     shown, predicted = both("segment", objects(detection_masks=blobs(ROWS)))
-    assert min(iou(each.pixels, mask) for each, mask in zip(shown, predicted.masks, strict=True)) > 0.97
+    for each, mask in zip(shown, predicted.masks, strict=True):
+        left, top, right, bottom = map(int, each.box)
+        inside = np.s_[top + 1 : bottom, left + 1 : right]  # the two round a box's own edge differently
+        assert iou(each.pixels[inside], mask[inside]) > 0.97 and iou(each.pixels, mask) > 0.95
 
 
 @pytest.mark.parametrize("count", [5, 17])
