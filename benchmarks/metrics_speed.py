@@ -25,6 +25,7 @@ from converters.findings import Findings
 from converters.graph.files import load_graph
 from converters.graph.interface import Interface
 from converters.graph.shapes import infer_shapes
+from converters.heads.nms.node import find_nms, with_score_threshold
 from converters.precision.search.evaluator import PlanEvaluator
 from converters.precision.search.fp16_plan import safe_fp16_plan
 from converters.settings.precision import Accuracy, MeasureSettings, Validation
@@ -52,9 +53,11 @@ def compare(source: Path, coco: Path, photos: int | None, folder: Path) -> None:
         evaluator = PlanEvaluator(model, interface, None, splits, Accuracy(), findings, reference)
         plan = safe_fp16_plan(evaluator)
         measured["FP16 build"] = seconds(lambda: evaluator.meet_budget((), lambda _: plan))
+        own = find_nms(model)
+        quick = with_score_threshold(model, own.nms.score_threshold) if own else model  # as measuring has it
         plain = {
-            "float model": seconds(lambda: infer(Session(load_graph(clean), threads=1))),
-            "FP16 build": seconds(lambda: infer(Simulation(model, plan))),
+            "float model": seconds(lambda: infer(Session(quick, threads=1))),
+            "FP16 build": seconds(lambda: infer(Simulation(quick, plan))),
         }
     name = findings.measurements["metric"]["name"]
     print(f"{source.name}, {len(samples)} photos, {name} {findings.measurements['accuracy'][name]}")

@@ -73,7 +73,8 @@ class Baseline:
     ) -> None:
         own = find_nms(model) if low_cut else None
         self._cut = own.nms.score_threshold if own and own.nms.score_threshold > SCORE_CUT else None
-        self.model = with_score_threshold(model, SCORE_CUT) if self._cut else model.clone()
+        lowest = min(own.nms.score_threshold, SCORE_CUT) if own else 0
+        self.model = with_score_threshold(model, lowest) if own else model.clone()
         self.samples, self._interface, self.low_cut = samples, interface, low_cut
         graph = self.model.graph
         judged = list(graph.outputs)

@@ -84,17 +84,20 @@ def find_nms(model: ir.Model) -> NmsNode | None:
 
 
 def with_score_threshold(model: ir.Model, threshold: float) -> ir.Model:
-    """A copy of a graph that ends in the NMS node, which keeps the scores above `threshold` instead."""
+    """A copy of a graph that ends in the NMS node, which keeps the scores above `threshold` instead.
+
+    It is for ONNX Runtime alone.
+    """
     copy = model.clone()
     found = find_nms(copy)
     assert found is not None
     rules = found.nms.model_copy(update={"score_threshold": threshold})
     found.node.attributes["rules"] = ir.AttrString("rules", rules.model_dump_json())
-    define_nms(copy)
+    define_nms(copy, for_cpu=True)
     return copy
 
 
-def define_nms(model: ir.Model) -> None:
+def define_nms(model: ir.Model, *, for_cpu: bool = False) -> None:
     """Writes the NMS node's function in the model's present opset. Call it again after changing that."""
     if not (found := find_nms(model)):
         return
@@ -104,7 +107,7 @@ def define_nms(model: ir.Model) -> None:
     body = ir.Graph(
         [boxes, scores, *further.values()], [], nodes=[], opset_imports={"": model.opset_imports[""]}
     )
-    body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms, further))
+    body.outputs.extend(suppress(Builder(body, "nms"), boxes, scores, found.nms, further, for_cpu=for_cpu))
     for value in (*body.inputs, *(result for node in body for result in node.outputs)):
         value.type = value.shape = None  # the batch is the caller's affair
     rules = ir.Attr("rules", ir.AttributeType.STRING, None)

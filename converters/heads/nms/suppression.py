@@ -63,14 +63,26 @@ class _Table:
 
 
 def suppress(
-    build: Builder, boxes: ir.Value, scores: ir.Value, nms: Nms, further: Further | None = None
+    build: Builder,
+    boxes: ir.Value,
+    scores: ir.Value,
+    nms: Nms,
+    further: Further | None = None,
+    *,
+    for_cpu: bool = False,
 ) -> list[ir.Value]:
-    """The four detection outputs, and any further one. All inputs need their shapes."""
+    """The four detection outputs, and any further one. All inputs need their shapes.
+
+    `for_cpu` allows ONNX's own operator, which no builder is given. At a low cut it is many times as fast.
+    """
     boxes, scores, nms = shortlisted(build, boxes, scores, nms)
     table, further = _Table(build, boxes, scores, nms), further or {}
     count = nms.candidate_count(table.anchors, len(table.columns))
     possible = len(table.columns) * min(table.anchors, nms.candidates_per_class or table.anchors)
     size = min(nms.max_detections, possible)
+    is_plain = table.shares_boxes and not (nms.class_agnostic or nms.candidates_per_class or nms.drop_empty)
+    if for_cpu and nms.suppression == "greedy" and is_plain:
+        return _outputs(build, table, *_by_operator(build, table, size, nms), size, nms, further)
     count = size if nms.suppression == "none" else count
     best, candidates = _best_candidates(build, table, count, nms)
     passed = flags(build, "Greater", best, float(nms.score_threshold))
@@ -92,6 +104,20 @@ def suppress(
         places = build.op("Where", is_crowded, more_places, places)
         real = build.op("Where", is_crowded, more_real, real)
     return _outputs(build, table, places, real, size, nms, further)
+
+
+def _by_operator(build: Builder, table: _Table, size: int, nms: Nms) -> tuple[ir.Value, ir.Value]:
+    """The places of the detections, and flags for the real ones, from NonMaxSuppression."""
+    limits = [min(size, nms.max_per_class or size)], [float(nms.iou_threshold)], [float(nms.score_threshold)]
+    chosen = build.op("NonMaxSuppression", table.boxes, table.scores, *limits)
+    images, slots, anchors = (build.op("Gather", chosen, column, axis=1) for column in range(3))
+    count = build.op("Gather", build.op("Shape", table.scores), 0)
+    is_own = build.op("Equal", build.along("Unsqueeze", build.op("Range", 0, count, 1), [1]), images)
+    keys = crowds.sort_keys(build, build.op("GatherND", table.scores, chosen), is_own)
+    keys, index = top_k(build, build.op("Pad", keys, [0, 0, 0, size], 2 * crowds.LOWEST), size, axis=1)
+    places = build.op("Add", build.op("Mul", slots, table.anchors), anchors)
+    places = build.op("Gather", build.op("Concat", places, [0] * size, axis=0), index)
+    return places, flags(build, "Greater", keys, 1.5 * crowds.LOWEST)
 
 
 def _best_candidates(build: Builder, table: _Table, count: int, nms: Nms) -> tuple[ir.Value, ir.Value]:

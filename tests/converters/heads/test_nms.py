@@ -7,7 +7,7 @@ from converters.errors import EngineryError
 from converters.evaluate.runtime import Session
 from converters.graph.files import load_graph, save_graph
 from converters.heads.nms.greedy import greedy_nms
-from converters.heads.nms.node import Nms, append_nms, find_nms, inline_nms
+from converters.heads.nms.node import Nms, append_nms, find_nms, inline_nms, with_score_threshold
 from converters.predictor.detections import overlaps
 from tests.converters.cleanup.graphs import build_engine, write_graph
 
@@ -90,6 +90,25 @@ def assert_greedy(model, feeds, nms):
 def test_gives_the_greedy_result(rules, candidates, shape):
     nms = Nms(**PLAIN | rules, candidates=candidates)
     assert_greedy(model_with(nms, box_shape=shape), scene(shape), nms)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {},
+        {"max_detections": 500},
+        {"max_per_class": 5, "clip": "before"},
+        {"background_class": 1, "clip": "after"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("opset", [11, 18])
+def test_the_form_that_measures_gives_the_same_rows(rules, opset):
+    nms = Nms(**PLAIN | rules)
+    model = with_score_threshold(model_with(nms, opset), 0.05)
+    assert "NonMaxSuppression" in [node.op_type for body in model.functions.values() for node in body]
+    assert_greedy(model, scene(), nms.model_copy(update={"score_threshold": 0.05}))
+    assert not any(each.any() for each in Session(with_score_threshold(model, 2)).run(scene()).values())
 
 
 def clusters(rng, anchors, classes):
