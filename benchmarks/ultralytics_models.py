@@ -95,9 +95,10 @@ def trained(corpus: Path, donor: str | None) -> dict[str, torch.Tensor]:
 
 
 @cache
-def photos(corpus: Path) -> torch.Tensor:
+def photos(corpus: Path, stretched: bool) -> torch.Tensor:
     files = sorted((corpus / "coco/yolo/images/train2017").glob("*.jpg"))[:12]
-    pictures = np.stack([LetterBox((320, 320))(image=cv2.imread(str(file)))[..., ::-1] for file in files])
+    fit = LetterBox((320, 320), scale_fill=stretched)
+    pictures = np.stack([fit(image=cv2.imread(str(file)))[..., ::-1] for file in files])
     return torch.from_numpy(pictures).permute(0, 3, 1, 2) / 255
 
 
@@ -212,7 +213,8 @@ def checkpoint(recipe: Recipe, corpus: Path) -> dict[str, Any]:
         keep_classes(head, recipe.classes)
     hooks = {each: set_statistics for each in network.modules() if isinstance(each, nn.BatchNorm2d)}
     hooks |= dict(last_layers(head))
-    run_with(network, {each: hook for each, hook in hooks.items() if each not in taken}, photos(corpus))
+    pictures = photos(corpus, stretched="rtdetr" in recipe.architecture)
+    run_with(network, {each: hook for each, hook in hooks.items() if each not in taken}, pictures)
     if hasattr(head, "proto") and head.proto not in taken:
         # Prototypes that are all well above zero would make each mask empty or full.
         head.proto.cv3.bn.weight.fill_(1.0)
