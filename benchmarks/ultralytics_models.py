@@ -129,7 +129,7 @@ def take_weights(network: nn.Module, weights: dict[str, torch.Tensor]) -> set[nn
     *trunk, head = network.model
     if weights and all(take(layer, f"model.{at}") for at, layer in enumerate(trunk)):
         for name, branch in head.named_children():
-            if name != "dfl":
+            if name != "dfl" and any(isinstance(each, nn.Conv2d) for each in branch.modules()):
                 take(branch, f"model.{len(trunk)}.{name}")
     return taken
 
