@@ -19,6 +19,7 @@ from converters.data.truth.classes import ModelClasses
 from converters.data.truth.reader import GroundTruth, ground_truth
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
+from converters.evaluate.fitting import as_stated, fitting_warnings
 from converters.evaluate.metrics.scorers import SCORERS, Scorer, Scoring
 from converters.evaluate.reference import (
     ARCHIVE,
@@ -76,6 +77,9 @@ def measure_source(clean: Path, settings: MeasureSettings, out: Path, labels: Se
             "The model's own NMS has a fixed score cut, so its mAP is taken at that cut."
         )
     summary.write(out / SUMMARY)
+    if summary.scoring and (stated := as_stated(interface)):
+        with open_samples(data, stated, part, listed) as samples:
+            findings.warnings += fitting_warnings(model, stated, samples, out)
     return findings
 
 
