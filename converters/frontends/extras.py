@@ -27,3 +27,9 @@ def require_extra(extra: str, *modules: str) -> None:
             f"Run `{sys.executable} -m pip install {_PACKAGES[extra]}`, or name an interpreter that has "
             f"{' and '.join(missing)} with --python, which is source.python in a config.",
         )
+
+
+def require_library(name: str) -> None:
+    """For a family's library, whose install brings PyTorch."""
+    if name in _PACKAGES:
+        require_extra(name, name)

@@ -67,6 +67,18 @@ def describe_source(source: Source) -> Description:
     return Description(inputs, (), states_inputs=model.format == "program")
 
 
+def _call(
+    function: str, model: Model, arguments: dict[str, Any], python: str | None, depfile: Depfile | None = None
+) -> Any:
+    try:
+        return call_isolated(f"{_CHILD}:{function}", arguments, python, depfile)
+    except EngineryError:
+        if model.format == "family":  # the child misses PyTorch first, where it may lack the whole library
+            library = (model.module or "").rpartition(".")[2]
+            call_isolated("converters.frontends.extras:require_library", {"name": library}, python)
+        raise
+
+
 def _for_child(source: Source) -> Model:
     model = Model(format="factory", roots=[], **source.model_dump(mode="json", include=set(Model._fields)))
     if source.weights:
@@ -119,7 +131,7 @@ def _picture_size(settings: ExportSettings) -> tuple[int, int] | None:
 
 def _described(source: Source, model: Model) -> list[Tensor] | ModelCard:
     """The inputs, unless the model has a card."""
-    said = call_isolated(f"{_CHILD}:describe", {"source": model}, source.python)
+    said = _call("describe", model, {"source": model}, source.python)
     return ModelCard.model_validate(said) if isinstance(said, dict) else [as_tensor(each) for each in said]
 
 
@@ -148,7 +160,7 @@ def _export(
     network = {"source": source, "inputs": inputs, "outputs": settings.outputs}
 
     def in_child(function: str, **arguments: Any) -> Any:
-        return call_isolated(f"{_CHILD}:{function}", network | arguments, settings.source.python, depfile)
+        return _call(function, source, network | arguments, settings.source.python, depfile)
 
     probes = [plan.probes() + _probes_between(plan) for plan in plans]
     offered = list(map(_plan_for_child, plans, probes))

@@ -88,10 +88,12 @@ def test_an_install_outside_the_checkout_runs_the_bare_command(repository, tmp_p
         "models:\n"
         "  a: {source: {path: net.py, factory: build}, inputs: {x: {shape: [3]}}}\n"
         "  b: {source: frozen.pb}\n"
+        "  c: {source: 'torchvision:resnet18'}\n"
     )
     result = run(programs / "enginery", "build", "--config", "extras.yaml", cwd=work)
     assert (
         result.returncode == 1
         and "-m pip install torch " in result.stdout
         and "-m pip install tensorflow " in result.stdout
+        and "-m pip install torchvision " in result.stdout
     )
