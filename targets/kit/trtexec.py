@@ -72,7 +72,9 @@ def _tuning(spec: BuildSpec, version: Version) -> list[str]:
     if spec.tactic_sources is not None:
         words.append(_tactic_sources(spec.tactic_sources, version))
     if spec.optimization_level is not None:
-        words.append(f"--builderOptimizationLevel={spec.optimization_level}")
+        words.append(
+            f"--builderOptimizationLevel={spec.optimization_level}" if version >= (8, 6) else "--heuristic"
+        )
     if spec.version_compatible:
         words.append("--versionCompatible")
     if level := spec.hardware_compatibility:

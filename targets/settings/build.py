@@ -21,7 +21,8 @@ class BuilderOptions(Settings):
     tactic_sources: Many[Choice[TacticSource]] | None = None
     """The libraries whose kernels TensorRT may use; `[]` for none. Default: the release's own choice."""
     optimization_level: int | None = Field(None, ge=0, le=5)
-    """How long the builder searches for fast kernels, from 0 (least) to 5. It needs TensorRT 8.6 or later."""
+    """How long the builder searches for fast kernels, from 0 (least) to 5. It needs TensorRT 8.6 or later,
+    but on 8.5 any level up to 2 times only the likeliest kernels."""
     version_compatible: bool = False
     """Lets later TensorRT versions load the engine. It needs TensorRT 8.6 or later."""
     hardware_compatibility: Choice[Literal["ampere_plus", "same_compute_capability"]] | None = None

@@ -9,7 +9,7 @@ from subprocess import PIPE, STDOUT, Popen, TimeoutExpired
 
 from converters.errors import EngineryError
 from converters.progress import report
-from targets.kit.script.causes import CHECKING, TRYING, WAITING
+from targets.kit.script.causes import CHECKING, TIMING, TRYING, WAITING
 from targets.kit.script.failure import TIMED_OUT
 from targets.transports.job import Outcome
 
@@ -53,5 +53,5 @@ def _pass_on(output: Iterable[bytes], lines: list[str]) -> None:
         lines.append(raw.decode(errors="replace"))
         sys.stdout.write(lines[-1])
         sys.stdout.flush()
-        if lines[-1].startswith((WAITING, TRYING, CHECKING)):
+        if lines[-1].startswith((WAITING, TRYING, TIMING, CHECKING)):
             report(lines[-1].strip())

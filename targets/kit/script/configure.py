@@ -5,7 +5,7 @@ from typing import Any
 from .constraints import constrain
 from .failure import Failure
 from .machine import Machine
-from .spec import BuildSpec
+from .spec import BuildSpec, prunes_tactics
 
 
 def configure(machine: Machine, builder: Any, network: Any, spec: BuildSpec) -> Any:
@@ -51,7 +51,7 @@ def _set_precision(machine: Machine, network: Any, config: Any, spec: BuildSpec)
         if spec.precision == "int8" or spec.int8:
             config.set_flag(trt.BuilderFlag.INT8)
         if spec.constraints:
-            constrain(machine, network, config, spec.constraints)
+            constrain(machine, network, config, spec)
 
 
 def _set_tuning(machine: Machine, config: Any, spec: BuildSpec) -> None:
@@ -62,6 +62,8 @@ def _set_tuning(machine: Machine, config: Any, spec: BuildSpec) -> None:
     if version >= (8, 2):
         # Without it, the engine cannot tell the check what precision each layer got.
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    if (8, 5) <= version < (8, 6) and prunes_tactics(spec):
+        config.set_flag(trt.BuilderFlag.ENABLE_TACTIC_HEURISTIC)
     if version >= (8, 6):
         if spec.optimization_level is not None:
             config.builder_optimization_level = spec.optimization_level

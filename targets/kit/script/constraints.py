@@ -5,14 +5,16 @@ from typing import Any, Dict, List
 
 from .failure import Failure
 from .machine import Machine
-from .spec import Constraint
+from .spec import BuildSpec, Constraint
 
 _PARSERS_OWN = ("(Unnamed", "ONNXTRT_")
-_UNMET = re.compile(r"No supported formats|Could not find any implementation|obe[yd]|constraint", re.I)
+_UNMET = re.compile(
+    r"No supported formats|Could not find any implementation|obe[yd]|constraint|QDQFormats", re.I
+)
 
 
-def constrain(machine: Machine, network: Any, config: Any, constraints: List[Constraint]) -> None:
-    trt, version = machine.trt, machine.version
+def constrain(machine: Machine, network: Any, config: Any, spec: BuildSpec) -> None:
+    trt, version, constraints = machine.trt, machine.version, spec.constraints
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {output.name: layer for layer in layers for output in _outputs(layer)}
     by_name = {layer.name: layer for layer in layers}
@@ -22,6 +24,9 @@ def constrain(machine: Machine, network: Any, config: Any, constraints: List[Con
             _set_precision(trt, layer, kind)
     if version < (8, 2):
         config.set_flag(trt.BuilderFlag.STRICT_TYPES)
+    elif spec.int8 == "qdq" and version < (10,):
+        # Obeying makes Q/DQ binding too, and 8.5 then fails on an INT8 convolution with a float result.
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     elif any(constraint.precision == "fp32" for constraint in constraints):
         config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     else:

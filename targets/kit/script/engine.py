@@ -14,6 +14,7 @@ from .failure import Failure
 from .layers import logged_layers, off_dla
 from .machine import Machine, describe
 from .spec import BuildSpec
+from .timings import TimingCache
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
@@ -30,7 +31,7 @@ def build_engine(machine: Machine, spec: BuildSpec, kit: Path, out: Path, identi
         config.int8_calibrator = cache.calibrator
     # RTX times nothing while it builds, and 7 cannot save what it timed.
     if version >= (8,) and not spec.rtx:
-        timing_cache = _TimingCache(machine, config, out / files.TIMING_CACHE)
+        timing_cache = TimingCache(machine, config, out / files.TIMING_CACHE)
     try:
         plan, tried, warnings = _build_until_it_fits(machine, builder, network, config, spec, cache)
     finally:
@@ -126,31 +127,3 @@ def _serialized(machine: Machine, builder: Any, network: Any, config: Any) -> An
 def _tensor(tensor: Any) -> Dict[str, Any]:
     kind = str(tensor.dtype).rpartition(".")[2]
     return {"name": tensor.name, "dtype": _DTYPES.get(kind, kind.lower()), "shape": list(tensor.shape)}
-
-
-class _TimingCache:
-    """The timing cache is only a hint: one that is damaged or another device's is replaced."""
-
-    def __init__(self, machine: Machine, config: Any, path: Path) -> None:
-        self._log, self._config, self._path = machine.log, config, path
-        self.reused = path.is_file() and path.stat().st_size > 0 and self._attach(path.read_bytes())
-        if not self.reused:
-            self._attach(b"")
-        machine.log.clear()
-
-    def _read(self, content: bytes) -> Any:
-        errors = len(self._log.errors)
-        timings = self._config.create_timing_cache(content)
-        return timings if len(self._log.errors) == errors else None
-
-    def _attach(self, content: bytes) -> bool:
-        self._timings = self._read(content)
-        return self._timings is not None and bool(self._config.set_timing_cache(self._timings, False))
-
-    def save(self) -> None:
-        """8.5 cannot read back the timings of some fused nodes, and then drops every other model's too."""
-        content = bytes(self._timings.serialize())
-        if self._read(content) is None:
-            print("TensorRT cannot read the timings of this build back, so they are not kept", flush=True)
-        else:
-            files.write_whole(self._path, content)

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Iterator, List
+from typing import Any, BinaryIO, Callable, Iterator, List, Optional
 
 from .causes import REQUEST
 
@@ -20,6 +20,8 @@ class Log:
         self.errors: List[str] = []
         self.notes: List[str] = []
         """Warnings, and the lesser messages that tell of memory or of the finished layers."""
+        self.follower: Optional[Callable[[str], None]] = None
+        """It hears the verbose messages."""
         self._shown = _LEVELS if verbose else _LEVELS[:4]
         self._stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace", buffering=1)
         self._subclassed = version >= (8,)
@@ -33,6 +35,8 @@ class Log:
             self.errors.append(message.strip())
         elif level == "W" or _WORTH_KEEPING.search(message):
             self.notes += message.strip().splitlines()  # the list of layers is one message
+        if level == "V" and self.follower:
+            self.follower(message)
         # The sizes that tactics asked for are verbose messages, yet they explain a failed build.
         if level in self._shown or REQUEST.search(message):
             self._stdout.write(f"[{level}] {message.rstrip()}\n")

@@ -106,6 +106,11 @@ TACTIC_SOURCES = {
 }
 
 
+def prunes_tactics(spec: BuildSpec) -> bool:
+    """Whether to time only the likeliest kernels. Before the levels, 8.5 had a flag for that."""
+    return spec.optimization_level is not None and spec.optimization_level <= 2
+
+
 def require_support(spec: BuildSpec, version: Version) -> None:
     """Refuses a setting that this release doesn't have. A version such as `8` stands for its last release."""
     padded = (*version, 99, 99)
@@ -113,7 +118,11 @@ def require_support(spec: BuildSpec, version: Version) -> None:
     compatible_since = (8, 6) if level == "ampere_plus" else (10, 9)
     for setting, used, first in (
         ("tactic_sources", spec.tactic_sources is not None, (7, 2)),
-        ("optimization_level", spec.optimization_level is not None, (8, 6)),
+        (
+            "optimization_level",
+            spec.optimization_level is not None,
+            (8, 5) if prunes_tactics(spec) else (8, 6),
+        ),
         ("version_compatible", spec.version_compatible, (8, 6)),
         (f"hardware_compatibility: {level}", level is not None, compatible_since),
     ):

@@ -116,6 +116,35 @@ def test_timings_that_cannot_be_read_back_do_not_replace_those_of_earlier_builds
     assert (tmp_path / "timing.cache").read_bytes() == b"t"
 
 
+def test_the_timings_before_a_fused_node_are_kept_when_its_own_cannot_be_read(tmp_path):
+    build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path, unreadable_timings="the last").transport())
+    assert (tmp_path / "timing.cache").read_bytes() == b"t"
+
+
+def test_a_build_that_is_stopped_keeps_its_timings_and_says_how_far_it_was(tmp_path, capsys):
+    board = FakeBoard(tmp_path, "10.3.0", slow_layers=2, crash="build")
+    with pytest.raises(EngineryError, match="SIGSEGV"):
+        build(make_kit(tmp_path, classic("10.3")), board.transport())
+    assert (tmp_path / "timing.cache").read_bytes() == b"tt"
+    assert "Timing the kernels of layer 2 of 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("release", "flags"),
+    [
+        ("8.5", ["PREFER_PRECISION_CONSTRAINTS", "ENABLE_TACTIC_HEURISTIC"]),
+        ("10.3.0", ["OBEY_PRECISION_CONSTRAINTS"]),
+    ],
+)
+def test_only_tensorrt_8_needs_flags_for_qdq_with_constraints_and_for_a_short_search(
+    tmp_path, release, flags
+):
+    board, prepared = FakeBoard(tmp_path, release), {"int8": "qdq", "layer_precisions": {"pool": "fp32"}}
+    kit = make_kit(tmp_path, classic(release), {"optimization_level": 2}, precision="int8", **prepared)
+    build(kit, board.transport())
+    assert board.builds[0]["flags"] == ["FP16", "INT8", *flags]
+
+
 def test_a_plugin_is_held_by_its_outputs_and_a_constraint_that_cannot_be_met_is_a_warning(tmp_path):
     board = FakeBoard(tmp_path, plugin="relu", disobeys=True)
     kit = make_kit(tmp_path, classic("8.5"), precision="fp16", layer_precisions={"relu": "fp32"})

@@ -116,7 +116,7 @@ def test_trtexec_line_keeps_the_quotes_around_a_tensorflow_name(tmp_path):
 @pytest.mark.parametrize(
     ("platform", "builder", "said"),
     [
-        (classic("8.5"), {"optimization_level": 2}, r"'optimization_level' needs TensorRT 8\.6"),
+        (classic("8.5"), {"optimization_level": 4}, r"'optimization_level' needs TensorRT 8\.6"),
         (classic("10.3"), {"hardware_compatibility": "same_compute_capability"}, r"needs TensorRT 10\.9"),
         (
             classic("10.3", shared_memory=True),

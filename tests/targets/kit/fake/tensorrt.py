@@ -169,6 +169,14 @@ class Builder(_Strict):
             asked["cache"] = WORLD.get("cache") != "unread" and calibrator.read_calibration_cache().decode()
             if WORLD.get("cache") == "rejected":
                 asked["batch"] = calibrator.get_batch(["image"])
+        self._log(4, f"After concat removal: {WORLD.get('slow_layers', 0) + 1} layers")
+        for _ in range(WORLD.get("slow_layers", 0)):  # each takes a minute
+            config.timing_cache.content += b"t"
+            time.monotonic = lambda earlier=time.monotonic: earlier() + 60
+            self._log(4, "=============== Computing costs for ")
+        if WORLD.get("unreadable_timings"):
+            config.timing_cache.content += b"t" * (WORLD["unreadable_timings"] == "the last")
+            self._log(4, "--------------- Timing Runner: {ForeignNode[a...b]} (Myelin)")
         if "timing_cache" in asked:
             config.timing_cache.content += b"m" if WORLD.get("unreadable_timings") else b"t"
         with open(os.environ["FAKE_WORLD"] + ".builds", "a") as file:  # noqa: PTH123
