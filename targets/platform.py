@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from converters.precision.formats.table import PRECISIONS, PrecisionName
+from converters.precision.formats.table import PrecisionName
 from converters.records import Record
 
 OLDEST_TENSORRT = (7, 0)
 """Earlier ONNX parsers have neither dynamic shapes nor the operators of opset 11."""
+USUAL_PRECISIONS = ("fp32", "fp16", "int8")
 _DEEPSTREAM_SINCE = (("10.9", "8.0"), ("10.0", "7.1"), ("8.0", "6.0"), ("7.2", "5.1"))
 
 
@@ -29,7 +30,8 @@ class Platform(Record):
     """Whether the GPU shares its memory with the CPU."""
     memory: int | None = None
     deepstream: str | None = None
-    precisions: tuple[PrecisionName, ...] = PRECISIONS
+    precisions: tuple[PrecisionName, ...] = USUAL_PRECISIONS
+    """FP8 need not be listed, since `has_fp8` tells."""
     opset: int | None = None
     """The highest ONNX opset. None for NVDLA, and for a TensorRT that is too old."""
     builds_for_dla: bool = False

@@ -23,5 +23,11 @@ def scheme_for(platform: Platform, options: GraphOptions, precision: str) -> Sch
     if platform.builder == "nvdla":
         return Scheme(precision=precision, form="nvdla")
     form = int8_form(platform, options) if "cache" in FORMATS[precision].forms else "qdq"
-    avoids_cache = options.int8 is None and options.dla is None and fails_on_calibrated_topk(platform)
-    return Scheme(precision=precision, form=form, qdq_for=TOPK_OPERATORS if avoids_cache else ())
+    is_open = form == "cache" and options.int8 is None and options.dla is None and platform.at_least("8.0")
+    return Scheme(
+        precision=precision,
+        form=form,
+        qdq_for=TOPK_OPERATORS if is_open and fails_on_calibrated_topk(platform) else (),
+        may_take_qdq=is_open,
+        tensorrt_8=(is_open or form == "qdq") and not platform.at_least("10.0"),
+    )

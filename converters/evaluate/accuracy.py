@@ -20,6 +20,7 @@ from converters.graph.operators import op
 from converters.graph.shapes import fixed_sizes
 from converters.graph.structure import ancestors, descendants
 from converters.heads.classification import SELECTING, Classification
+from converters.heads.error_weights import detection_weights, relative_weight
 from converters.heads.nms.node import find_nms, with_score_threshold
 from converters.heads.nms.proposals import PROPOSAL_ROWS
 from converters.heads.table import head_of
@@ -106,6 +107,8 @@ class Baseline:
             moved = descendants(chosen, lambda node: op(node) != "Shape")
             self._on_selected_rows |= {name_of(value) for value in chain(judged, *logits) if value in moved}
         add_outputs(graph, [*judged, *chain(*logits)])
+        roles = zip(("boxes", "scores", *found.further), found.inputs, strict=True) if found else ()
+        self._into_nms = {role: name_of(value) for role, value in roles}
         self._compared = samples if isinstance(self._head, Classification) else samples[: self._room()]
         rows = [known(sample) if known else None for sample in self._compared]
         if missing := [sample for sample, row in zip(self._compared, rows, strict=True) if row is None]:
@@ -119,6 +122,26 @@ class Baseline:
         shapes = (fixed_sizes(output)[1:] if output.shape else [None] for output in self.model.graph.outputs)
         values = sum(min(math.prod(size or _MOST_VALUES for size in sizes), _MOST_VALUES) for sizes in shapes)
         return MOST_HELD_OUT if self._head.results else max(_VALUES_COMPARED // values, MOST_HELD_OUT)
+
+    @property
+    def watched(self) -> list[str]:
+        """The tensors whose errors make the loss that steers a search."""
+        return list(dict.fromkeys(self._into_nms.values() or chain(*self._logits)))
+
+    def error_weights(self, tensors: Arrays) -> Arrays:
+        """For a batch of the `watched` tensors."""
+        if self._into_nms:
+            weights = detection_weights({role: tensors[name] for role, name in self._into_nms.items()})
+            return {self._into_nms[role]: each for role, each in weights.items()}
+        groups = ({name: tensors[name] for name in group} for group in self._logits)
+        return {
+            name: relative_weight(group.values(), len(self._logits)) for group in groups for name in group
+        }
+
+    def worst_sqnr(self, figures: Figures) -> float:
+        """The figure that compares variants. Among a detector's logits, boxes would drown the scores."""
+        found = figures.sqnr_db if self._into_nms else figures.logit_sqnr_db
+        return -math.inf if found is not None and math.isnan(found) else found or 0
 
     def own_figures(self) -> Figures:
         """Of the model as it is."""

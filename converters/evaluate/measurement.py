@@ -95,6 +95,15 @@ class Measurement:
             figures["retained"] = figures[main] / source
         return figures | ({} if self.scorer.scoring.own_labels else {"labelled": len(self.photos)})
 
+    def is_surely_under(self, share: float) -> bool:
+        """Whether the main metric's whole confidence interval is under this share of the float model's."""
+        source, build = (self.tally(side, self.scorer.main) for side in ("source", "build"))
+        before, after = source.value(), build.value()
+        if not before or after is None or after >= share * before:
+            return False
+        ends = interval(build, source)
+        return ends is not None and before + ends[1] < share * before
+
     def details(self, has_source: bool = True) -> dict[str, Any]:
         """What reports show. A model that came with Q/DQ nodes has no float source to be held against."""
         scoring, main = self.scorer.scoring, self.scorer.main

@@ -64,7 +64,7 @@ def starter_config(named: Path | str, config_folder: Path, choices: Choices | No
             else _preprocess_lines(picture, preprocess, frontend.color, choices)
         ),
         *([f"detection: {flow(_stated(card.detection, 'score', 'iou', 'max'))}"] if card.detection else []),
-        f"precision: {flow(choices.precisions)}  # any of fp32, fp16 and int8, which needs calibration data",
+        f"precision: {flow(choices.precisions)}  # any of fp32, fp16, int8 and fp8; the last two need data",
         *_data_lines(choices.data, config_folder),
         *_label_lines(card.labels),
     ]

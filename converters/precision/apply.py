@@ -21,7 +21,7 @@ from converters.precision.quantization.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import Plan
 from converters.precision.simulation import rescaled, simulated
 from converters.precision.structure import FLOAT, layers
-from converters.precision.tuning.adjustments import apply_tuning
+from converters.precision.tuning.apply import apply_tuning
 from converters.precision.tuning.centring import drop_clips
 
 LayerPrecisions = dict[str, Literal["fp32", "fp16"]]

@@ -11,6 +11,7 @@ from converters.records import Record
 
 PLAN_FILE = "plan.json"
 FOR_THE_BUDGET = "needed for the accuracy budget"
+FOR_THE_AIM = "loses much accuracy for the time that it saves"
 
 
 class LayerTuning(Record):
@@ -26,6 +27,15 @@ class LayerTuning(Record):
     """Added to the bias, to cancel the mean error of quantization."""
     rounded: bool = False
     """Whether its weights are rounded with error feedback."""
+
+
+class Rescaling(Record):
+    """A tensor becomes its gains times itself, less the shift. Its readers' tuning undoes that."""
+
+    axis: int
+    rank: int
+    gains: tuple[float, ...]
+    shift: float = 0
 
 
 class Plan(Record):
@@ -49,6 +59,8 @@ class Plan(Record):
     raw_pixels: bool = False
     """Whether pictures that the config says nothing of are taken to hold 0..255, and not small values."""
     tuning: dict[str, LayerTuning] = Field(default_factory=dict)
+    rescaled: dict[str, Rescaling] = Field(default_factory=dict)
+    """By tensor."""
 
     @property
     def tuned(self) -> bool:

@@ -10,7 +10,7 @@ from converters.precision.fp16.casts import computing_nodes, fp32_nodes, simulat
 from converters.precision.quantization.placement import place_plan
 from converters.precision.quantization.qdq import simulate_quantization
 from converters.precision.record import Plan
-from converters.precision.tuning.adjustments import apply_tuning
+from converters.precision.tuning.apply import apply_tuning
 
 
 def simulated(

@@ -4,6 +4,7 @@ A node goes by the name of its first output, which unlike a node's name is uniqu
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,9 @@ import onnx_ir as ir
 from converters.graph.editing import constant_of, input_of, required
 from converters.graph.interface import Interface, Size
 from converters.graph.names import key, name_of, tensors_of
-from converters.graph.operators import SHAPE_ONLY, WEIGHTED, op
+from converters.graph.operators import CONVOLUTIONS, MATRIX_PRODUCTS, SHAPE_ONLY, WEIGHTED, op
 from converters.graph.shapes import fixed_sizes, infer_shapes, static_shape
-from converters.graph.structure import reads, sole_reader
+from converters.graph.structure import readers, reads, sole_reader
 
 FLOAT = ir.DataType.FLOAT
 
@@ -23,6 +24,7 @@ ACTIVATIONS = frozenset(
 )
 POINTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Sum", "Max", "Min", "BatchNormalization"}
 AVERAGES = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
+_MOST_CHANNELS = 8192
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,43 @@ class Layer:
         return 0 if self.node.op_type == "Conv" else 1
 
     @property
+    def channel_axis(self) -> int:
+        """The axis of channels, in its input and in its result."""
+        return 1 if self.node.op_type in CONVOLUTIONS else -1
+
+    @property
     def groups(self) -> int:
         return self.node.attributes.get_int("group", 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weights.shape[1] == 1
+
+
+def channel_axis(value: ir.Value) -> int | None:
+    """The axis along which a tensor's statistics are kept apart, if it has one."""
+    dims = list(value.shape or ())
+    axis = 1 if len(dims) > 3 or (op(value.producer()) == "Conv" and len(dims) > 2) else None
+    for node, index in value.uses():
+        weights = ir.convenience.get_const_tensor(required(node, 1)) if op(node) in MATRIX_PRODUCTS else None
+        if weights is not None and not index and len(dims) > 1 and not node.attributes.get_int("transA"):
+            axis = len(dims) - 1
+    channels = None if axis is None else dims[axis]
+    return axis if isinstance(channels, int) and 1 < channels <= _MOST_CHANNELS else None
+
+
+def swish_of(value: ir.Value) -> ir.Value | None:
+    """The tensor times its own Sigmoid, which is how ONNX spells SiLU, if nothing else reads it."""
+    after = {op(node): node for node in readers(value)}
+    if len(readers(value)) != 2 or after.keys() != {"Sigmoid", "Mul"} or value.is_graph_output():
+        return None
+    return after["Mul"].outputs[0] if sole_reader(after["Sigmoid"].outputs[0]) is after["Mul"] else None
+
+
+def after_swish(layer: Layer) -> ir.Value | None:
+    """The result of a SiLU that TensorRT fuses into this convolution. One before a sum joins the sum."""
+    result = swish_of(layer.output) if op(layer.node) == "Conv" and not layer.is_depthwise else None
+    return result if result and not layer.tail and op(sole_reader(result)) not in POINTWISE else None
 
 
 def rectifies(node: ir.Node | None) -> bool:
@@ -140,9 +177,8 @@ def sizes(model: ir.Model, interface: Interface, size: Size = "opt") -> dict[str
     return {name: shape for name, shape in shapes.items() if shape is not None}
 
 
-def multiply_adds(model: ir.Model, interface: Interface) -> dict[str, int]:
+def multiply_adds(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """Of every convolution and matrix product. One whose size is unknown counts each weight once."""
-    shapes = sizes(model, interface)
     live = activations(model.graph)
     counts = {}
     for node in model.graph:

@@ -23,7 +23,7 @@ class Sampling(Settings):
 
 class Calibration(Sampling):
     method: Choice[Literal["auto", "minmax", "entropy", "mse", "percentile"]] = "auto"
-    """How each tensor's INT8 range is chosen. `auto` simulates the other methods and takes the best."""
+    """How each tensor's range is chosen. `auto` takes `mse`, unless `minmax` simulates clearly better."""
     percentile: float = Field(99.99, gt=50, le=100)
     """The share of a tensor's values, in percent, that the `percentile` method leaves unclipped."""
     tune_weights: bool | None = None
@@ -62,7 +62,8 @@ class Accuracy(Settings):
     matched_detections: float | None = Field(None, ge=0, le=1)
     """The share of clear detections that FP32 and the engine must both find. Default: 0.8."""
     retain: float | None = Field(None, ge=0, le=1)
-    """The share of the float model's main metric (top-1, mAP or mIoU) that a build must keep."""
+    """The share of the float model's main metric (top-1, mAP or mIoU) that a build must keep. Without it,
+    INT8 and FP8 aim at 0.99, and do not fail for missing that."""
     map: float | None = Field(None, ge=0, le=1)
     """The lowest mAP of the boxes, as a share of 1. Needs labels. Default: clearly above nothing."""
     mask_map: float | None = Field(None, ge=0, le=1)
@@ -119,3 +120,7 @@ class Scheme(Settings):
     """None for a float precision. For `nvdla` no weight may change, and no layer can be kept in float."""
     qdq_for: tuple[str, ...] = ()
     """Operators with which a graph takes Q/DQ in place of `form`."""
+    may_take_qdq: bool = False
+    """Whether a model that loses too much from a cache gets Q/DQ."""
+    tensorrt_8: bool = False
+    """Whether Q/DQ is for TensorRT 8, which builds some forms of it wrongly, or not at all."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from converters.errors import EngineryError
 from converters.frontends.choices import Choices, Starter
 from converters.frontends.companions import files_within
+from converters.precision.formats.table import FORMATS
 from pipelines.commands.source_options import choices_of, source_of
 from pipelines.plan.code import code_digests
 from pipelines.plan.tools import Installed
@@ -26,9 +27,9 @@ def from_source(args: argparse.Namespace, request: Request) -> Request:
         option = "--config" if args.config else "--model"
         raise EngineryError(f"{option} is for a config, but '{args.source}' names a model.", "Give only one.")
     source, choices = source_of(args.source), choices_of(args)
-    if not choices.data and "int8" in choices.precisions:
+    if not choices.data and (quantized := [name for name in choices.precisions if name in FORMATS]):
         fix = "Add --data, with a data set or a folder of a few hundred typical inputs."
-        raise EngineryError("--precision int8 needs data to calibrate on.", fix)
+        raise EngineryError(f"--precision {quantized[0]} needs data to calibrate on.", fix)
     if request.lock and isinstance(source, str):
         from pipelines.release.lock import read_lock
 

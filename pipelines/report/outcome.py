@@ -42,6 +42,8 @@ class Outcome:
     done: dict[str, Done] = field(repr=False)
     """By kind of step."""
     failed: tuple[Step, Failure] | None = field(repr=False)
+    over_fp16: float | None = field(default=None, repr=False)
+    """Its latency as a share of the FP16 build's, if a device has run both."""
 
     @property
     def engine(self) -> Path | None:
@@ -194,6 +196,8 @@ def warn_of_no_speedup(outcomes: list[Outcome]) -> None:
     fp16 = {(o.model, o.target): o.figures for o in outcomes if o.precision == "fp16" and o.verified}
     for outcome in outcomes:
         other = fp16.get((outcome.model, outcome.target), {}).get("latency_ms")
-        if outcome.precision in FORMATS and other and (own := outcome.figures.get("latency_ms", 0)) >= other:
+        own = outcome.figures.get("latency_ms") if outcome.precision in FORMATS and other else None
+        outcome.over_fp16 = own / other if own and other else None
+        if own and own >= other:
             times = f"{own:.3g} ms against {other:.3g} ms"
             outcome.warnings.append(f"{outcome.precision.upper()} is no faster than FP16 here ({times}).")

@@ -7,6 +7,8 @@ from pipelines.report.outcome import Outcome
 USUAL_RETAIN = 0.99
 """MLPerf's rule. A build that keeps less is left to the user's judgement, unless they set a limit on it."""
 
+_HARDLY_FASTER = 0.95
+
 ANSWERS = {"yes": "Yes", "review": "Your call", "unproven": "Not yet", "no": "No"}
 
 
@@ -63,6 +65,11 @@ def _doubts(outcome: Outcome) -> list[str]:
     elif kept is None and not is_limited and engine and engine[name] < USUAL_RETAIN * simulated[name]:
         # A model that came with Q/DQ nodes has no float model to be held against.
         doubts.append(f"Its engine keeps {engine[name] / simulated[name]:.1%} of the simulation's accuracy.")
+    estimate = outcome.findings("plan", "facts").get("estimated_latency", 0)
+    if (outcome.over_fp16 or 0) >= 1:
+        doubts.append("On the device it is no faster than FP16.")
+    elif outcome.over_fp16 is None and estimate > _HARDLY_FASTER:
+        doubts.append("By an estimate, it is no faster than FP16: build both to compare.")
     if count := len(outcome.warnings):
         doubts.append("It has a warning." if count == 1 else f"It has {count} warnings.")
     return doubts

@@ -3,9 +3,8 @@
 import re
 
 from converters.errors import EngineryError, suggest
-from converters.precision.formats.table import PRECISIONS
 from targets.catalogue.tables import Catalogue, load_catalogue
-from targets.platform import OLDEST_TENSORRT, Platform, numbers
+from targets.platform import OLDEST_TENSORRT, USUAL_PRECISIONS, Platform, numbers
 from targets.settings.catalogue import Board, CatalogueAdditions, Release, TensorrtVersion
 from targets.settings.graph import PlatformChoice
 
@@ -43,7 +42,7 @@ def resolve_platform(choice: PlatformChoice, additions: CatalogueAdditions | Non
         shared_memory=shared_memory,
         memory=board.memory,
         deepstream=release.deepstream if release else None,
-        precisions=board.precisions if board_name else PRECISIONS,
+        precisions=board.precisions if board_name else USUAL_PRECISIONS,
         opset=row.opset if row else None,
         builds_for_dla=bool(row and _builds_for_dla(row, version, board_name)),
         operators=row.operators if row else (),

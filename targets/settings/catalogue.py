@@ -33,7 +33,7 @@ class Board(Row):
     dla_cores: NonNegativeInt = 0
     """How many DLA cores it has."""
     precisions: Many[Precision] = ("fp32", "fp16", "int8")
-    """The precisions that it computes in."""
+    """The precisions that it computes in. FP8 follows from its compute capability."""
     memory: Bytes | None = None
     """The memory that the GPU can reach."""
     shared_memory: bool = False

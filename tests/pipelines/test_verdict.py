@@ -13,10 +13,11 @@ from pipelines.stages.clean import CleanOnnx
 PASSED = {"name": "accuracy", "status": "passed"}
 
 
-def outcome(checks=(PASSED,), **more):
+def outcome(checks=(PASSED,), estimate=0.7, **more):
     """A FAKE of an outcome: a build that a device ran, with its accuracy measured."""
     given = {"failed": None, "status": "built", "verified": True, "warnings": [], "limits": {}}
     given |= {"metric": {"name": "map"}, "figures": {"map": 0.5, "retained": 0.995}}
+    given |= {"over_fp16": None, "findings": lambda *_: {"estimated_latency": estimate}}
     accuracy = next((check for check in checks if check["name"] == "accuracy"), {})
     return SimpleNamespace(gathered=lambda _: checks, check=lambda *_: accuracy, **given | more)
 
@@ -36,6 +37,9 @@ def outcome(checks=(PASSED,), **more):
         ),
         ({"figures": {"map": 0, "source": {"map": 0}}}, "review", "nothing of its validation data"),
         ({"figures": {"map": 0.5, "engine": {"map": 0.2, "simulation": {"map": 0.4}}}}, "review", "50.0%"),
+        ({"estimate": 0.99}, "review", "By an estimate, it is no faster than FP16"),
+        ({"estimate": 0.99, "over_fp16": 0.8}, "yes", None),
+        ({"over_fp16": 1.1}, "review", "On the device it is no faster than FP16"),
         ({"warnings": ["Mind this."]}, "review", "a warning"),
         ({"figures": {"retained": 0.95}}, "review", "95.0% of the float model's accuracy"),
         ({"figures": {"retained": 0.95}, "limits": {"retained": 0.9}}, "yes", None),

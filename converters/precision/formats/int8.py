@@ -12,4 +12,6 @@ INT8 = NumberFormat(
     per_channel_weights=True,
     forms=("cache", "qdq", "nvdla"),
     round=lambda values: values.round().clip(-127, 127),
+    head_sizes=(16, 32, 64),
+    most_tokens=512,
 )

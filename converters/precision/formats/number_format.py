@@ -36,6 +36,13 @@ class NumberFormat:
     """Gives the nearest values of the format, clipped at `largest` on both sides."""
     spacing: "Callable[[ndarray], ndarray] | None" = None
     """Gives the gap between the format's values at each magnitude. None where they are the integers."""
+    headroom: float = 1
+    """How many times the largest magnitude a range is, where nothing is to be clipped."""
+    channel_multiple: int = 1
+    """A convolution takes the format only if both its channel counts pad alike to a multiple of this."""
+    head_sizes: tuple[int, ...] = ()
+    most_tokens: int | None = None
+    """TensorRT fuses attention in the format for these head sizes, and up to this many keys."""
 
     @property
     def title(self) -> str:

@@ -1,5 +1,6 @@
 """These rules keep layers in float whatever the budget, because quantizing them is unsafe or useless."""
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -8,19 +9,28 @@ from converters.graph.editing import constant_of, required
 from converters.graph.names import key, name_of
 from converters.graph.operators import MATRIX_PRODUCTS, RESHAPES, WEIGHTED, op
 from converters.graph.structure import ancestors, descendants, readers
-from converters.precision.formats.number_format import Form, NumberFormat
+from converters.precision.formats.number_format import NumberFormat
+from converters.precision.quantization.attention import attention_blocks
 from converters.precision.quantization.placement import MOVES_VALUES, place
-from converters.precision.structure import POINTWISE, layers
+from converters.precision.record import Plan
+from converters.precision.structure import POINTWISE, Layer, layers
 
 # Of a joined range this many times its own, a tensor would keep four levels.
 _UNLIKE = 32
+_MOST_TAPS = 32
 AFTER_A_CLIP = "reads a Clip with a negative minimum"
 
 
 def float_by_rule(
-    graph: ir.Graph, form: Form, fmt: NumberFormat, peaks: Mapping[str, float], macs: Mapping[str, int]
+    graph: ir.Graph,
+    plan: Plan,
+    tensorrt_8: bool,
+    peaks: Mapping[str, float],
+    shapes: Mapping[str, tuple[int, ...]],
+    macs: Mapping[str, int],
 ) -> dict[str, str]:
-    """The layers and joins that are never quantized, each with the reason."""
+    """The layers and joins that are never quantized in a plan's form and format, each with the reason."""
+    form, fmt = plan.form, plan.number_format
     if form == "nvdla":
         return {}
     kept = {key(node): "joins unlike ranges" for node in graph if _joins_unlike(node, peaks)}
@@ -38,7 +48,12 @@ def float_by_rule(
             kept[layer.name] = "a grouped deconvolution has no axis of output channels"
         elif op(layer.node) in MATRIX_PRODUCTS and last and macs[layer.name] < sum(macs.values()) / 100:
             kept[layer.name] = f"a final matrix product too small to gain from {fmt.title}"
-    if form == "qdq":
+        elif not _has_kernel(layer, fmt):
+            kept[layer.name] = f"TensorRT has no {fmt.title} kernel for a convolution of its shape"
+    for block in attention_blocks(graph) if form == "qdq" else ():
+        if tensorrt_8 or not block.has_kernel(fmt, shapes):
+            kept |= dict.fromkeys(block.names, f"TensorRT does not fuse this attention in {fmt.title}")
+    if form == "qdq" and tensorrt_8:
         clipped, scaled = _clipped_below_zero(graph), _scaled_by_channel(graph)
         for node, index in place(graph, form, ()).edges:
             if required(node, index) in clipped:
@@ -46,6 +61,15 @@ def float_by_rule(
             elif required(node, index) in scaled:
                 kept.setdefault(key(node), "reads a Mul by channel, which TensorRT 8.5 cannot quantize")
     return kept
+
+
+def _has_kernel(layer: Layer, fmt: NumberFormat) -> bool:
+    """As NVIDIA's Model Optimizer has it for FP8."""
+    if fmt.channel_multiple == 1 or op(layer.node) in MATRIX_PRODUCTS:
+        return True
+    outputs, inputs, *kernel = layer.weights.shape
+    fits = min(inputs, outputs) >= fmt.channel_multiple and (inputs - outputs) % fmt.channel_multiple == 0
+    return fits and op(layer.node) == "Conv" and layer.groups == 1 and math.prod(kernel) <= _MOST_TAPS
 
 
 def _only_moves(node: ir.Node) -> bool:

@@ -9,17 +9,26 @@ import onnx_ir as ir
 from converters.graph.editing import required
 from converters.graph.names import key, name_of
 from converters.graph.operators import RESHAPES, op
-from converters.graph.structure import ancestors, descendants, readers, sole_reader
+from converters.graph.structure import ancestors, descendants, sole_reader
 from converters.precision.formats.number_format import Form
+from converters.precision.quantization.attention import Attention, attention_blocks
 from converters.precision.record import Plan
-from converters.precision.structure import AVERAGES, POINTWISE, Layer, activations, layers
+from converters.precision.structure import (
+    AVERAGES,
+    POINTWISE,
+    Layer,
+    activations,
+    after_swish,
+    layers,
+    rectifies,
+)
 
 Edge = tuple[ir.Node, int]
 
 MOVES_VALUES = RESHAPES | {"MaxPool", "GlobalMaxPool", "Concat", "Resize", "Slice", "Split", "Pad"}
 """TensorRT moves a QuantizeLinear up through these."""
-# What TensorRT can keep quantized between two layers.
-_BETWEEN = POINTWISE | AVERAGES | MOVES_VALUES
+BETWEEN_LAYERS = POINTWISE | AVERAGES | MOVES_VALUES
+"""What TensorRT can keep quantized between two layers."""
 KEEPS_VALUES = RESHAPES | {"Relu", "MaxPool", "Concat"}
 
 
@@ -32,6 +41,14 @@ class Placement:
     scaled: tuple[ir.Value, ...]
     """The tensors that need a range. In a cache that is also the tensors inside a fused layer."""
     rounded_outputs: tuple[ir.Value, ...] = ()
+    attention: tuple[Attention, ...] = ()
+    """The blocks whose two products are quantized."""
+
+    @property
+    def quantized(self) -> list[str]:
+        """The names of the layers and products."""
+        products = (name for block in self.attention for name in block.names)
+        return [*(layer.name for layer in self.layers), *products]
 
     @cached_property
     def rounded(self) -> set[ir.Value]:
@@ -51,28 +68,35 @@ def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
     """What has no range, as can happen with a user's cache, stays in float."""
     assert plan.form
     unranged = [layer.name for layer in layers(graph) if name_of(layer.input) not in plan.ranges]
+    for block in attention_blocks(graph):
+        unranged += block.names * any(name_of(required(*edge)) not in plan.ranges for edge in block.edges)
     whole = place(graph, plan.form, {*plan.in_float, *unranged})
     return Placement(
         whole.layers,
         tuple(edge for edge in whole.edges if name_of(required(*edge)) in plan.ranges),
         tuple(value for value in whole.scaled if name_of(value) in plan.ranges),
         tuple(value for value in whole.rounded_outputs if name_of(value) in plan.ranges),
+        whole.attention,
     )
 
 
 def _explicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[str]) -> Placement:
     """Q/DQ before each layer, and wherever else its absence would stop TensorRT from fusing."""
     edges: list[Edge] = [(layer.node, 0) for layer in chosen]
-    after = (node for layer in chosen if op(layer.node) == "Conv" for node in readers(layer.output))
-    pools = (node for node in after if op(node) in AVERAGES and node.graph is graph)
-    edges += [(node, 0) for node in pools if key(node) not in in_float]
+    # Only a kernel with at most a rectifier, whose result nothing else needs, would otherwise write float.
+    plain = (layer for layer in chosen if not layer.tail or rectifies(layer.tail[-1]) or layer.residual)
+    after = (sole_reader(layer.output) for layer in plain if op(layer.node) == "Conv")
+    edges += [(node, 0) for node in after if node and op(node) in AVERAGES and key(node) not in in_float]
     rounded = ancestors([required(*edge) for edge in edges], lambda node: op(node) in KEEPS_VALUES)
     # A shortcut must have the type of the result, and may itself be the result of an earlier Add.
     for layer in reversed(chosen):
         if layer.residual and layer.output in rounded and key(layer.residual[0]) not in in_float:
             edges.append(layer.residual)
             rounded.add(required(*layer.residual))
-    return Placement(chosen, tuple(edges), tuple(dict.fromkeys(required(*edge) for edge in edges)))
+    attention = tuple(block for block in attention_blocks(graph) if set(block.names).isdisjoint(in_float))
+    edges += [edge for block in attention for edge in block.edges]
+    scaled = tuple(dict.fromkeys(required(*edge) for edge in edges))
+    return Placement(chosen, tuple(edges), scaled, attention=attention)
 
 
 def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[str], form: Form) -> Placement:
@@ -80,7 +104,7 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
     live = activations(graph).values()
 
     def between(node: ir.Node) -> bool:
-        return op(node) in _BETWEEN and key(node) not in in_float and node.graph is graph
+        return op(node) in BETWEEN_LAYERS and key(node) not in in_float and node.graph is graph
 
     inputs, outputs = {layer.input for layer in chosen}, {layer.output for layer in chosen}
     joining = descendants(inputs | outputs, between) & ancestors(inputs, between)
@@ -91,11 +115,15 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
     scaled |= {value for node in made_here if scaled & set(node.inputs) for value in node.inputs if value}
     ordered = tuple(value for value in live if value in scaled)
-    stored = [value for value in ordered if value not in inside and not _within_pointwise(value, outputs)]
+    if form == "cache":
+        inside |= {layer.output for layer in chosen if after_swish(layer) in scaled}
+    stored = [
+        each for each in ordered if each not in inside and (each in outputs or not within_pointwise(each))
+    ]
     edges = tuple((use.node, use.idx) for value in stored for use in value.uses() if use.node.graph is graph)
     return Placement(chosen, edges, ordered, tuple(value for value in stored if value.is_graph_output()))
 
 
-def _within_pointwise(value: ir.Value, layer_outputs: set[ir.Value]) -> bool:
-    pointwise = op(value.producer()) in POINTWISE and op(sole_reader(value)) in POINTWISE
-    return pointwise and value not in layer_outputs
+def within_pointwise(value: ir.Value) -> bool:
+    """Whether the tensor lies inside a chain of nodes that TensorRT makes one kernel of."""
+    return op(value.producer()) in POINTWISE and op(sole_reader(value)) in POINTWISE

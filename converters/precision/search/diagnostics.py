@@ -11,7 +11,7 @@ from converters.evaluate.accuracy import Baseline
 from converters.evaluate.compare import compare
 from converters.evaluate.runtime import Session
 from converters.graph.cutting import add_outputs
-from converters.graph.names import name_of
+from converters.graph.names import name_of, tensors_of
 from converters.precision.quantization.exclusions import AFTER_A_CLIP
 from converters.precision.quantization.placement import place_plan
 from converters.precision.record import FOR_THE_BUDGET, LayerTuning, Plan
@@ -39,8 +39,9 @@ class InputRange(TypedDict):
 
 def report(plan: Plan, evaluator: PlanEvaluator) -> None:
     findings, title = evaluator.findings, plan.number_format.title
-    quantized = {layer.name: layer for layer in place_plan(evaluator.model.graph, plan).layers}
-    share = evaluator.share(quantized)
+    placement = place_plan(evaluator.model.graph, plan)
+    quantized = {layer.name: layer for layer in placement.layers}
+    share = evaluator.share(placement.quantized)
     findings.facts |= {
         "method": plan.method,
         "tuned_weights": plan.tuned,
@@ -73,7 +74,10 @@ def _layer_errors(plan: Plan, quantized: Mapping[str, Layer], evaluator: PlanEva
     """Each layer's SQNR with all the error before it. On the way, it proves that the gains change nothing."""
     exposed, interface = evaluator.model.clone(), evaluator.interface
     found = layers(exposed.graph)
-    add_outputs(exposed.graph, (layer.output for layer in found))
+    # Rescaling changes a tensor for all that read it, so the layer's own result stands in for it.
+    results = {layer.name: name_of(layer.output) for layer in found}
+    results |= {layer.name: layer.name for layer in found if results[layer.name] in plan.rescaled}
+    add_outputs(exposed.graph, map(tensors_of(exposed).__getitem__, results.values()))
     samples = evaluator.splits.samples[:_SAMPLES]
     batches = [read_batch(group, interface) for group in groups(samples, interface)]
 
@@ -85,11 +89,11 @@ def _layer_errors(plan: Plan, quantized: Mapping[str, Layer], evaluator: PlanEva
     if plan.tuned:
         check = compare("equalisation", zip(run(evaluator.model), expected, strict=True), tolerance=1e-3)
         evaluator.findings.require(check, "Set calibration.tune_weights to false, and report this as a bug.")
-    pairs = list(zip(expected, run(simulated(exposed, plan, evaluator.rounded_weights)), strict=True))
+    pairs = list(zip(expected, run(simulated(exposed, plan, evaluator.rounded_weights(plan))), strict=True))
     precisions = dict.fromkeys(plan.fp32, "fp32") | dict.fromkeys(quantized, plan.precision)
     table = []
     for layer in found:
-        result, name = name_of(layer.output), evaluator.names[layer.name]
+        result, name = results[layer.name], evaluator.names[layer.name]
         sqnr = round(sqnr_db((want[result], got[result]) for want, got in pairs), 2)
         table.append(LayerError(layer=name, sqnr_db=sqnr, precision=precisions.get(layer.name, "fp16")))
     return table

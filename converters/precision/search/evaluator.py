@@ -1,9 +1,11 @@
 """The evaluator measures plans against FP32, and keeps layers in a higher precision to meet the budget."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -23,15 +25,18 @@ from converters.evaluate.splits import Splits
 from converters.findings import Check, Findings
 from converters.graph.interface import Interface
 from converters.precision.record import Plan
-from converters.precision.search.sensitivity import candidates_to_keep
+from converters.precision.search.fewest_layers import candidates_to_keep
 from converters.precision.statistics.tables import Statistics
-from converters.precision.structure import multiply_adds, source_names
+from converters.precision.structure import multiply_adds, sizes, source_names
 from converters.settings.precision import ABSOLUTE_LIMITS, Accuracy
 
 Fallback = Callable[[Sequence[str]], Plan]
 """Makes the plan that keeps these layers in a higher precision."""
+Ranking = Callable[[Baseline], Sequence[str]]
+"""Gives the layers in the order in which to keep them, going by the baseline's samples."""
+T = TypeVar("T")
 
-_RANKING_SAMPLES = 8
+RANKING_SAMPLES = 8
 _NO_DATA = "the model has no calibration or validation data"
 _NO_TWIN = "the model's own Q/DQ nodes are kept as trained, so there is no float model to compare with"
 _NOTHING_FOUND = "the float model finds nothing clear in these samples, so check them and `preprocess`"
@@ -52,14 +57,18 @@ class PlanEvaluator:
     budget: Accuracy
     findings: Findings
     reference: Reference | None = None
-    rounded_weights: Mapping[str, np.ndarray] | None = None
+    rounded_weights: Callable[[Plan], Mapping[str, np.ndarray]] = lambda plan: {}
     _figures: dict[tuple, tuple[Figures, Measurement | None]] = field(default_factory=dict)
     _latest: Measurement | None = None
     """That of the plan that was judged last, which the verdict is about."""
 
     @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return sizes(self.model, self.interface)
+
+    @cached_property
     def macs(self) -> dict[str, int]:
-        return multiply_adds(self.model, self.interface)
+        return multiply_adds(self.model, self.shapes)
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -99,9 +108,10 @@ class PlanEvaluator:
 
     def measure(self, baseline: Baseline, plan: Plan, activity: str, most: int | None = None) -> Figures:
         """The samples that give the verdict also give the task's metric, from the same pass."""
-        identity = (baseline, plan.method, plan.tuned, frozenset(plan.in_float), frozenset(plan.fp32), most)
+        decisions = frozenset(plan.in_float), frozenset(plan.fp32), frozenset(plan.rescaled)
+        identity = (baseline, plan.method, plan.tuned, *decisions, most)
         if identity not in self._figures:
-            variant, reference = Simulation(baseline.model, plan, self.rounded_weights), self.reference
+            variant, reference = Simulation(baseline.model, plan, self.rounded_weights(plan)), self.reference
             metric = Measurement(reference) if baseline.low_cut and reference and reference.scorer else None
             figures = baseline.figures(variant, activity, most, metric)
             self._figures[identity] = replace(figures, **metric.figures() if metric else {}), metric
@@ -121,7 +131,7 @@ class PlanEvaluator:
             relative = [name for name in self.budget.asked if name not in ABSOLUTE_LIMITS]
             fix = "Set accuracy.top1, map or miou in its place, or give the float model."
             refuse_limits(relative, _NO_TWIN, fix)
-        if not (baseline := self._sound_baseline()):
+        if not (baseline := self._sound_baseline):
             return
         own = _without_comparison(self._own_figures(baseline))
         if own.labelled:
@@ -137,21 +147,38 @@ class PlanEvaluator:
         if self._latest and "metric" in self.findings.measurements:
             (out / JUDGED).write_text("\n".join(sorted(set(self._latest.photos))))
 
-    def meet_budget(self, candidates: Sequence[str], fallback: Fallback, *, search: bool = True) -> Plan:
+    def reach_aim(self, choices: Iterator[T], plan_of: Callable[[T], Plan], aim: float) -> T:
+        """The first choice that held-out labels do not show to miss the aim beyond chance, or the last."""
+        for choice in choices:
+            if not (baseline := self._sound_baseline) or self.splits.shortage:
+                break
+            figures = self.measure(baseline, plan := plan_of(choice), f"simulating {plan.precision}")
+            if not (figures.labelled and self._is_surely_under(figures, aim)):
+                break
+        return choice
+
+    def _is_surely_under(self, figures: Figures, aim: float) -> bool:
+        if figures.top1 is None or figures.top1_fp32 is None:
+            return bool(self._latest and self._latest.is_surely_under(aim))
+        # Only the samples on which the two disagree can move the difference.
+        error = math.sqrt((1 - (figures.agreement or 0)) / figures.samples)
+        return figures.top1 + 2 * error < aim * figures.top1_fp32
+
+    def meet_budget(self, candidates: Sequence[str], fallback: Fallback, ranking: Ranking) -> Plan:
         """The plan that holds the budget with the fewest `candidates` kept."""
         plan, kept = fallback(()), tuple[str, ...]()
         if plan.form and self.splits.samples and not self.splits.held_out:
             fix = "Samples that were calibrated on prove nothing, so add others, or remove the limit."
             refuse_limits(self.budget.asked, f"there are {self.splits.shortage}", fix)
-        if not (baseline := self._sound_baseline()):
+        if not (baseline := self._sound_baseline):
             return plan
         figures = at_first = self.measure(baseline, plan, f"simulating {plan.precision}")
         if figures.logit_sqnr_db is None and figures.agreement is None and not self.budget.asked:
             self._not_run("the model has no float32 result to compare")
             return plan
-        if search and candidates and shortfalls(figures, self.budget):
+        if candidates and shortfalls(figures, self.budget):
             tuning, baseline = self._baselines_of_a_search(baseline)
-            for kept in self._sensitivity_search(tuning, candidates, fallback):
+            for kept in self._search(tuning, ranking(tuning), candidates, fallback):
                 plan = fallback(kept)
                 figures = self.measure(baseline, plan, f"judging with {len(kept)} layer(s) kept")
                 if not shortfalls(figures, self.budget):
@@ -174,6 +201,7 @@ class PlanEvaluator:
         """The share of the multiply-adds that these nodes have."""
         return sum(self.macs.get(name, 0) for name in nodes) / max(sum(self.macs.values()), 1)
 
+    @cached_property
     def _sound_baseline(self) -> Baseline | None:
         """The baseline, once the model itself has proved sound and every limit measurable."""
         if isinstance(self.baseline, str):
@@ -240,7 +268,7 @@ class PlanEvaluator:
         if self.splits.tuning and (self.splits.held_out or not self.budget.asked):
             assert isinstance(self.tuning_baseline, Baseline)
             return self.tuning_baseline, baseline
-        taken = samples[: min(_RANKING_SAMPLES, max(len(samples) - FEWEST_HELD_OUT, len(samples) // 4, 1))]
+        taken = samples[: min(RANKING_SAMPLES, max(len(samples) - FEWEST_HELD_OUT, len(samples) // 4, 1))]
         digests = {sample.digest for sample in taken}
         rest = [sample for sample in samples if sample.digest not in digests]
         self.splits = replace(self.splits, held_out=len({sample.digest for sample in rest}))
@@ -249,19 +277,18 @@ class PlanEvaluator:
         tuning = Baseline(self.model, self.interface, taken)
         return tuning, self._judging_baseline(rest or taken)
 
-    def _sensitivity_search(
-        self, baseline: Baseline, candidates: Sequence[str], fallback: Fallback
-    ) -> Iterator[tuple[str, ...]]:
-        """Ranks the layers by the error that each gives alone. Then it proposes sets of them to keep."""
-        alone = {}
-        for number, name in enumerate(candidates, start=1):
-            only = fallback([other for other in candidates if other != name])
-            activity = f"ranking layer {number} of {len(candidates)}"
-            alone[name] = self.measure(baseline, only, activity, _RANKING_SAMPLES).logit_sqnr_db or 0.0
-        ranked = sorted(candidates, key=lambda name: alone[name])
+    def record_sensitivity(self, losses: Mapping[str, float]) -> None:
+        """`losses` has each layer's part of the error, in any unit."""
+        total = sum(losses.values()) or 1
         self.findings.measurements["sensitivity"] = [
-            {"layer": self.names[name], "sqnr_db": round(alone[name], 2)} for name in ranked
+            {"layer": self.names[name], "share": round(losses[name] / total, 4)}
+            for name in sorted(losses, key=lambda name: -losses[name])
         ]
+
+    def _search(
+        self, baseline: Baseline, ranked: Sequence[str], candidates: Sequence[str], fallback: Fallback
+    ) -> Iterator[tuple[str, ...]]:
+        """Proposes sets of layers to keep, with which half of the multiply-adds are left."""
 
         def holds(kept: Sequence[str]) -> bool:
             figures = self.measure(baseline, fallback(kept), f"keeping {len(kept)} layer(s)")

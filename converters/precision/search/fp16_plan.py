@@ -6,16 +6,18 @@ import onnx_ir as ir
 
 from converters.data.generated import as_fed
 from converters.data.synthetic_pictures import photo_like_samples
+from converters.evaluate.accuracy import Baseline
 from converters.evaluate.runtime import CannotRun
 from converters.graph.names import key, name_of
 from converters.precision.fp16.overflow import GENERATED_HEADROOM, HEADROOM, unsafe_in_fp16
 from converters.precision.record import FOR_THE_BUDGET, Plan
-from converters.precision.search.evaluator import PlanEvaluator
+from converters.precision.search.evaluator import RANKING_SAMPLES, PlanEvaluator
 from converters.precision.statistics.gather import gather, generated_peaks
 from converters.precision.statistics.plausibility import holds_raw_pixels, refuse_wrong_scale
 from converters.precision.structure import activations, layers
 
 _MOST_OBSERVED_SAMPLES = 32
+_WORST_DB = -100
 
 
 def safe_fp16_plan(evaluator: PlanEvaluator) -> Plan:
@@ -58,7 +60,19 @@ def fall_back_to_fp32(plan: Plan, evaluator: PlanEvaluator) -> Plan:
         fp32 = plan.fp32 | dict.fromkeys(nodes, FOR_THE_BUDGET)
         return plan.replace(fp16=tuple(name for name in plan.fp16 if name not in fp32), fp32=fp32)
 
-    return evaluator.meet_budget(list(blocks), fallback)
+    def ranking(baseline: Baseline) -> list[str]:
+        """By the error that each gives alone. FP16's faults are too far from linear for a gradient."""
+        losses = {}
+        for number, name in enumerate(blocks, start=1):
+            only = fallback([other for other in blocks if other != name])
+            figures = evaluator.measure(
+                baseline, only, f"ranking layer {number} of {len(blocks)}", RANKING_SAMPLES
+            )
+            losses[name] = 10 ** (-max(baseline.worst_sqnr(figures), _WORST_DB) / 10)
+        evaluator.record_sensitivity(losses)
+        return sorted(blocks, key=lambda name: -losses[name])
+
+    return evaluator.meet_budget(list(blocks), fallback, ranking)
 
 
 def _blocks(graph: ir.Graph) -> dict[str, list[str]]:

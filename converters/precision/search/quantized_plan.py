@@ -1,66 +1,90 @@
 """A quantized plan chooses the ranges' source, whether to tune the weights, and the layers left in float."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
-from converters.evaluate.budget import shortfalls
-from converters.evaluate.figures import FEWEST_HELD_OUT
-from converters.evaluate.simulation import Simulation
 from converters.graph.names import key, name_of
 from converters.graph.operators import WEIGHTED, op
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.quantization.exclusions import float_by_rule
-from converters.precision.quantization.placement import place_plan
+from converters.precision.quantization.placement import place, place_plan
 from converters.precision.record import FOR_THE_BUDGET, Plan
 from converters.precision.search.candidates import Candidates
 from converters.precision.search.diagnostics import report
 from converters.precision.search.evaluator import PlanEvaluator
+from converters.precision.search.fallback import FallbackSearch
+from converters.precision.search.latency import Latency
+from converters.precision.search.proposal import Proposal
+from converters.precision.search.trials import importances_of
 from converters.precision.search.user_cache import plan_from_cache, refuse_collapse
-from converters.precision.statistics.methods import Method, methods_for
-from converters.precision.statistics.tables import PARTIAL, Statistics
+from converters.precision.sensitivity.gradients import Importances
+from converters.precision.statistics.gather import gather
 from converters.precision.structure import FLOAT, layers
 from converters.settings.precision import Calibration, Scheme
-
-# The first method is the best on most networks, so another must beat it by more than chance.
-_NOISE_DB = 0.5
 
 
 def quantized_plan(
     fp16: Plan, scheme: Scheme, calibration: Calibration, folder: Path | None, evaluator: PlanEvaluator
 ) -> Plan:
     """`folder` has the Calibrate stage's files. The FP16 plan still holds for all that is not quantized."""
-    graph, observed = evaluator.model.graph, evaluator.observed
+    graph = evaluator.model.graph
     form = "qdq" if any(node.op_type in scheme.qdq_for for node in graph.all_nodes()) else scheme.form
-    assert form
-    base = fp16.replace(precision=scheme.precision, form=form, percentile=calibration.percentile)
+    base = _base_plan(fp16.replace(form=form, percentile=calibration.percentile), scheme, evaluator)
+    latency = Latency(graph, layers(graph), evaluator.shapes, evaluator.macs)
+    if calibration.cache:
+        plan = _cached_plan(calibration.cache, base, latency, evaluator)
+    else:
+        assert folder
+        proposal = Proposal(base, scheme, calibration, folder, latency, evaluator)
+        if form == "cache" and scheme.may_take_qdq and proposal.aim.is_out_of_reach:
+            base = _base_plan(base.replace(form="qdq"), scheme, evaluator)
+            proposal = Proposal(base, scheme, calibration, folder, latency, evaluator)
+            evaluator.findings.facts["form_reason"] = "from a cache, this model would lose too much"
+        plan = proposal.judged()
+    report(plan, evaluator)
+    return plan
+
+
+def _base_plan(fp16: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
+    """All that holds in a form, whatever the ranges are."""
+    graph, observed = evaluator.model.graph, evaluator.observed
+    base = fp16.replace(precision=scheme.precision)
     _refuse_other_floats(base.number_format, evaluator)
     peaks = observed.peaks if observed else {}
-    in_float = float_by_rule(graph, form, base.number_format, peaks, evaluator.macs)
+    in_float = float_by_rule(graph, base, scheme.tensorrt_8, peaks, evaluator.shapes, evaluator.macs)
     for layer in layers(graph):
         if observed and (seen := observed.tensors.get(name_of(layer.input))) and seen.infinite:
             in_float[layer.name] = "its input holds infinity"
-    base = base.replace(in_float=in_float)
-    candidates = Candidates(evaluator.model, observed, base) if observed else None
-    if calibration.cache:
-        measured = candidates.plan("minmax", tuned=False) if candidates else None
-        cached = plan_from_cache(calibration.cache, base, measured, evaluator)
+    return base.replace(in_float=in_float)
 
-        def fallback(kept: Sequence[str]) -> Plan:
-            return cached.replace(in_float=cached.in_float | dict.fromkeys(kept, FOR_THE_BUDGET))
-    else:
-        assert candidates and observed and folder
-        method, tuned = _best_method(base, calibration, evaluator, folder, observed.samples)
-        evaluator.rounded_weights = candidates.rounded_weights if tuned else {}
 
-        def fallback(kept: Sequence[str]) -> Plan:
-            return candidates.plan(method, bool(evaluator.rounded_weights), kept)
+def _cached_plan(cache: Path, base: Plan, latency: Latency, evaluator: PlanEvaluator) -> Plan:
+    """The user's ranges hold for every layer, unless that breaks the budget."""
+    graph, observed = evaluator.model.graph, evaluator.observed
+    assert base.form
+    widest = place(graph, base.form, base.in_float)
+    unweighted = Candidates(graph, observed, base, widest, Importances()) if observed else None
+    measured = unweighted.plan("minmax", tuned=False) if unweighted else None
+    cached = plan_from_cache(cache, base, measured, evaluator)
+    placement = place_plan(graph, cached)
 
-    quantized = [layer.name for layer in place_plan(graph, fallback(())).layers]
-    plan = evaluator.meet_budget(quantized, fallback, search=form != "nvdla")
-    report(plan, evaluator)
-    if calibration.cache and not evaluator.splits.samples:
+    def ranking(baseline: Baseline) -> list[str]:
+        seen = observed or next(gather(evaluator.model, evaluator.interface, baseline.samples))
+        importances = importances_of(baseline, cached, placement, evaluator)
+        noises = Candidates(graph, seen, cached, placement, importances).noises(cached)
+        search = FallbackSearch(noises, placement.quantized, {}, latency, evaluator.macs)
+        evaluator.record_sensitivity(search.alone())
+        return search.ranking(search.predict())
+
+    plan = evaluator.meet_budget(
+        placement.quantized * (base.form != "nvdla"),
+        lambda kept: cached.replace(in_float=cached.in_float | dict.fromkeys(kept, FOR_THE_BUDGET)),
+        ranking,
+    )
+    estimate = latency.of(latency.mask(place_plan(graph, plan).quantized)) / latency.in_fp16
+    evaluator.findings.facts["estimated_latency"] = round(estimate, 2)
+    if not evaluator.splits.samples:
         refuse_collapse(plan, evaluator)
     return plan
 
@@ -99,44 +123,3 @@ def _refuse_other_floats(fmt: NumberFormat, evaluator: PlanEvaluator) -> None:
             f"{fmt.title} is made from a float32 model, but layers such as '{name}' compute in {dtype}.",
             "Export the model in float32: in PyTorch, without .half() or .double().",
         )
-
-
-def _best_method(
-    base: Plan, calibration: Calibration, evaluator: PlanEvaluator, folder: Path, samples: int
-) -> tuple[Method, bool]:
-    """The range method, and whether to tune the weights.
-
-    Tuning flatters itself on the samples that it was fitted to, and the held-out ones must judge the
-    choice. So each candidate is made without the last calibration samples, and tried on those.
-    """
-    methods = methods_for(base.number_format, calibration.method)
-    # A handful of samples says too little about single channels.
-    by_default = calibration.method == "auto" and samples >= FEWEST_HELD_OUT
-    asked = by_default if calibration.tune_weights is None else calibration.tune_weights
-    tuned = asked and base.form != "nvdla"
-    if len(methods) == 1 or not isinstance(baseline := evaluator.tuning_baseline, Baseline):
-        return methods[0], tuned
-    partial = Statistics.read(folder, PARTIAL)
-    candidates = Candidates(evaluator.model, partial, base)
-    rounded = candidates.rounded_weights if tuned else {}
-    choices = [(method, bool(rounded)) for method in methods]
-    if rounded and calibration.tune_weights is None:
-        choices.append((methods[0], False))
-    tried = {
-        choice: baseline.figures(
-            Simulation(baseline.model, candidates.plan(*choice), rounded),
-            f"trying {choice[0]}",
-            samples - partial.samples or None,
-        )
-        for choice in choices
-    }
-    evaluator.findings.measurements["methods"] = [
-        {"method": method, "tuned": with_tuning} | figures.as_dict()
-        for (method, with_tuning), figures in tried.items()
-    ]
-
-    def merit(choice: tuple[Method, bool]) -> tuple[bool, float]:
-        sqnr = (tried[choice].logit_sqnr_db or 0) + _NOISE_DB * (choice == choices[0])
-        return not shortfalls(tried[choice], evaluator.tuning_budget), sqnr
-
-    return max(tried, key=merit)

@@ -61,6 +61,12 @@ class TensorStatistics:
         return np.concatenate([[0], (edges[1:-1] + edges[2:]) / 2])
 
     @property
+    def depth(self) -> float:
+        """How far below zero the counted values reach."""
+        filled = np.flatnonzero(self.counts[1:].any((0, 1)))
+        return float(bin_edges(self.first_bin, BINS)[filled[-1] + 1]) if filled.size else 0
+
+    @property
     def shares(self) -> np.ndarray:
         """[channel, bin]: how each channel's magnitudes are distributed."""
         counts = self.counts.sum(0)

@@ -48,21 +48,24 @@ class Distribution:
     def below(self, magnitudes: np.ndarray) -> np.ndarray:
         return np.interp(magnitudes, self.edges, np.concatenate([[0], self.weights.cumsum()]))
 
-    def squared_errors(self, ranges: np.ndarray, fmt: NumberFormat) -> np.ndarray:
-        """What rounding and clipping cost at each of these ranges."""
+    def squared_errors(self, ranges: np.ndarray, fmt: NumberFormat, shift: float = 0) -> np.ndarray:
+        """What rounding and clipping cost at each of these ranges, around a centre of `shift`."""
         values, limit = (self.edges[:-1] + self.edges[1:]) / 2, ranges[:, None]
         scale = limit / fmt.largest
         step = scale * fmt.spacing(values / scale) if fmt.spacing else scale
         rounding = np.where(values < step / 2, values**2, step**2 / 12)
-        return ((rounding + self.clipping_cost * np.maximum(values - limit, 0) ** 2) * self.weights).sum(1)
+        return (
+            (rounding + self.clipping_cost * np.maximum(values - limit - shift, 0) ** 2) * self.weights
+        ).sum(1)
 
 
-def methods_for(fmt: NumberFormat, asked: str) -> list[Method]:
-    """The methods to try for a `calibration.method`. The divergence assumes evenly spaced values."""
-    methods = [each for each in METHODS if asked in (each, "auto") and (fmt.is_integer or each != "entropy")]
-    if not methods:
+def methods_for(fmt: NumberFormat, asked: Method | Literal["auto"]) -> list[Method]:
+    """The methods to try for a `calibration.method`, the likeliest first."""
+    if asked == "auto":  # clipping buys a float format no finer steps
+        return ["mse", "minmax"] if fmt.is_integer else ["minmax"]
+    if asked == "entropy" and not fmt.is_integer:  # the divergence assumes evenly spaced values
         raise EngineryError(f"The method '{asked}' is not for {fmt.title}.", "Remove calibration.method.")
-    return methods
+    return [asked]
 
 
 def choose_range(

@@ -14,7 +14,7 @@ from converters.precision.record import Plan
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.methods import METHODS, Distribution, Method, choose_range
 from converters.precision.structure import weighted_nodes
-from converters.precision.tuning.adjustments import apply_tuning
+from converters.precision.tuning.apply import apply_tuning
 
 _MOST_SAMPLES = 128
 

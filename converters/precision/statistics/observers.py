@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import cast
 
 import onnx_ir as ir
 
@@ -12,10 +13,9 @@ from converters.graph.interface import Interface
 from converters.graph.names import key, name_of
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
-from converters.precision.structure import FLOAT, activations, layers, rectifies, sizes
+from converters.precision.structure import FLOAT, activations, channel_axis, layers, rectifies, sizes
 
 _FEWEST_POSITIONS = 8
-_MOST_CHANNELS = 8192
 _SUMS_OF_SQUARES = {
     "LayerNormalization",
     "SimplifiedLayerNormalization",
@@ -107,27 +107,35 @@ def _wanted(build: Builder, only: Collection[str] | None) -> dict[str, ir.Value]
 def _observer(
     build: Builder, name: str, value: ir.Value, shape: tuple[int, ...] | None, values: int
 ) -> Observer:
-    dims = list(value.shape or ())
-    channels = dims[1] if len(dims) > 3 or (op(value.producer()) == "Conv" and len(dims) > 2) else 1
-    if isinstance(channels, int) and 1 < channels <= _MOST_CHANNELS:
-        layout, positions = [0, channels, -1], (shape or ())[2:]
+    dims, axis = list(value.shape or ()), channel_axis(value)
+    channels = 1 if axis is None else cast(int, dims[axis])
+    along = 1 if axis == len(dims) - 1 else 2
+    if axis is None:
+        layout, positions = [0, 1, -1] if len(dims) > 1 else [-1, 1, 1], (shape or ())[1:]
+    elif along == 1:
+        layout, positions = [0, -1, channels], (shape or ())[1:-1]
     else:
-        channels, positions = 1, (shape or ())[1:]
-        layout = [0, 1, -1] if len(dims) > 1 else [-1, 1, 1]
+        layout, positions = [0, channels, -1], (shape or ())[2:]
     rows = build.op("Reshape", value, layout)
     step = min(math.prod(shape or ()) // values, math.prod(positions) // _FEWEST_POSITIONS)
     # A step that shares a factor with the width would see the same few columns in every row.
     while step > 1 and math.gcd(step, 2 * math.prod(positions)) > 1:
         step += 1
-    spaced = build.op("Slice", rows, [step // 2], [2**62], [2], [step]) if step > 1 else rows
+    first = 0 if along == 1 else step // 2  # a transformer's first token is unlike the rest, and counts most
+    spaced = build.op("Slice", rows, [first], [2**62], [along], [step]) if step > 1 else rows
+    if along == 1:
+        spaced = build.op("Transpose", spaced, perm=[0, 2, 1])
 
     def shown(result: ir.Value) -> str:
         result.dtype = FLOAT
         build.graph.outputs.append(result)
         return name_of(result)
 
-    highest, means = (shown(build.along(kind, rows, [2], keepdims=0)) for kind in ("ReduceMax", "ReduceMean"))
-    lowest = None if _never_negative(value) else shown(build.along("ReduceMin", rows, [2], keepdims=0))
+    def reduced(kind: str) -> str:
+        return shown(build.along(kind, rows, [along], keepdims=0))
+
+    highest, means = reduced("ReduceMax"), reduced("ReduceMean")
+    lowest = None if _never_negative(value) else reduced("ReduceMin")
     return Observer(name, channels, highest, lowest, means, shown(spaced))
 
 

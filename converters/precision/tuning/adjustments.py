@@ -1,4 +1,4 @@
-"""Tuning changes a graph's constants as a plan says: channel gains, rounded weights and corrected biases."""
+"""Tuning changes a layer's constants as a plan says: channel gains, rounded weights and a corrected bias."""
 
 from collections.abc import Mapping
 
@@ -13,27 +13,34 @@ from converters.precision.record import Plan
 from converters.precision.structure import Layer, layers
 from converters.precision.tuning.rounding import round_with_feedback
 
+NOT_IN_THE_GRAPH = "Set calibration.tune_weights to false."
 
-def apply_tuning(model: ir.Model, plan: Plan, known: Mapping[str, np.ndarray] | None = None) -> None:
+
+def tune_layers(model: ir.Model, plan: Plan, known: Mapping[str, np.ndarray] | None = None) -> None:
     """`known` holds rounded weights that the caller has already computed."""
     found = {layer.name: layer for layer in layers(model.graph)}
     taken = names_in(model.graph)
     for name, change in plan.tuning.items():
         layer = found.get(name)
-        if layer is None or (change.output_shift and not layer.tail):
+        moves_bias = change.output_gains or change.bias or change.input_shift or change.output_shift
+        slot = bias_input(layer) if layer else None
+        if layer is None or (change.output_shift and not layer.tail) or (moves_bias and not slot):
             raise EngineryError(
                 f"The plan tunes the layer that makes '{name}', but this target's graph has no such layer.",
-                "Set calibration.tune_weights to false.",
+                NOT_IN_THE_GRAPH,
             )
         if change.rounded and known and name in known:
             weights = known[name]
         else:
             weights = with_gains(layer, change.input_gains, change.output_gains)
-            weights = round_with_feedback(weights, plan.number_format) if change.rounded else weights
-        if change.output_gains or change.bias or change.input_shift or change.output_shift:
-            bias = bias_of(layer) * np.array(change.output_gains or 1) + np.array(change.bias or 0)
-            bias += change.input_shift * weights.reshape(len(weights), -1).sum(1, dtype=np.float64)
-            set_constant(layer.node, 2, (bias - change.output_shift).astype(np.float32), taken)
+            if change.rounded:
+                weights = round_with_feedback(weights, plan.number_format, layer.axis)
+        if moves_bias and slot:
+            sums = by_channel(layer, weights).sum((2, 3), dtype=np.float64).reshape(-1)
+            bias = constant_of(input_of(*slot))
+            bias = (np.zeros(len(sums)) if bias is None else bias) * np.array(change.output_gains or 1)
+            bias += np.array(change.bias or 0) + change.input_shift * sums - change.output_shift
+            set_constant(*slot, bias.astype(np.float32), taken)
         if change.output_shift:
             _lower_bounds(layer.tail[0], change.output_shift, taken)
         set_constant(layer.node, 1, weights, taken)
@@ -46,19 +53,41 @@ def _lower_bounds(rectifier: ir.Node, shift: float, taken: set[str]) -> None:
         set_constant(rectifier, 2, np.array(top - shift, np.float32), taken)
 
 
-def tunable(layer: Layer) -> bool:
+def takes_gains(layer: Layer) -> bool:
+    """Whether its weights can undo a gain on each channel of its input."""
+    return op(layer.node) != "ConvTranspose" and not layer.node.attributes.get_int("transA", 0)
+
+
+def takes_a_shift(layer: Layer) -> bool:
+    """Whether its bias can undo a shift of its input. Padding would stand for the shift, and not for zero."""
+    attributes = layer.node.attributes
+    if attributes.get_string("auto_pad", "").startswith("SAME"):
+        return bool(bias_input(layer)) and all(size == 1 for size in layer.weights.shape[2:])
+    return bool(bias_input(layer)) and not any(attributes.get_ints("pads", ()))
+
+
+def bias_input(layer: Layer) -> tuple[ir.Node, int] | None:
+    """The node and the input that hold a constant bias for each channel, or that could."""
+    node, index = layer.node, 2
+    if op(node) == "MatMul":
+        if not layer.tail or op(layer.tail[0]) != "Add":
+            return None
+        node, index = layer.tail[0], int(layer.tail[0].inputs[0] is node.outputs[0])
+    is_plain = takes_gains(layer) and all(
+        node.attributes.get_float(name, 1) == 1 for name in ("alpha", "beta")
+    )
+    bias, channels = constant_of(input_of(node, index)), layer.weights.shape[layer.axis]
+    fits = not input_of(node, index) or (bias is not None and bias.shape[-1:] == (channels,) == (bias.size,))
+    return (node, index) if is_plain and fits else None
+
+
+def is_plain_conv(layer: Layer) -> bool:
     """Whether it is a Conv with a constant bias or none."""
-    bias = layer.node.inputs[2:]
-    return op(layer.node) == "Conv" and all(value is None or constant_of(value) is not None for value in bias)
-
-
-def bias_of(layer: Layer) -> np.ndarray:
-    bias = constant_of(input_of(layer.node, 2))
-    return np.zeros(len(layer.weights), np.float32) if bias is None else bias
+    return op(layer.node) == "Conv" and bool(bias_input(layer))
 
 
 def by_channel(layer: Layer, weights: np.ndarray | None = None) -> np.ndarray:
-    """A Conv's or Gemm's weights as [group, output, input, tap]."""
+    """The weights of a layer that takes gains, as [group, output, input, tap]."""
     weights = layer.weights if weights is None else weights
     weights = weights.T if layer.axis else weights
     return weights.reshape(layer.groups, len(weights) // layer.groups, weights.shape[1], -1)

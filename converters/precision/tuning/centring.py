@@ -20,8 +20,8 @@ from converters.graph.names import name_of
 from converters.graph.operators import op
 from converters.graph.structure import readers
 from converters.precision.record import LayerTuning
-from converters.precision.structure import Layer, layers, rectifies
-from converters.precision.tuning.adjustments import tunable
+from converters.precision.structure import layers, rectifies
+from converters.precision.tuning.adjustments import is_plain_conv, takes_a_shift
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,18 @@ def centrable(graph: ir.Graph) -> list[Centred]:
     by_node = {layer.node: layer for layer in layers(graph)}
     found = []
     for layer in by_node.values():
-        if not (tunable(layer) and len(layer.tail) == 1 and rectifies(layer.tail[0])):
+        if not (is_plain_conv(layer) and len(layer.tail) == 1 and rectifies(layer.tail[0])):
             continue
         tensors = [layer.node.outputs[0], layer.output]
         while [op(node) for node in readers(tensors[-1])] == ["MaxPool"]:
             tensors.append(readers(tensors[-1])[0].outputs[0])
         consumers = [by_node.get(node) for node in readers(tensors[-1])]
         private = all(value.graph is graph and not value.is_graph_output() for value in tensors)
-        if private and consumers and all(map(_unpadded, consumers)):
+        if (
+            private
+            and consumers
+            and all(each and is_plain_conv(each) and takes_a_shift(each) for each in consumers)
+        ):
             found.append(Centred(tuple(map(name_of, tensors)), tuple(c.name for c in consumers if c)))
     return found
 
@@ -57,12 +61,3 @@ def drop_clips(graph: ir.Graph, tuning: Mapping[str, LayerTuning]) -> None:
             graph.remove(clip, safe=True)
             for bound in bounds:
                 drop_if_unused(bound)
-
-
-def _unpadded(layer: Layer | None) -> bool:
-    if layer is None or not tunable(layer):
-        return False
-    attributes = layer.node.attributes
-    if attributes.get_string("auto_pad", "").startswith("SAME"):
-        return all(size == 1 for size in layer.weights.shape[2:])
-    return not any(attributes.get_ints("pads", ()))

@@ -16,9 +16,10 @@ from converters.graph.names import name_of
 from converters.graph.operators import op
 from converters.graph.structure import readers
 from converters.precision.quantization.placement import Placement
+from converters.precision.sensitivity.gradients import Importances
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import Layer, layers
-from converters.precision.tuning.adjustments import by_channel, tunable
+from converters.precision.tuning.adjustments import by_channel, is_plain_conv
 
 Vectors = dict[str, np.ndarray]
 
@@ -64,7 +65,9 @@ def carries_channels(node: ir.Node) -> list[ir.Value]:
 
 
 def _mixes_channels(layer: Layer) -> bool:
-    return tunable(layer) or (op(layer.node) == "Gemm" and not layer.node.attributes.get_int("transA", 0))
+    return is_plain_conv(layer) or (
+        op(layer.node) == "Gemm" and not layer.node.attributes.get_int("transA", 0)
+    )
 
 
 def groups(graph: ir.Graph) -> list[Group]:
@@ -80,7 +83,7 @@ def groups(graph: ir.Graph) -> list[Group]:
 
     def written_freely(value: ir.Value) -> bool:
         node = value.producer()
-        return tunable(by_node[node]) if node in by_node else bool(node and carries_channels(node))
+        return is_plain_conv(by_node[node]) if node in by_node else bool(node and carries_channels(node))
 
     def read_freely(value: ir.Value, node: ir.Node) -> bool:
         if node.graph is not graph:
@@ -101,47 +104,19 @@ def groups(graph: ir.Graph) -> list[Group]:
     ]
 
 
-def importances(graph: ir.Graph, statistics: Statistics) -> Vectors:
-    """For each tensor, how much of each channel's noise reaches the outputs, were all noise independent."""
-    by_node = {layer.node: layer for layer in layers(graph)}
-    found: Vectors = {name_of(value): np.ones(1) for value in graph.outputs}
-    for node in reversed(graph):
-        after = found.get(name_of(node.outputs[0]))
-        if after is None:
-            continue
-        seen = statistics.tensors.get(name_of(node.outputs[0]))
-        if op(node) in ("Relu", "Clip") and seen and len(after) in (1, len(seen.peaks)):
-            after = after * np.maximum(1 - seen.shares[:, 0], 0.01)
-        if node in by_node and _mixes_channels(by_node[node]):
-            weights = by_channel(by_node[node])
-            energies = np.einsum("goit,goit->goi", weights, weights)
-            count = energies[..., 0].size
-            outputs = np.broadcast_to(after if len(after) == count else after.mean(), count)
-            inputs = np.einsum("goi,go->gi", energies, outputs.reshape(len(energies), -1))
-            passed = {node.inputs[0]: inputs.reshape(-1)}
-        elif op(node) == "Clip" or carries_channels(node):
-            passed = dict.fromkeys(carries_channels(node) or node.inputs[:1], after)
-        else:
-            passed = dict.fromkeys(node.inputs, after.mean(keepdims=True))
-        for value, amounts in passed.items():
-            if value is not None:
-                before = found.get(name_of(value), np.zeros(1))
-                broadcasts = len(before) in (1, len(amounts)) or len(amounts) == 1
-                found[name_of(value)] = amounts + (before if broadcasts else before.mean())
-    return found
-
-
-def equalize(graph: ir.Graph, statistics: Statistics, importance: Vectors, placement: Placement) -> Vectors:
+def equalize(
+    graph: ir.Graph, statistics: Statistics, importances: Importances, placement: Placement
+) -> Vectors:
     """The gains of every tensor that can take any."""
     gains: Vectors = {}
     for group in groups(graph):
-        if (found := _gains(group, statistics, importance, placement)) is not None:
+        if (found := best_gains(group, statistics, importances, placement)) is not None:
             gains |= {name_of(value): found for value in group.tensors}
     return gains
 
 
-def _gains(
-    group: Group, statistics: Statistics, importance: Vectors, placement: Placement
+def best_gains(
+    group: Group, statistics: Statistics, importances: Importances, placement: Placement
 ) -> np.ndarray | None:
     """Each kind of noise is the product of a term that grows with the gains and one that shrinks."""
     channels = by_channel(group.consumers[0])[:, 0, :, 0].size if group.consumers else 0
@@ -150,16 +125,17 @@ def _gains(
         for value in group.tensors
         if (tensor := statistics.tensors.get(name := name_of(value))) and len(tensor.peaks) == channels
     }
+    importance = importances.tensors
     rounded = [name_of(value) for value in group.tensors if value in placement.rounded]
     activations = [
         (_reach(tensor.peaks) ** _NORM, tensor.peak**2 * importance[name] * (1.01 - tensor.shares[:, 0]))
         for name in rounded
-        if (tensor := seen.get(name)) and tensor.peak > 0 and name in importance
+        if (tensor := seen.get(name)) and tensor.peak > 0 and np.any(importance.get(name, 0))
     ]
     if not activations:
         return None
     consumers = [
-        _consumer(layer, seen[name_of(layer.input)].powers, importance)
+        _consumer(layer, seen[name_of(layer.input)].powers, importances.results)
         for layer in group.consumers
         if layer in placement.layers and name_of(layer.input) in seen and layer.weights.shape[1] > 1
     ]

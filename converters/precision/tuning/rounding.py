@@ -16,10 +16,11 @@ from converters.precision.formats.scales import round_to_nearest, weight_scales
 _NEIGHBOURS = 0.8
 
 
-def round_with_feedback(weights: np.ndarray, fmt: NumberFormat) -> np.ndarray:
+def round_with_feedback(weights: np.ndarray, fmt: NumberFormat, axis: int = 0) -> np.ndarray:
+    """`axis` is that of a matrix's output channels."""
     kernel = weights.shape[2:]
     if np.prod(kernel) == 1:
-        return round_to_nearest(weights, 0, fmt)
+        return round_to_nearest(weights, axis, fmt)
     scales = weight_scales(weights, 0, fmt)
     steps = np.ascontiguousarray((weights / scales).reshape(-1, np.prod(kernel)).T)
     largest = np.abs(steps) > fmt.largest - 0.001  # these set the scale

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from converters.precision.formats.fp8 import FP8
 from converters.precision.formats.table import FORMATS
 from targets.check.blocker import Blocker
 from targets.platform import Platform
@@ -15,6 +16,11 @@ TOPK_OPERATORS = ("ArgMax", "ArgMin", "Hardmax", "Nms", "TopK")
 def fails_on_calibrated_topk(platform: Platform) -> bool:
     """Reported on 10.3, as `checkLinks::218`, and gone in 10.7. Q/DQ does not pass through that code."""
     return platform.builder == "tensorrt" and platform.at_least("10.0") and not platform.at_least("10.7")
+
+
+def lacks_fp8(platform: Platform) -> str:
+    gpu = platform.board or platform.release or "The GPU"
+    return f"{gpu} has no FP8, which takes compute capability 8.9: Ada, Hopper, Blackwell or Thor."
 
 
 def int8_form(platform: Platform, options: GraphOptions) -> Literal["cache", "qdq"]:
@@ -35,7 +41,9 @@ def hardware_blockers(platform: Platform, options: GraphOptions, precision: str)
 
 
 def _precision(platform: Platform, options: GraphOptions, precision: str) -> Iterator[Blocker]:
-    if precision not in platform.precisions:
+    if precision == FP8.name and platform.has_fp8 is False:
+        yield Blocker("", lacks_fp8(platform), "Build `int8` or `fp16` for this target.", rule="precision")
+    elif precision not in platform.precisions and (precision != FP8.name or platform.builder == "nvdla"):
         has = ", ".join(platform.precisions)
         cause = f"{platform.board} has no {precision.upper()}; it takes {has}."
         yield Blocker("", cause, f"Give this target `precision: [{has}]`.", rule="precision")

@@ -8,7 +8,7 @@ from converters.graph.editing import input_of
 from converters.graph.operators import QDQ
 from converters.precision.quantization.exclusions import quantized_clips
 from targets.check.blocker import Blocker
-from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk
+from targets.check.rules.hardware import TOPK_OPERATORS, fails_on_calibrated_topk, lacks_fp8
 from targets.check.traced_graph import TracedGraph, fault
 from targets.lowering.parser_bug import LOWERED, WRONG
 
@@ -46,9 +46,7 @@ def own_quantization(traced: TracedGraph) -> Iterator[Blocker]:
 def _fp8(traced: TracedGraph, node: ir.Node) -> Iterator[Blocker]:
     platform = traced.platform
     if platform.has_fp8 is False:
-        gpu = platform.board or platform.release or "The GPU"
-        cause = f"{gpu} has no FP8, which takes compute capability 8.9: Ada, Hopper, Blackwell or Thor."
-        yield fault(node, "precision", cause, _FROM_FLOAT)
+        yield fault(node, "precision", lacks_fp8(platform), _FROM_FLOAT)
     elif platform.at_least("9.0") and node.op_type in QDQ and traced.model.opset_imports[""] < _FP8_OPSET:
         cause = f"FP8 needs opset {_FP8_OPSET}, and graphs for {platform.title} have {platform.opset}."
         yield fault(node, "precision", cause, "Use TensorRT 10.0 or later.")

@@ -98,7 +98,7 @@ def calibrated(clean, data, hold_out=True):
 class Planned:
     """Calibrates and plans. `form` is an INT8 form or a float; other keywords are keys of `calibration`."""
 
-    def __init__(self, clean, data, form="qdq", accuracy=None, validation=None, **calibration):
+    def __init__(self, clean, data, form="qdq", accuracy=None, validation=None, scheme=None, **calibration):
         self.clean, self.interface = clean, Interface.beside(clean)
         self.folder = Path(tempfile.mkdtemp(dir=clean.parent))
         settings = PlanSettings(
@@ -106,7 +106,8 @@ class Planned:
             accuracy=accuracy or {},
             validation=validation and {"data": validation},
         )
-        scheme = Scheme(precision=form) if form.startswith("fp") else Scheme(precision="int8", form=form)
+        kind = {"precision": form} if form.startswith("fp") else {"precision": "int8", "form": form}
+        scheme = Scheme(**kind | (scheme or {}))
         hold_out = validation in (None, data)
         statistics = calibrated(clean, data, hold_out)[0] if data and form != "fp32" else None
         self.findings = plan_precision(clean, statistics, settings, scheme, self.folder)

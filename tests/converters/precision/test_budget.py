@@ -7,7 +7,7 @@ from converters.errors import EngineryError
 from converters.evaluate.budget import shortfalls
 from converters.evaluate.figures import Figures
 from converters.heads.nms.node import Nms, append_nms
-from converters.precision.search.sensitivity import candidates_to_keep
+from converters.precision.search.fewest_layers import candidates_to_keep
 from converters.settings.cleanup import CleanSettings
 from converters.settings.precision import Accuracy
 from tests.converters.exports import export

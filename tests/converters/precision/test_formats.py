@@ -12,6 +12,7 @@ from converters.errors import EngineryError
 from converters.graph.editing import constant_of
 from converters.graph.files import load_graph
 from converters.graph.shapes import infer_shapes
+from converters.precision.formats.fp8 import FP8
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.formats.scales import round_to_nearest
@@ -47,7 +48,9 @@ def one_layer(folder, opset):
     return infer_shapes(load_graph(net.save(folder, net.conv("only", net.x, 3, 8, relu=False))))
 
 
-@pytest.mark.parametrize(("fmt", "scales", "sqnr"), [(INT8, (8,), (35, 50)), (E5M2, (), (18, 28))])
+@pytest.mark.parametrize(
+    ("fmt", "scales", "sqnr"), [(INT8, (8,), (35, 50)), (FP8, (8,), (25, 33)), (E5M2, (), (18, 28))]
+)
 def test_a_formats_rounding_is_that_of_its_qdq_nodes(tmp_path, monkeypatch, fmt, scales, sqnr):
     monkeypatch.setitem(FORMATS, fmt.name, fmt)
     values, written = inputs(4), one_layer(tmp_path, 19)
@@ -70,8 +73,8 @@ def test_error_feedback_ends_on_the_formats_values():
 
 
 def test_entropy_is_only_for_integers():
-    assert "entropy" in methods_for(INT8, "auto")
-    assert methods_for(E5M2, "auto") == ["mse", "percentile", "minmax"]
+    assert methods_for(INT8, "entropy") == ["entropy"]
+    assert methods_for(E5M2, "auto") == ["minmax"]
     with pytest.raises(EngineryError, match="'entropy' is not for E5M2"):
         methods_for(E5M2, "entropy")
 

@@ -70,15 +70,15 @@ def test_matrix_products_and_deconvolutions_get_a_scale_an_output(tmp_path, data
     assert build_engine(path) == {"out": (-1, 9)}
 
 
-def test_auto_tries_every_method_and_keeps_the_best(tmp_path, data):
+def test_auto_keeps_the_least_squared_error_unless_another_is_clearly_better(tmp_path, data):
     planned = Planned(residual(tmp_path), data)
     tried = planned.findings.measurements["methods"]
-    assert {one["method"] for one in tried} == {"minmax", "entropy", "mse", "percentile"}
+    assert {one["method"] for one in tried} == {"minmax", "mse"}
     assert planned.check.status == "passed"
     (chosen,) = (
         one for one in tried if (one["method"], one["tuned"]) == (planned.plan.method, planned.plan.tuned)
     )
-    assert chosen["sqnr_db"] >= max(one["sqnr_db"] for one in tried) - 0.5
+    assert chosen["sqnr_db"] >= max(one["sqnr_db"] for one in tried) - 3
     assert planned.check.figures["sqnr_db"] > 30
     assert planned.facts["int8_share"] > 0.99
     assert [row["layer"] for row in planned.findings.measurements["layers"]][:2] == [
@@ -242,18 +242,29 @@ def test_the_applied_graph_is_checked_and_a_plan_that_does_not_fit_fails(tmp_pat
         apply_plan(model, planned.plan, typed=True)
 
 
-@pytest.mark.parametrize("form", ["qdq", "cache"])
-def test_an_attention_block_is_quantized_only_where_it_has_weights(tmp_path, form):
-    net = Net((6, 16))
-    query, keys, values = (net.op(name, "MatMul", net.x, net.rng.normal(size=(16, 16)) / 6) for name in "qkv")
+@pytest.mark.parametrize(
+    ("form", "width", "scheme", "fused"),
+    [
+        ("qdq", 16, {}, True),
+        ("qdq", 24, {}, False),
+        ("qdq", 16, {"tensorrt_8": True}, False),
+        ("cache", 16, {}, False),
+    ],
+)
+def test_attention_is_quantized_only_where_tensorrt_fuses_it(tmp_path, form, width, scheme, fused):
+    net, square = Net((6, width)), (width, width)
+    query, keys, values = (net.op(name, "MatMul", net.x, net.rng.normal(size=square) / 8) for name in "qkv")
     scores = net.op("scores", "MatMul", query, net.op("turned", "Transpose", keys, perm=[0, 2, 1]))
     attended = net.op("attended", "MatMul", net.op("odds", "Softmax", scores), values)
-    normed = net.op("normed", "LayerNormalization", net.op("joined", "Add", attended, net.x), np.ones(16))
-    clean = net.save(tmp_path, net.op("out", "MatMul", normed, net.rng.normal(size=(16, 16))))
-    planned = Planned(clean, saved(tmp_path, inputs(40, (6, 16))), form)
+    normed = net.op("normed", "LayerNormalization", net.op("joined", "Add", attended, net.x), np.ones(width))
+    clean = net.save(tmp_path, net.op("out", "MatMul", normed, net.rng.normal(size=square)))
+    planned = Planned(clean, saved(tmp_path, inputs(40, (6, width))), form, scheme=scheme)
     assert planned.check.status == "passed"
-    assert planned.facts["int8_share"] == pytest.approx(4 * 16 / (4 * 16 + 2 * 6), abs=1e-3)
-    assert build_engine(planned.applied(typed=form == "qdq")[0]) == {"out": (-1, 6, 16)}
+    assert planned.facts["int8_share"] == pytest.approx(1 if fused else width / (width + 3), abs=1e-3)
+    path, model, _ = planned.applied(typed=form == "qdq")
+    factors = (value for name in ("scores", "attended") for value in nodes(model)[name].inputs)
+    assert {op(value.producer()) == "DequantizeLinear" for value in factors} == {fused}
+    assert build_engine(path) == {"out": (-1, 6, width)}
 
 
 def clipped(folder, lowest):
@@ -267,15 +278,17 @@ def clipped(folder, lowest):
 
 
 @pytest.mark.parametrize(
-    ("lowest", "form", "kept"),
+    ("lowest", "form", "is_old", "kept"),
     [
-        (-1.0, "qdq", {"first_layer", "joined_layer", "pool_layer"}),
-        (0.0, "qdq", set()),
-        (-1.0, "cache", set()),
+        (-1.0, "qdq", True, {"first_layer", "joined_layer"}),
+        (-1.0, "qdq", False, set()),
+        (0.0, "qdq", True, set()),
+        (-1.0, "cache", True, set()),
     ],
 )
-def test_no_quantize_follows_a_clip_with_a_negative_minimum(tmp_path, data, lowest, form, kept):
-    planned = Planned(clipped(tmp_path, lowest), data, form, method="minmax", tune_weights=True)
+def test_no_quantize_follows_a_clip_with_a_negative_minimum(tmp_path, data, lowest, form, is_old, kept):
+    options = {"scheme": {"tensorrt_8": is_old}, "method": "minmax", "tune_weights": True}
+    planned = Planned(clipped(tmp_path, lowest), data, form, **options)
     assert set(planned.facts["kept_in_float"]) == kept
     if kept:
         assert "negative minimum, and stay out of INT8: first_layer" in planned.findings.warnings[0]
@@ -299,8 +312,11 @@ def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, facto
     if offset:
         features = net.op("moved", "Sub", features, np.linspace(0, 1, 8).reshape(8, 1, 1))
     scaled = net.op("scaled", "Mul", features, np.linspace(1, 2, factors).reshape(-1, 1, 1))
-    planned = Planned(net.save(tmp_path, net.conv("head", scaled, 8, 2)), data, form, method="minmax")
-    assert set(planned.facts["kept_in_float"]) == kept
+    clean = net.save(tmp_path, net.conv("head", scaled, 8, 2))
+    old, new = (
+        Planned(clean, data, form, scheme={"tensorrt_8": on}, method="minmax") for on in (True, False)
+    )
+    assert set(old.facts["kept_in_float"]) == kept and not new.facts["kept_in_float"]
 
 
 def test_a_trained_model_is_warned_only_of_its_small_share_of_int8(tmp_path):

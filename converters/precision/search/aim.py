@@ -1,0 +1,72 @@
+"""The aim is the share of the float model's metric that a plan tries to retain. Missing it is no failure."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from converters.precision.search.fallback import Choice, FallbackSearch, worth
+
+USUAL_AIM = 0.99
+"""MLPerf's rule."""
+
+# Before any labelled sample shows a need, the aim may cost this slowdown, and leaves this share of the
+# multiply-adds. A plan that would still lose twice what it should may get almost as slow as FP16.
+_SLOWDOWN, _LEAST_SHARE = 1.1, 0.9
+_FAR_OFF, _ALMOST_FP16 = 2, 0.95
+# A step is worth taking if it removes this many percent of the loss for each percent of latency.
+_WORTH = 1.5
+# A rescaling that costs no time may still clip more on new data, so it must remove some of the loss.
+_LEAST_SAVING = 0.002
+_FURTHER_TRIES, _NEAR_COLLAPSE = 3, 8
+
+
+class Aim:
+    """`retain` is the user's limit, if there is one. Without `can_keep`, no layer can be in float."""
+
+    def __init__(
+        self,
+        search: FallbackSearch,
+        prices: Mapping[str, float],
+        retain: float | None,
+        *,
+        can_keep: bool = True,
+    ) -> None:
+        self._search, self._can_keep = search, can_keep
+        self.retain = USUAL_AIM if retain is None else retain
+        self._plain = plain = search.predict()
+        free = (name for name, price in prices.items() if not price)
+        useful = [name for name in free if search.predict((), [name]).loss < (1 - _LEAST_SAVING) * plain.loss]
+        self._start = search.predict((), useful)
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether the model is predicted to come near a collapse, for all that the aim may spend."""
+        return self._predicted.loss > _NEAR_COLLAPSE
+
+    @cached_property
+    def _predicted(self) -> Choice:
+        now, enough = self._start, (1 - self.retain) / (1 - USUAL_AIM)
+        tiers = (
+            (_FAR_OFF * enough, _ALMOST_FP16),
+            (enough, min(self._plain.latency * _SLOWDOWN, _ALMOST_FP16)),
+        )
+        for most_loss, most_latency in tiers if self._can_keep else ():
+            for after in self._search.steps(now, most_latency, _LEAST_SHARE) if now.loss > most_loss else ():
+                if worth(now, after) < _WORTH or (now := after).loss <= most_loss:
+                    break
+        return now
+
+    def choices(self) -> Iterator[Choice]:
+        """The one that is predicted to reach the aim, or comes nearest. Then some with half the loss each.
+
+        Those keep at least half of the time that the low precision saves.
+        """
+        now, fastest = self._predicted, self._plain.latency
+        yield now
+        for _ in range(_FURTHER_TRIES * self._can_keep):
+            best = now
+            for best in self._search.steps(now, (1 + fastest) / 2, 0.5):
+                if best.loss <= now.loss / 2:
+                    break
+            if best is now:
+                return
+            yield (now := best)
