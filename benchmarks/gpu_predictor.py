@@ -1,77 +1,140 @@
-"""A build folder's own predictor on a real GPU, beside the build's simulation, by pycocotools' mAP.
+"""A build folder's own predictor on a real GPU, beside its simulation and TensorRT's own calibrators.
 
-    python -m benchmarks.gpu_predictor write FOLDER CORPUS       # anywhere: kits, photos and the simulation
-    python3 benchmarks/gpu_predictor.py run FOLDER [BUILD ...]   # by the GPU, with TensorRT, NumPy and Pillow
-    python -m benchmarks.gpu_predictor score FOLDER CORPUS       # anywhere, once FOLDER/engine is back
+    python -m benchmarks.gpu_predictor write FOLDER CORPUS [BUILD ...]    # anywhere: kits and photos
+    python3 benchmarks/gpu_predictor.py run FOLDER [BUILD ...]            # by the GPU
+    python3 benchmarks/gpu_predictor.py time FOLDER                       # there, once it is idle
+    python -m benchmarks.gpu_predictor score FOLDER CORPUS [BUILD ...]    # anywhere, with FOLDER/engine
 
-The model is the corpus' YOLOv8n-seg, with and without its masks. Each kit starts from the timings of the one
-before it. A BUILD is a name such as boxes/server-fp16.
+The GPU's machine needs TensorRT 8.5, NumPy and Pillow. `boxes` and `masks` are the corpus' YOLOv8n-seg,
+and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports. Each build starts from the timings
+of those before it. A peer, `entropy` or `minmax`, needs its model's FP16 kit.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-BUILDS = ("boxes/server-fp16", "masks/server-fp16", "boxes/server-int8")
+PEERS = ("entropy", "minmax")
+KINDS = ("server-fp16", "server-int8", *PEERS, "qdq-int8")
+BUILDS = (
+    *(f"boxes/{kind}" for kind in KINDS),
+    *(f"classes/{kind}" for kind in KINDS[:4]),
+    "masks/server-fp16",
+)
 TIMINGS = "timing.cache"
+# By model: the photos that judge it, and those that calibrate it. Only the COCO file has masks.
+PHOTOS = {
+    "boxes": ("coco", "coco_train"),
+    "masks": ("coco/json", ""),
+    "classes": ("imagenet", "imagenet_train"),
+}
+SOURCES = {
+    "coco/json": "coco/json/val2017",
+    "coco/yolo": "coco/yolo/images/val2017",
+    "coco_train": "coco/yolo/images/train2017",
+    "imagenet": "images/validation",
+    "imagenet_train": "images/calibration",
+}
 
 CONFIG = """
 models:
   boxes: &boxes
     source: {corpus}/vision/yolov8n_seg_dynamic_int8.onnx
+    inputs: {{images: {{shape: [3, 320, 320]}}}}
+    batch: 16
     detection: {{head: yolov8, classes: 80, score: 0.001, iou: 0.7, max: 100}}
-    calibration: {{data: {corpus}/coco/yolo/images/train2017}}
+    calibration: {{data: {corpus}/coco/yolo/data.yaml}}
+    validation: {{data: {corpus}/coco/yolo/data.yaml}}
     precision: [fp16, int8]
   masks:
     <<: *boxes
+    batch: 1
     task: segment
     detection: {{head: yolov8, score: 0.001, iou: 0.7, max: 100}}
+    validation: null
     precision: fp16
+  classes:
+    source: {{name: "timm:mobilenetv3_large_100.ra_in1k", python: {python}}}
+    task: classify
+    batch: 16
+    calibration: {{data: {corpus}/images/calibration}}
+    precision: [fp16, int8]
 targets:
-  server: {{tensorrt: "8.5.3", local: false, tactic_sources: [cublas, edge_mask_convolutions]}}
+  server: &server
+    tensorrt: "8.5.3"
+    local: false
+    tactic_sources: [cublas, edge_mask_convolutions]
+    optimization_level: 2
+  qdq: {{<<: *server, int8: qdq}}
 """
 
 
-def photos_of(build: str) -> list:
-    """Only the COCO file has masks."""
-    return ["photos/json"] if build.startswith("masks") else ["photos"]
-
-
 def write(folder: Path, corpus: Path, *builds: str) -> None:
-    for name, photos in (("json", "json/val2017"), ("yolo", "yolo/images/val2017")):
-        shutil.copytree(corpus / "coco" / photos, folder / "photos" / name, dirs_exist_ok=True)
-    (folder / "enginery.yaml").write_text(CONFIG.format(corpus=corpus))
-    enginery = Path(sys.executable).with_name("enginery")
-    for build in builds or BUILDS:
-        chosen = ["--model", build.partition("/")[0], "--precision", build[-4:]]
-        subprocess.run(
-            [enginery, "build", "--config", "enginery.yaml", "--store", "store", *chosen],
-            cwd=folder,
-            check=True,
-        )
+    for name, photos in SOURCES.items():
+        shutil.copytree(corpus / photos, folder / "photos" / name, dirs_exist_ok=True)
+    python = os.environ.get("ENGINERY_VISION", sys.executable)
+    (folder / "enginery.yaml").write_text(CONFIG.format(corpus=corpus, python=python))
+    command = [
+        Path(sys.executable).with_name("enginery"),
+        "build",
+        "--config",
+        "enginery.yaml",
+        "--store",
+        "store",
+    ]
+    chosen = [build.replace("-", "/").split("/") for build in builds or BUILDS if not build.endswith(PEERS)]
+    for model, target, precision in chosen:
+        line = [*command, "--model", model, "--target", target, "--precision", precision]
+        subprocess.run(line, cwd=folder, check=True)
+
+
+def home_of(folder: Path, build: str) -> Path:
+    return folder / "out" / (f"{build.partition('/')[0]}/server-fp16" if build.endswith(PEERS) else build)
 
 
 def run(folder: Path, *builds: str) -> None:
     (results := folder / "engine").mkdir(exist_ok=True)
     for build in builds or BUILDS:
-        home, name = folder / "out" / build, build.replace("/", "-")
-        (result := home / "kit/result").mkdir(exist_ok=True)
-        if (results / TIMINGS).exists():
-            shutil.copy(results / TIMINGS, result)
-        status = subprocess.call([sys.executable, "kit/build.py"], cwd=home)
-        if (result / TIMINGS).exists():
-            shutil.copy(result / TIMINGS, results)
-        for file in (*result.glob("*.json"), *result.glob("*.log")):
-            shutil.copy(file, results / f"{name}-{file.name}")
-        photos = [folder / each for each in photos_of(build)]
+        (model, kind), home, name = build.split("/"), home_of(folder, build), build.replace("/", "-")
+        photos, training = (folder / "photos" / each for each in PHOTOS[model])
+        engine, timings = results / f"{name}.engine", results / f"{model}-{TIMINGS}"
+        if kind in PEERS:
+            status = peers(home, kind, training, engine, timings)
+        else:
+            (result := home / "kit/result").mkdir(exist_ok=True)
+            if timings.exists():
+                shutil.copy(timings, result / TIMINGS)
+            status = subprocess.call([sys.executable, "kit/build.py", "--locks", result], cwd=home)
+            copies = {
+                file: results / f"{name}-{file.name}"
+                for file in (*result.glob("*.json"), *result.glob("*.log"))
+            }
+            for file, copy in (copies | {result / TIMINGS: timings, result / "model.engine": engine}).items():
+                if file.exists():
+                    shutil.copy(file, copy)
         # An engine that failed its check is still measured, to tell why.
-        forced = ["--engine", result / "model.engine"] if status else []
-        if not subprocess.call(
-            [sys.executable, "-m", "predictor", *photos, *forced, "--out", home / "seen"], cwd=home
-        ):
-            shutil.copy(home / "seen/predictions.json", results / f"{name}.json")
+        options = [
+            "--out",
+            seen := home / f"seen-{kind}",
+            "--no-drawing",
+        ]
+        options += ["--engine", engine] if status or kind in PEERS else []
+        if not subprocess.call([sys.executable, "-m", "predictor", photos, *options], cwd=home):
+            shutil.copy(seen / "predictions.json", results / f"{name}.json")
+
+
+def peers(home: Path, *arguments: object) -> int:
+    script = Path(__file__).absolute().with_name("gpu_peers.py")
+    return subprocess.call([sys.executable, script, *map(str, arguments)], cwd=home)
+
+
+def time(folder: Path) -> None:
+    for model, (_, training) in PHOTOS.items():
+        if training and (engines := sorted(folder.glob(f"engine/{model}-*.engine"))):
+            peers(home_of(folder, f"{model}/server-fp16"), "time", folder / "photos" / training, *engines)
 
 
 def labelled(corpus: Path, with_yolo: bool) -> dict:
@@ -101,45 +164,48 @@ def labelled(corpus: Path, with_yolo: bool) -> dict:
     return content
 
 
-def score(folder: Path, corpus: Path, *builds: str) -> None:
+def metrics_of(file: Path, ran_on: str, model: str, corpus: Path) -> dict:
     from tests.converters.evaluate.coco_oracle import as_results, coco_map
 
+    written = json.loads(file.read_text())
+    assert written["ran_on"] == ran_on
+    images = {int(Path(image["path"]).stem.partition("_")[0]): image for image in written["images"]}
+    if model == "classes":  # a photo's name begins with its class
+        return {"top1": sum(each["classes"][0]["class"] == n for n, each in images.items()) / len(images)}
+    content = labelled(corpus, with_yolo=model == "boxes")
+    categories = sorted(each["id"] for each in content["categories"])
+    found = [each for number, image in images.items() for each in as_results(image, number, categories)]
+    return {
+        metric: coco_map(content, found, metric) for metric in ("map", "mask_map")[: 1 + (model == "masks")]
+    }
+
+
+def score(folder: Path, corpus: Path, *builds: str) -> None:
     enginery = Path(sys.executable).with_name("enginery")
-    print("| Build | Photos | Metric | Engine | Simulation | Difference, points |\n" + "|---" * 6 + "|")
+    print("| Build | Metric | Engine | Simulation | Difference, points | Latency, ms |\n" + "|---" * 6 + "|")
     for build in builds or BUILDS:
-        name, has_masks = build.replace("/", "-"), build.startswith("masks")
-        line = [
-            enginery,
-            "run",
-            f"out/{build}",
-            *photos_of(build),
-            "--on",
-            "simulation",
-            "--out",
-            f"simulation/{name}",
-        ]
-        subprocess.run(line, cwd=folder, check=True, capture_output=True)
-        content, sides = labelled(corpus, not has_masks), []
-        categories = sorted(each["id"] for each in content["categories"])
-        for ran_on, file in (
-            ("engine", f"engine/{name}.json"),
-            ("simulation", f"simulation/{name}/predictions.json"),
-        ):
-            written = json.loads((folder / file).read_text())
-            assert written["ran_on"] == ran_on
-            images = {int(Path(image["path"]).stem): image for image in written["images"]}
-            sides.append(
-                [each for number, image in images.items() for each in as_results(image, number, categories)]
+        model, name = build.partition("/")[0], build.replace("/", "-")
+        if not (found := folder / f"engine/{name}.json").exists():
+            print(f"| {build} | not run |")
+            continue
+        simulated, timed = {}, found.with_suffix(".time")
+        if not build.endswith(PEERS):
+            line = [enginery, "run", f"out/{build}", f"photos/{PHOTOS[model][0]}", "--on", "simulation"]
+            line += ["--out", f"simulation/{name}", "--no-drawing"]
+            subprocess.run(line, cwd=folder, check=True, capture_output=True)
+            simulated = metrics_of(
+                folder / f"simulation/{name}/predictions.json", "simulation", model, corpus
             )
-        for metric in ("map", "mask_map")[: 1 + has_masks]:
-            engine, simulation = (100 * coco_map(content, results, metric) for results in sides)
-            figures = f"{engine:.2f} | {simulation:.2f} | {engine - simulation:+.2f}"
-            print(f"| {build} | {len(images)} | {metric} | {figures} |")
+        latency = f"{json.loads(timed.read_text())['ms']:.3f}" if timed.exists() else ""
+        for metric, value in metrics_of(found, "engine", model, corpus).items():
+            other = simulated.get(metric)
+            beside = " | " if other is None else f"{100 * other:.2f} | {100 * (value - other):+.2f}"
+            print(f"| {build} | {metric} | {100 * value:.2f} | {beside} | {latency} |", flush=True)
 
 
 if __name__ == "__main__":
     step, *arguments = sys.argv[1:]
-    paths = 1 if step == "run" else 2
-    {"write": write, "run": run, "score": score}[step](
+    paths = 1 if step in ("run", "time") else 2
+    {"write": write, "run": run, "time": time, "score": score}[step](
         *(Path(each).absolute() for each in arguments[:paths]), *arguments[paths:]
     )

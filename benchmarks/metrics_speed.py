@@ -52,7 +52,7 @@ def compare(source: Path, coco: Path, photos: int | None, folder: Path) -> None:
         splits, findings = Splits(samples, len(samples)), Findings()
         evaluator = PlanEvaluator(model, interface, None, splits, Accuracy(), findings, reference)
         plan = safe_fp16_plan(evaluator)
-        measured["FP16 build"] = seconds(lambda: evaluator.meet_budget((), lambda _: plan))
+        measured["FP16 build"] = seconds(lambda: evaluator.meet_budget((), lambda _: plan, lambda _: ()))
         own = find_nms(model)
         quick = with_score_threshold(model, own.nms.score_threshold) if own else model  # as measuring has it
         plain = {

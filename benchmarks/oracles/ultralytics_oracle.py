@@ -31,9 +31,10 @@ def described(result: Any) -> dict[str, Any]:
     if result.probs is not None:
         return {"classes": list(map(named, result.probs.top5, result.probs.top5conf))}
     found = result.boxes if result.obb is None else result.obb
+    # Of all its predictors, only RT-DETR's leaves boxes beyond the photo.
+    boxes = np.clip(found.xyxy.numpy(), 0, result.orig_shape[::-1] * 2)
     objects = [
-        named(found.cls[row], found.conf[row]) | {"box": found.xyxy[row].tolist()}
-        for row in range(len(found))
+        named(found.cls[row], found.conf[row]) | {"box": boxes[row].tolist()} for row in range(len(found))
     ]
     for row, each in enumerate(objects):
         if result.masks is not None:
