@@ -69,7 +69,7 @@ def _doubts(outcome: Outcome) -> list[str]:
     if (outcome.over_fp16 or 0) >= 1:
         doubts.append("On the device it is no faster than FP16.")
     elif outcome.over_fp16 is None and estimate > _HARDLY_FASTER:
-        doubts.append("By an estimate, it is no faster than FP16: build both to compare.")
+        doubts.append("By an estimate, it is no faster than FP16.")
     if count := len(outcome.warnings):
         doubts.append("It has a warning." if count == 1 else f"It has {count} warnings.")
     return doubts
