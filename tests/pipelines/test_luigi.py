@@ -86,7 +86,7 @@ def test_a_config_error_is_told_plainly_and_replaces_the_last_report(project):
     [
         ({"model": "tny"}, "Did you mean 'tiny'"),
         ({"target": "desktp"}, "Did you mean 'desktop'"),
-        ({"precision": "fp8"}, "fp16"),
+        ({"precision": "fp61"}, "fp16"),
         ({"precision": "int8"}, "tiny/desktop-fp32"),
         ({"take": "builds"}, "--scheduler"),
     ],

@@ -95,7 +95,7 @@ def test_a_bare_files_plugins_can_be_declared(tmp_path, capsys):
 
 
 def test_a_config_gets_every_blocker_of_every_target_and_a_verdict(tmp_path, capsys):
-    model = one("y = Det (x)", "float[batch,2,4,4] x")
+    model = one("y = RandomNormalLike (x)", "float[batch,2,4,4] x")
     save_graph(model, tmp_path / "model.onnx")
     (config := tmp_path / "config.yaml").write_text(
         "models: {m: {source: model.onnx}}\n"
@@ -105,7 +105,7 @@ def test_a_config_gets_every_blocker_of_every_target_and_a_verdict(tmp_path, cap
     assert run(check, config, "--target", "old", *places) == 1
     said = capsys.readouterr().out
     assert "has no DLA" in said
-    assert "has no Det" in said
+    assert "has no RandomNormalLike" in said
     assert run(check, config, *places) == 1
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[-1] for line in lines if line.startswith("m  ")] == ["fits", "blocked"]
