@@ -102,7 +102,8 @@ def row(name: str, precision: str, options: argparse.Namespace) -> str:
     seconds = build(folder, model)
     figures, home = reported(folder)
     manifest = json.loads((home / "manifest.json").read_text())
-    facts, interface = manifest["facts"]["plan"], Interface(framework="onnx", **manifest["interface"])
+    ends = {key: manifest["interface"][key] for key in ("inputs", "outputs", "axes")}
+    facts, interface = manifest["facts"]["plan"], Interface(framework="onnx", **ends)
     if name in CLASSIFIERS:
         exact = logits_of(folder / "out/m/clean.onnx", photos, interface, optimize=True)
 

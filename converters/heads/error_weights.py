@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-_HARMLESS_SQNR_DB = 25
+# As predicted. On new photos, which are clipped a little more, the SQNR is about 3 dB less.
+_HARMLESS_SQNR_DB = 28
 _BOX_ERROR, _SCORE_ERROR, _ANGLE_ERROR = 0.04, 0.1, 0.1
 """The errors that cost that much. A box's is a share of its side, and a score's is that of a sure object."""
 _WEAK_SCORE, _SMALLEST_SIDE = 0.01, 0.01

@@ -47,7 +47,7 @@ def sqnr_of(planned):
 
 def test_the_predicted_loss_is_the_simulated_one(tmp_path):
     planned = Planned(residual(tmp_path), saved(tmp_path, inputs(80)))
-    predicted = 25 - 10 * np.log10(planned.findings.measurements["predicted_loss"])
+    predicted = 28 - 10 * np.log10(planned.findings.measurements["predicted_loss"])
     assert predicted == pytest.approx(sqnr_of(planned), abs=5) and not planned.facts[
         "kept_in_float"
     ].keys() - {"logits_layer"}
