@@ -71,8 +71,6 @@ def settings_of(name: str, corpus: Path, python: str) -> dict:
     data = {"data": str(corpus / "coco/yolo/data.yaml")}
     return {
         "source": str(corpus / f"vision/{file}.onnx"),
-        "inputs": {"images": {"shape": [3, 640, 640]}},
-        "preprocess": {"resize": "letterbox", "std": 255},
         "task": task,
         "detection": {"head": head},
         "calibration": data,
@@ -117,7 +115,7 @@ def row(name: str, precision: str, options: argparse.Namespace) -> str:
     cells += [f"{facts[f'{precision}_share']:.1%}", f"{facts['estimated_latency']:.2f}", f"{seconds:.0f} s"]
     if options.modelopt:
         raw, theirs = folder / "raw", folder / "modelopt"
-        build(raw, {key: model[key] for key in ("source", "inputs") if key in model}, "--until", "CleanOnnx")
+        build(raw, {"source": model["source"]}, "--until", "CleanOnnx")
         data = Path(model["calibration"]["data"])
         np.save(
             raw / "data.npy", over_photos(data, interface, lambda batch: next(iter(batch.feeds.values())))
