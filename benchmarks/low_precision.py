@@ -9,6 +9,7 @@ on 500 photos that neither side has seen. A detector's mAP is that of `enginery 
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from benchmarks.metrics_models import yolo_set
 from converters.data.dataset import open_samples
 from converters.data.parallel import over_batches
 from converters.evaluate.runtime import Session
@@ -63,18 +65,18 @@ def build(folder: Path, model: dict, *options: str) -> float:
     return timed(enginery, "build", "--config", "enginery.yaml", "--store", "store", *options, cwd=folder)
 
 
-def settings_of(name: str, corpus: Path, python: str) -> dict:
+def settings_of(name: str, corpus: Path, python: str, folder: Path) -> dict:
     if name in CLASSIFIERS:
         source = {"name": f"timm:{CLASSIFIERS[name]}", "python": python}
         return {"source": source, "calibration": {"data": str(corpus / "images/calibration")}}
     file, task, head = DETECTORS[name]
-    data = {"data": str(corpus / "coco/yolo/data.yaml")}
+    shutil.rmtree(folder / "set", ignore_errors=True)
     return {
         "source": str(corpus / f"vision/{file}.onnx"),
         "task": task,
         "detection": {"head": head},
-        "calibration": data,
-        "validation": dict(data),
+        "calibration": {"data": str(corpus / "coco/yolo/images/train2017")},
+        "validation": {"data": str(yolo_set(corpus / "coco", task, folder / "set"))},
     }
 
 
@@ -94,8 +96,8 @@ def reported(folder: Path) -> tuple[dict, Path]:
 
 
 def row(name: str, precision: str, options: argparse.Namespace) -> str:
-    model = settings_of(name, options.corpus, options.python) | {"precision": precision}
     folder, photos = options.folder / f"{name}-{precision}", options.corpus / "images/validation"
+    model = settings_of(name, options.corpus, options.python, folder) | {"precision": precision}
     build(folder, model, "--until", "CleanOnnx")
     seconds = build(folder, model)
     figures, home = reported(folder)
@@ -126,7 +128,9 @@ def row(name: str, precision: str, options: argparse.Namespace) -> str:
         )
         (raw / "data.npy").unlink()
         if name in DETECTORS:
-            build(theirs, model | {"source": str(graph), "precision": "fp32"}, "--until", "PlanPrecision")
+            given = {"source": str(graph), "preprocess": ends["inputs"][0]["preprocess"], "precision": "fp32"}
+            given |= {"labels": list(manifest["labels"]), "accuracy": {"map": 0, "mask_map": 0}}
+            build(theirs, model | given, "--until", "PlanPrecision")
         cells += [accuracy(graph, reported(theirs)[0] if name in DETECTORS else {}), f"{taken:.0f} s"]
         cells.append(f"{seconds / taken:.2f}×")
     return f"| {' | '.join(cells)} |"
