@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,11 +44,11 @@ def run_kit(
             _copy_if_there(engine.with_name(files.ENGINE_RECORD), result / files.ENGINE_RECORD)
         else:
             _copy_if_there(timing_cache, result / files.TIMING_CACHE)
-        job = Job(kit, result, transport, bool(engine), read_build_spec(kit).shared_memory)
+        keep_timings = partial(files.write_whole, timing_cache)
+        job = Job(kit, result, transport, bool(engine), read_build_spec(kit).shared_memory, keep_timings)
         outcome = run_over_ssh(job) if transport.ssh else run_here(job)
         if (result / files.TIMING_CACHE).exists():
-            timing_cache.parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(timing_cache, (result / files.TIMING_CACHE).read_bytes())
+            keep_timings((result / files.TIMING_CACHE).read_bytes())
         if not engine and not (result / files.ENGINE_RECORD).exists():
             raise why_it_failed(job, outcome)
         if not (result / files.CHECK_RECORD).exists():

@@ -5,7 +5,7 @@ import gc
 import multiprocessing
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,8 +130,13 @@ def _run(step: Step, upstream: dict[str, Result], scratch: Path, store: Store) -
     preloading.load(step.stage)
     job.out.mkdir()
     try:
-        with _on_device(step, job, store), StageLine(step) as line:
-            findings = run_in_child(job, step.timeout, line.update)
+        with _on_device(step, job, store) as keep_timings, StageLine(step) as line:
+
+            def on_progress(activity: str) -> None:
+                keep_timings()
+                line.update(activity)
+
+            findings = run_in_child(job, step.timeout, on_progress)
     finally:
         with contextlib.suppress(OSError), job.log.open("rb") as log:
             log.seek(max(0, job.log.stat().st_size - _LOG_TAIL))
@@ -144,21 +149,30 @@ def _run(step: Step, upstream: dict[str, Result], scratch: Path, store: Store) -
 
 
 @contextlib.contextmanager
-def _on_device(step: Step, job: Job, store: Store) -> Iterator[None]:
-    """One build at a time on a device, with its timing cache, which is kept even if the build fails."""
+def _on_device(step: Step, job: Job, store: Store) -> Iterator[Callable[[], None]]:
+    """One build at a time on a device, with its timing cache, which is kept even if the build fails.
+
+    Gives the function that stores the latest timings, so that a run that is killed loses few.
+    """
     device = step.device
     with _turn(f"device-{digest_of(device)}", step, store) if device else contextlib.nullcontext():
         if not step.stage.builds_engine:
-            yield
+            yield lambda: None
             return
-        if before := store.timing_cache(step.timing_cache_name):
-            job.timing_cache.write_bytes(before)
+        if stored := store.timing_cache(step.timing_cache_name):
+            job.timing_cache.write_bytes(stored)
+
+        def keep_timings() -> None:
+            nonlocal stored
+            with contextlib.suppress(OSError, TransientError):
+                if (latest := job.timing_cache.read_bytes()) != stored:
+                    stored = latest
+                    store.keep_timing_cache(step.timing_cache_name, latest)
+
         try:
-            yield
+            yield keep_timings
         finally:
-            with contextlib.suppress(OSError):
-                if (after := job.timing_cache.read_bytes()) != before:
-                    store.keep_timing_cache(step.timing_cache_name, after)
+            keep_timings()
 
 
 def changed_inputs(step: Step, store: Store) -> Iterator[str]:

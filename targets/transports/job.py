@@ -1,6 +1,7 @@
 """A job is one run of a kit, as every transport sees it."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class Job:
     transport: Transport
     check_only: bool
     shared_memory: bool
+    keep_timings: Callable[[bytes], None]
+    """Takes the timing cache, as often as the builder writes it."""
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     """Unique, for the folder on the host and for the container."""
 

@@ -13,14 +13,18 @@ from targets.transports.process import stream
 
 
 def run_here(job: Job) -> Outcome:
+    def on_timings() -> None:
+        job.keep_timings((job.result / files.TIMING_CACHE).read_bytes())
+
     # A pipe always tells when its other end has gone, so silence on the lifeline means nothing here.
     kit, result, timeout = job.kit.resolve(), str(job.result), job.transport.timeout + GRACE_SECONDS
     if not job.transport.docker:
         python = job.transport.python or sys.executable
         command = [python, str(kit / files.LAUNCHER), *job.options(result, math.inf)]
-        return stream(command, timeout, "Set the target's 'python' to an interpreter that has TensorRT.")
+        fix = "Set the target's 'python' to an interpreter that has TensorRT."
+        return stream(command, timeout, fix, on_timings)
     fix = "Install Docker, or give the target an 'ssh' host that has it."
-    outcome = stream(docker_command(job, str(kit), result, math.inf), timeout, fix)
+    outcome = stream(docker_command(job, str(kit), result, math.inf), timeout, fix, on_timings)
     if outcome.status == TIMED_OUT:
         with suppress(subprocess.TimeoutExpired):
             remove = ["docker", "rm", "--force", f"enginery-{job.name}"]

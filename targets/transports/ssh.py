@@ -143,6 +143,11 @@ def _member(name: str, size: int) -> tarfile.TarInfo:
 
 def _run(link: Link, job: Job, folder: str) -> Outcome:
     kit, result = f"{folder}/kit", f"{folder}/result"
+
+    def on_timings() -> None:
+        with link.call(f"cat {shlex.quote(f'{result}/{files.TIMING_CACHE}')}") as reply:
+            job.keep_timings(reply.read())
+
     if job.transport.docker:
         line = shlex.join(docker_command(job, kit, result, _SILENCE_SECONDS))
         # The container of a try whose link dropped still has the name.
@@ -151,7 +156,7 @@ def _run(link: Link, job: Job, folder: str) -> Outcome:
         options = [f"{kit}/{files.LAUNCHER}", *job.options(result, _SILENCE_SECONDS), "--locks", LOCKS]
         line = f"{from_home(job.transport.python or 'python3')} {shlex.join(options)}"
     # With the shell in between, a builder that is killed doesn't look like a dropped link.
-    outcome = stream(link.command(f"{line}; exit $?"), link.timeout, INSTALL)
+    outcome = stream(link.command(f"{line}; exit $?"), link.timeout, INSTALL, on_timings)
     if outcome.status in (LINK_FAILED, ABANDONED) or outcome.status < 0:
         raise link.failure("\n".join(outcome.log.splitlines()[-3:]))
     return outcome

@@ -1,5 +1,6 @@
 """A run that is stopped leaves no process, no traceback and no report that says it passed."""
 
+import json
 import os
 import signal
 from xml.etree import ElementTree
@@ -10,6 +11,7 @@ import pytest
 import pipelines
 from tests.pipelines.project import wait_for, write_model
 from tests.pipelines.test_recovery import is_gone
+from tests.targets.kit.boards import FakeBoard
 
 # Each export hangs in native code, holding the GIL.
 HANGING = """
@@ -30,6 +32,11 @@ class Mine(luigi.WrapperTask):
 OPTIONS = ("--config", "enginery.yaml", "--store", "store")
 
 
+def as_in_a_terminal():
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.mark.parametrize(
     ("task", "number"),
     [
@@ -48,10 +55,6 @@ def test_a_stopped_run(project, task, number):
     (project.folder / "hanging.py").write_text(HANGING)
     arguments = ("--module", "hanging", *task, "--workers", 2)
 
-    def as_in_a_terminal():
-        os.setsid()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
     run = project.start("luigi", *arguments, env={"PYTHONPATH": "."}, preexec_fn=as_in_a_terminal)
     try:
         wait_for(lambda: len(list(project.folder.glob("hung-*"))) == 2 or run.poll() is not None)
@@ -68,3 +71,20 @@ def test_a_stopped_run(project, task, number):
     assert "passed" not in (project.out / "summary.md").read_text()
     assert ElementTree.parse(project.out / "junit.xml").find("testsuite").get("errors") == "1"
     project.built(until="ExportOnnx")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_resumes_from_the_timings_of_its_build(project, tmp_path, number):
+    board = FakeBoard(tmp_path, build_seconds=600, slow_layers=1)
+    project.add().target(tensorrt="8.5", python=str(board.python))
+    run = project.start("enginery", "build", *OPTIONS, preexec_fn=as_in_a_terminal)
+    try:
+        wait_for(lambda: list((project.folder / "store").glob("timing*/*")))
+        os.killpg(run.pid, number)
+        run.communicate(timeout=60)
+    finally:
+        run.kill()
+    board.set()
+    (build,) = project.built().builds
+    steps = json.loads((build.folder / "measurements.json").read_text())["steps"]
+    assert steps["engine"]["build"]["timing_cache_used"]

@@ -8,7 +8,7 @@ MIB = 1 << 20
 # How the builder's lines begin when it turns to something new. Kits on users' boards print these very words.
 WAITING = "Waiting for another build on this device"
 TRYING = "Building with a workspace of "
-TIMING = "Timing the kernels of layer"
+TIMING = "Timing the kernels"
 CHECKING = "Checking the engine"
 
 NO_DRIVER = "CUDA driver version is insufficient|CUDA initialization failure|no CUDA-capable device"

@@ -18,6 +18,11 @@ def constrain(machine: Machine, network: Any, config: Any, spec: BuildSpec) -> N
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {output.name: layer for layer in layers for output in _outputs(layer)}
     by_name = {layer.name: layer for layer in layers}
+    # No constraint names a TopK, since trtexec and nvinfer would make floats of its indices too.
+    in_fp32 = {name for each in constraints if each.precision == "fp32" for name in each.outputs}
+    for layer in layers:
+        if "TOPK" in str(layer.type) and layer.get_input(0).name in in_fp32:
+            _set_precision(trt, layer, trt.float32)
     for constraint in constraints:
         kind = trt.float32 if constraint.precision == "fp32" else trt.float16
         for layer in _layers_of(constraint, by_name, producers):

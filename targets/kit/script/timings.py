@@ -4,6 +4,7 @@ Both go by TensorRT's verbose log, whose messages arrive on the builder's own th
 """
 
 import re
+import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,27 @@ from .machine import Machine
 
 _SECONDS_APART = 20
 _LAYERS = re.compile(r"After [\w -]+: (\d+) layers")
-_NEXT_LAYER, _FUSED_NODE = "=== Computing costs for", "Timing Runner: {ForeignNode"
+_NEXT_LAYER, _NEXT_REFORMAT = "=== Computing costs for", "=== Computing reformatting costs"
+_HEADER_BYTES, _MYELIN = 24, b"file_format_version="
+
+
+def without_myelin(content: bytes) -> bytes:
+    """TensorRT 8.5 can fail to read the last part of its own cache, and then drops the whole of it.
+
+    That part has the few timings of its graph compiler, Myelin. This empties it, and leaves any file
+    that is not laid out as 8.5's as it is.
+    """
+    start = content.rfind(_MYELIN)
+    rest, found, _ = content.rpartition(_byte_string(content[start:]))
+    if not found:
+        return content
+    body = rest[_HEADER_BYTES:] + _byte_string(b"")
+    return rest[: _HEADER_BYTES - 8] + struct.pack("<Q", len(body)) + body
+
+
+def _byte_string(content: bytes) -> bytes:
+    size = struct.pack("<Q", len(content))
+    return b"\x08\x80\x01\x00" + size + b"\x01\x80\x03\x80\x01\x00" + size + content
 
 
 class TimingCache:
@@ -24,46 +45,35 @@ class TimingCache:
     def __init__(self, machine: Machine, config: Any, path: Path) -> None:
         self._log, self._config, self._path = machine.log, config, path
         before = path.read_bytes() if path.is_file() else b""
-        self.reused = bool(before) and self._attach(before)
+        self.reused = bool(before) and (self._attach(before) or self._attach(without_myelin(before)))
         if not self.reused:
             self._attach(b"")
-        self._before = self._checkpoint = before if self.reused else b""
-        # 8.5 cannot read back the timings of some fused nodes, and then drops every other model's too.
-        self._spoils, self._is_spoilt = machine.version < (10,), False
         self._layers, self._timed, self._told = 0, 0, time.monotonic()
         machine.log.clear()
         machine.log.follower = self._hear
 
     def save(self) -> None:
-        """Writes the latest timings that TensorRT can read."""
         self._log.follower = None
-        content = bytes(self._timings.serialize())
-        if self._read(content) is None:
-            print(
-                "TensorRT cannot read the last timings of this build back, so they are not kept", flush=True
-            )
-            content = self._before if self._read(self._checkpoint) is None else self._checkpoint
-        files.write_whole(self._path, content)
+        self._keep()
 
     def _hear(self, message: str) -> None:
         counted = _LAYERS.match(message)
         if counted:
             self._layers, self._timed = int(counted.group(1)), 0
-        elif self._spoils and _FUSED_NODE in message:
-            self._keep()
-            self._is_spoilt = True
-        elif _NEXT_LAYER in message:
-            self._timed += 1
+        elif _NEXT_LAYER in message or _NEXT_REFORMAT in message:
+            self._timed += _NEXT_LAYER in message
             if time.monotonic() - self._told >= _SECONDS_APART:
-                self._keep()
-                self._told = time.monotonic()
-                print(f"{TIMING} {self._timed} of {max(self._layers, self._timed)}", flush=True)
+                self._tell()
+
+    def _tell(self) -> None:
+        with suppress(OSError):
+            self._keep()
+        self._told = time.monotonic()
+        layer = f"of layer {self._timed} of {max(self._layers, self._timed)}"
+        print(TIMING, layer if self._timed else "that convert between formats", flush=True)
 
     def _keep(self) -> None:
-        if not self._is_spoilt:
-            self._checkpoint = bytes(self._timings.serialize())
-            with suppress(OSError):
-                files.write_whole(self._path, self._checkpoint)
+        files.write_whole(self._path, bytes(self._timings.serialize()))
 
     def _read(self, content: bytes) -> Any:
         errors = len(self._log.errors)

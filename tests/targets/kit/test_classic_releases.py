@@ -1,13 +1,15 @@
 """The builder's paths for classic TensorRT and for a GPU, against the fakes in fake/."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from converters.errors import EngineryError
 from targets.build import describe_engine, judge
+from targets.kit.script.timings import without_myelin
 from tests.targets.kit.boards import FakeBoard, build
-from tests.targets.kit.graphs import classic, make_kit
+from tests.targets.kit.graphs import CNN, classic, make_kit
 
 CACHE = "TRT-8500-EntropyCalibration2\nimage: 3c010a14\nfeatures: 3d010a14\nactive: 3d010a14\n"
 INT8 = {"precision": "int8", "int8": "cache", "cache": CACHE}
@@ -110,15 +112,54 @@ def test_timing_cache_survives_a_failed_build_and_serves_the_next(tmp_path):
     assert (tmp_path / "timing.cache").read_bytes() == b"tt"
 
 
-def test_timings_that_cannot_be_read_back_do_not_replace_those_of_earlier_builds(tmp_path):
-    (tmp_path / "timing.cache").write_bytes(b"t")
-    build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path, unreadable_timings=True).transport())
-    assert (tmp_path / "timing.cache").read_bytes() == b"t"
+def test_a_cache_that_tensorrt_8_wrote_and_cannot_read_is_used_without_its_last_part(tmp_path):
+    """TensorRT 8.5.3 wrote the file, and accepts one that is cut in this way."""
+    written = Path(__file__).with_name("tensorrt_8.5.timing.cache").read_bytes()
+    (tmp_path / "timing.cache").write_bytes(written)
+    out = build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path).transport())
+    assert describe_engine(out / "engine.json").measurements["build"]["timing_cache_used"]
+    used, myelin = (tmp_path / "timing.cache").read_bytes()[:-1], written.index(b"file_format_version")
+    assert len(used) == myelin and int.from_bytes(used[16:24], "little") == myelin - 24
+    assert used[:16] + used[24:-26] == written[:16] + written[24 : myelin - 26]
+    assert used[-26:] == bytes.fromhex("08800100" + "00" * 8 + "018003800100" + "00" * 8)
 
 
-def test_the_timings_before_a_fused_node_are_kept_when_its_own_cannot_be_read(tmp_path):
-    build(make_kit(tmp_path, classic("8.5")), FakeBoard(tmp_path, unreadable_timings="the last").transport())
-    assert (tmp_path / "timing.cache").read_bytes() == b"t"
+@pytest.mark.parametrize("content", [b"", b"ptrt", b"file_format_version=1", b"ptrt file_format_version=1"])
+def test_a_cache_of_another_layout_is_not_cut(content):
+    assert without_myelin(content) == content
+
+
+OWN_NMS = CNN.replace("[relu]", '["own_nms/Relu"]')
+
+
+@pytest.mark.parametrize(
+    ("release", "types", "selected"),
+    [
+        ("8.5", {}, {"conv": [0, 1, 2], "{ForeignNode[a...b]}": [2]}),
+        ("8.5", {"pool": "LayerType.LOOP_OUTPUT"}, None),
+        ("10.3.0", {}, None),
+    ],
+)
+def test_only_8_5_needs_a_selector_to_hold_a_models_own_nms_in_fp32(tmp_path, release, types, selected):
+    board, prepared = FakeBoard(tmp_path, release, layer_types=types), {"own_nms/Relu": "fp32"}
+    kit = make_kit(tmp_path, classic(release), text=OWN_NMS, precision="fp16", layer_precisions=prepared)
+    build(kit, board.transport())
+    assert [each.get("selected") for each in board.builds] == [selected]
+
+
+def test_a_models_own_nms_is_built_again_where_8_5_fails_on_its_dynamic_shapes(tmp_path):
+    board, prepared = FakeBoard(tmp_path, fails_on_dynamic_shapes=True), {"own_nms/Relu": "fp32"}
+    kit = make_kit(tmp_path, classic("8.5"), text=OWN_NMS, precision="fp16", layer_precisions=prepared)
+    build(kit, board.transport())
+    assert ["FASTER_DYNAMIC_SHAPES_0805" in each["flags"] for each in board.builds] == [False, True]
+
+
+@pytest.mark.parametrize(("before", "is_held"), [("fp32", True), ("fp16", False)])
+def test_a_topk_sorts_in_fp32_what_was_computed_in_fp32(tmp_path, before, is_held):
+    board = FakeBoard(tmp_path, "10.3.0", layer_types={"relu": "LayerType.TOPK"})
+    kit = make_kit(tmp_path, classic("10.3"), precision="fp16", layer_precisions={"conv": before})
+    build(kit, board.transport())
+    assert board.builds[0]["kept"].get("relu") == (["FLOAT", "FLOAT"] if is_held else None)
 
 
 def test_a_build_that_is_stopped_keeps_its_timings_and_says_how_far_it_was(tmp_path, capsys):
@@ -146,7 +187,7 @@ def test_only_tensorrt_8_needs_flags_for_qdq_with_constraints_and_for_a_short_se
 
 
 def test_a_plugin_is_held_by_its_outputs_and_a_constraint_that_cannot_be_met_is_a_warning(tmp_path):
-    board = FakeBoard(tmp_path, plugin="relu", disobeys=True)
+    board = FakeBoard(tmp_path, layer_types={"relu": "LayerType.PLUGIN_V2"}, disobeys=True)
     kit = make_kit(tmp_path, classic("8.5"), precision="fp16", layer_precisions={"relu": "fp32"})
     (warning,) = describe_engine(build(kit, board.transport()) / "engine.json").warnings
     assert "could not keep every chosen layer" in warning

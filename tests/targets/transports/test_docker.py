@@ -16,7 +16,9 @@ from tests.targets.transports.processes import install_fake_docker
 
 
 def command(shared_memory=False, **settings):
-    job = Job(Path(), Path(), Transport(docker="tensorrt:23.03", **settings), False, shared_memory, "abc")
+    job = Job(
+        Path(), Path(), Transport(docker="tensorrt:23.03", **settings), False, shared_memory, print, "abc"
+    )
     return " ".join(docker_command(job, "/a/kit", "/a/result", 60))
 
 

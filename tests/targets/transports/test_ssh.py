@@ -81,7 +81,7 @@ def test_a_dead_board_is_a_passing_fault(sshd, tmp_path):
 @pytest.fixture
 def under_way(sshd, tmp_path):
     """A board, and the future of a build that has reached its builder and would stay there."""
-    board = FakeBoard(tmp_path, build_seconds=600)
+    board = FakeBoard(tmp_path, build_seconds=600, slow_layers=1)
     transport = Transport(**sshd.settings(python=str(board.python), timeout=120))
     with ThreadPoolExecutor() as pool:
         running = pool.submit(build, make_kit(tmp_path, classic("8.5")), transport)
@@ -98,11 +98,13 @@ def test_a_dropped_link_stops_its_builder_and_is_retried(sshd, under_way):
     assert is_gone(first["pid"])
 
 
-def test_a_board_that_dies_in_a_build_is_given_up(sshd, under_way):
+def test_a_board_that_dies_in_a_build_is_given_up_but_not_its_timings(sshd, under_way, tmp_path):
     board, running = under_way
+    wait_until((tmp_path / "timing.cache").exists)
     sshd.stop()
     assert isinstance(running.exception(60), TransientError)
     wait_until(lambda: is_gone(board.builds[0]["pid"]))
+    assert (tmp_path / "timing.cache").read_bytes() == b"t"
 
 
 def test_docker_over_ssh_mounts_the_folders_that_were_sent(sshd, tmp_path):

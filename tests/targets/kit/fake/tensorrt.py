@@ -12,6 +12,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from fake_cuda import FakeDriver
@@ -42,7 +43,9 @@ class _Strict:
 
 DataType = enum.Enum("DataType", {"FLOAT": 1, "HALF": 10, "INT32": 6, "INT64": 7})
 float32, float16 = DataType.FLOAT, DataType.HALF
-ILogger = IInt8EntropyCalibrator = IInt8EntropyCalibrator2 = IInt8MinMaxCalibrator = object
+ILogger = IInt8EntropyCalibrator = IInt8EntropyCalibrator2 = IInt8MinMaxCalibrator = IAlgorithmSelector = (
+    object
+)
 
 
 class Logger:
@@ -92,7 +95,7 @@ class INetworkDefinition(_Strict):
                 sources = helper
             results = [ITensor(name, is_output=name in [t.name for t in outputs]) for name in node.output]
             self.layers.append(ILayer(node.name, sources, results))
-            self.layers[-1].type = "LayerType.PLUGIN_V2" if node.name == WORLD.get("plugin") else None
+            self.layers[-1].type = WORLD.get("layer_types", {}).get(node.name)
         self.get_layer, self.num_layers = self.layers.__getitem__, len(self.layers)
         self.get_input, self.num_inputs = inputs.__getitem__, len(inputs)
         self.get_output, self.num_outputs = outputs.__getitem__, len(outputs)
@@ -126,7 +129,11 @@ class ITimingCache:
 class IBuilderConfig(_Strict):
     def __init__(self):
         self.flags = []
-        self.create_timing_cache = lambda content: None if b"m" in content else ITimingCache(content)
+        self.set_preview_feature = lambda feature, on: self.flags.append(feature.name)
+        self.get_preview_feature = lambda feature: feature.name in self.flags
+        self.create_timing_cache = lambda content: (
+            None if b"file_format" in content else ITimingCache(content)
+        )
         self.set_flag = lambda flag: self.flags.append(flag.name)
         self.get_flag = lambda flag: flag.name in self.flags
         self.clear_flag = lambda flag: self.flags.append("no " + flag.name)
@@ -139,7 +146,7 @@ class IBuilderConfig(_Strict):
 
     def set_timing_cache(self, cache, ignore_mismatch):
         self.timing_cache = cache
-        return set(cache.content) <= set(b"t")
+        return cache.content.startswith(b"ptrt") or set(cache.content) <= set(b"t")
 
 
 class Builder(_Strict):
@@ -174,11 +181,10 @@ class Builder(_Strict):
             config.timing_cache.content += b"t"
             time.monotonic = lambda earlier=time.monotonic: earlier() + 60
             self._log(4, "=============== Computing costs for ")
-        if WORLD.get("unreadable_timings"):
-            config.timing_cache.content += b"t" * (WORLD["unreadable_timings"] == "the last")
-            self._log(4, "--------------- Timing Runner: {ForeignNode[a...b]} (Myelin)")
         if "timing_cache" in asked:
-            config.timing_cache.content += b"m" if WORLD.get("unreadable_timings") else b"t"
+            config.timing_cache.content += b"t"
+        if selector := asked.get("algorithm_selector"):
+            asked["selected"] = {name: _selected(selector, name) for name in ("conv", "{ForeignNode[a...b]}")}
         with open(os.environ["FAKE_WORLD"] + ".builds", "a") as file:  # noqa: PTH123
             file.write(json.dumps(asked, default=str) + "\n")
         time.sleep(WORLD.get("build_seconds", 0))
@@ -190,12 +196,25 @@ class Builder(_Strict):
                 1, "Could not find any implementation for node {ForeignNode[a]} due to insufficient workspace"
             )
             return None
+        if WORLD.get("fails_on_dynamic_shapes") and "FASTER_DYNAMIC_SHAPES_0805" not in config.flags:
+            self._log(2, "Skipping tactic 0 due to exception [myelinTensorSetMaskDimension] Called with")
+            self._log(1, "Could not find any implementation for node {ForeignNode[a...b]}.")
+            return None
         if WORLD.get("disobeys") and config.flags[-1].startswith("OBEY"):
             self._log(1, "Assertion !n->candidateRequirements.empty() failed. No supported formats for pool")
             return None
         layer = "Layer(Convolution): conv + relu, Tactic: 1, image[Half(3,8,8)] -> active[Half(4,8,8)]"
         self._log(4, f"Engine Layer Information:\n{layer}")
         return json.dumps({"io": network.io, "graph": network.content.hex()}).encode()
+
+
+def _selected(selector, name):
+    """Of three kernels: with an FP16 input, with an FP16 output, and with neither."""
+    choices = [
+        SimpleNamespace(get_algorithm_io_info=[SimpleNamespace(dtype=each) for each in types].__getitem__)
+        for types in ((float16, float32), (float32, float16), (float32, DataType.INT32))
+    ]
+    return selector.select_algorithms(SimpleNamespace(name=name, num_inputs=1, num_outputs=1), choices)
 
 
 class Runtime(_Strict):
