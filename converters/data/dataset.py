@@ -88,6 +88,11 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 def groups(samples: Sequence[Sample], interface: Interface) -> list[Sequence[Sample]]:
     """The samples of each batch."""
+    size = group_size(interface)
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def group_size(interface: Interface) -> int:
     size = fixed_batch(interface)
     if not all(is_batched(spec, interface) for spec in interface.inputs):
         size = 1  # each sample has its own value for an input that serves a whole batch
@@ -96,10 +101,10 @@ def groups(samples: Sequence[Sample], interface: Interface) -> list[Sequence[Sam
             size = 1  # samples may differ in shape
         else:
             values = sum(math.prod(interface.shape_at(spec, "opt")[1:]) for spec in interface.inputs)
-            size = min(max(_VALUES_A_BATCH // values, 1), _LARGEST_BATCH)
+            size = min(max(_VALUES_A_BATCH // max(values, 1), 1), _LARGEST_BATCH)
         # Cleanup proves that samples keep apart only where a batch above 1 is asked for.
         size = size if interface.batch.max > 1 else 1
-    return [samples[start : start + size] for start in range(0, len(samples), size)]
+    return size
 
 
 def read_batch(samples: Sequence[Sample], interface: Interface) -> Batch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pipelines.stages.clean import CleanOnnx
+from pipelines.stages.clean import CleanOnnx, OnSamples
 from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pipelines.plan.tools import Installed
 
 
-class Calibrate(StageTask):
+class Calibrate(OnSamples):
     kind = "calibrate"
     per_model = True
     libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES)

@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING
 
 from pipelines.stages.export import ExportOnnx
 from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
+from pipelines.store.hashing import digest_of, digest_of_file
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from converters.findings import Findings
     from pipelines.config.compiled import Slice
     from pipelines.config.slices import BuildConfig
     from pipelines.execution.job import Job
+    from pipelines.plan.steps import Step
+    from pipelines.store.records import Result
+
+_FOR_SAMPLES = "identity_for_samples"
 
 
 class CleanOnnx(StageTask):
@@ -45,7 +52,9 @@ class CleanOnnx(StageTask):
         for_nvinfer = settings.pop("for_nvinfer", False)
         if (keys := settings.pop("preprocess_keys", None)) is not None:  # the model may state the others
             settings["preprocess"] = {key: settings["preprocess"][key] for key in keys}
-        return clean_model(exported, CleanSettings.model_validate(settings), job.out, for_nvinfer)
+        findings = clean_model(exported, CleanSettings.model_validate(settings), job.out, for_nvinfer)
+        findings.measurements[_FOR_SAMPLES] = _identity_for_samples(job.out)
+        return findings
 
     @classmethod
     def preload(cls) -> None:
@@ -53,3 +62,23 @@ class CleanOnnx(StageTask):
 
         super().preload()
         load_onnxsim()
+
+
+class OnSamples(StageTask):
+    """Such a stage runs the clean graph on samples, and gives the same whatever the engine's batch is."""
+
+    @staticmethod
+    def content_key(step: Step, upstream: dict[str, Result]) -> str:
+        outputs = {kind: result.outputs for kind, result in upstream.items()}
+        outputs["clean"] = upstream["clean"].findings["measurements"][_FOR_SAMPLES]
+        return digest_of([step.own_key, outputs])
+
+
+def _identity_for_samples(folder: Path) -> str:
+    from converters.data.dataset import group_size
+    from converters.graph.interface import BATCH, Interface
+
+    interface = Interface.beside(folder / "clean.onnx")
+    described = interface.model_dump(mode="json", exclude={"axes": {BATCH}})
+    files = {path.name: digest_of_file(path) for path in folder.iterdir() if path.name != "clean.json"}
+    return digest_of([files, described, group_size(interface)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pipelines.stages.clean import CleanOnnx
+from pipelines.stages.clean import CleanOnnx, OnSamples
 from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, METRIC_LIBRARIES, StageTask
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pipelines.execution.job import Job
 
 
-class MeasureSource(StageTask):
+class MeasureSource(OnSamples):
     kind = "measure"
     part_of = "PlanPrecision"
     per_model = True

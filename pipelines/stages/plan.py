@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pipelines.stages.calibrate import Calibrate
-from pipelines.stages.clean import CleanOnnx
+from pipelines.stages.clean import CleanOnnx, OnSamples
 from pipelines.stages.measure import MeasureSource
 from pipelines.stages.stage import GRAPH_LIBRARIES, IMAGE_LIBRARIES, METRIC_LIBRARIES, StageTask
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pipelines.execution.job import Job
 
 
-class PlanPrecision(StageTask):
+class PlanPrecision(OnSamples):
     kind = "plan"
     libraries = (*GRAPH_LIBRARIES, *IMAGE_LIBRARIES, *METRIC_LIBRARIES)
 

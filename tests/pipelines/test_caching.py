@@ -91,6 +91,15 @@ def test_another_method_keeps_the_statistics_and_targets_share_a_plan(project, e
     assert tasks_run(project.built()) == {"PlanPrecision", "PrepareTarget", "BuildEngine"}
 
 
+def test_another_batch_size_reuses_the_calibration_and_the_plans_that_it_would_make(project, tmp_path):
+    project.add(precision=ALL, batch=2).built()
+    project.settings["models"]["tiny"]["batch"] = {"min": 1, "max": 8}
+    assert tasks_run(project.save().built()) == {"ExportOnnx", "CleanOnnx", "PrepareTarget", "BuildEngine"}
+    reused = project.products()
+    project.built(store=tmp_path / "fresh")
+    assert project.products() == reused
+
+
 def test_a_bundle_setting_does_not_rebuild_the_engine(project, tmp_path):
     board = FakeBoard(tmp_path)
     target = {"tensorrt": "8.5", "python": str(board.python)}
