@@ -10,6 +10,7 @@ A peer gets the FP16 kit's graph and settings, and so the same decoding in FP32 
 
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from builder.configure import configure
 from builder.machine import find_machine
 from builder.predictor.engine import EngineRunner
 from builder.spec import read_build_spec
+from builder.timings import TimingCache
 from predictor.folder import BuildFolder
 
 KIT, ROUNDS = Path("kit"), 3
@@ -63,10 +65,9 @@ def build(kind: str, photos: Path, engine: Path, timings: Path) -> None:
     assert parser.parse_from_file(str(KIT / "model.onnx"))
     config = configure(MACHINE, builder, network, SPEC._replace(precision="int8", int8="cache"))
     config.int8_calibrator = calibrator = Calibrator()  # noqa: F841 (the config does not keep it alive)
-    known = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
-    config.set_timing_cache(known, False)
+    known = TimingCache(MACHINE, config, timings)
     engine.write_bytes(builder.build_serialized_network(network, config))
-    timings.write_bytes(known.serialize())
+    known.save()
 
 
 def time_in_turn(photos: Path, engines: list) -> None:
@@ -81,7 +82,20 @@ def time_in_turn(photos: Path, engines: list) -> None:
         inspector = engine.create_engine_inspector()
         inspector.execution_context = runners[file].context
         layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
-        file.with_suffix(".time").write_text(json.dumps({"ms": float(np.median(times[file])), **layers}))
+        found = {"ms": float(np.median(times[file])), "ms_by_layer": profile(runners[file], feeds), **layers}
+        file.with_suffix(".time").write_text(json.dumps(found))
+
+
+def profile(runner: EngineRunner, feeds: dict) -> dict:
+    times = defaultdict(list)
+
+    class Profiler(trt.IProfiler):
+        def report_layer_time(self, name, milliseconds):
+            times[name].append(milliseconds)
+
+    runner.context.profiler = profiler = Profiler()  # noqa: F841 (the context does not keep it alive)
+    runner.latencies(feeds)
+    return {name: float(np.median(each)) for name, each in times.items()}
 
 
 if __name__ == "__main__":

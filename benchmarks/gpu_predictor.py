@@ -5,9 +5,9 @@
     python3 benchmarks/gpu_predictor.py time FOLDER                       # there, once it is idle
     python -m benchmarks.gpu_predictor score FOLDER CORPUS [BUILD ...]    # anywhere, with FOLDER/engine
 
-The GPU's machine needs TensorRT 8.5, NumPy and Pillow. `boxes` and `masks` are the corpus' YOLOv8n-seg,
-and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports. Each build starts from the timings
-of those before it. A peer, `entropy` or `minmax`, needs its model's FP16 kit.
+The GPU's machine needs TensorRT 8.5, cuBLAS, NumPy and Pillow. `boxes` and `masks` are the corpus'
+YOLOv8n-seg, and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports. Each build starts from
+the timings of those before it. A peer, `entropy` or `minmax`, needs its model's FP16 kit.
 """
 
 import json
@@ -18,12 +18,8 @@ import sys
 from pathlib import Path
 
 PEERS = ("entropy", "minmax")
-KINDS = ("server-fp16", "server-int8", *PEERS, "qdq-int8")
-BUILDS = (
-    *(f"boxes/{kind}" for kind in KINDS),
-    *(f"classes/{kind}" for kind in KINDS[:4]),
-    "masks/server-fp16",
-)
+KINDS = (*PEERS, "server-fp16", "server-int8", "qdq-int8")  # a peer times most of what the others need
+BUILDS = (*(f"{model}/{kind}" for model in ("boxes", "classes") for kind in KINDS), "masks/server-fp16")
 TIMINGS = "timing.cache"
 # By model: the photos that judge it, and those that calibrate it. Only the COCO file has masks.
 PHOTOS = {
@@ -44,7 +40,7 @@ models:
   boxes: &boxes
     source: {corpus}/vision/yolov8n_seg_dynamic_int8.onnx
     inputs: {{images: {{shape: [3, 320, 320]}}}}
-    batch: 16
+    batch: 32
     detection: {{head: yolov8, classes: 80, score: 0.001, iou: 0.7, max: 100}}
     calibration: {{data: {corpus}/coco/yolo/data.yaml}}
     validation: {{data: {corpus}/coco/yolo/data.yaml}}
@@ -59,7 +55,7 @@ models:
   classes:
     source: {{name: "timm:mobilenetv3_large_100.ra_in1k", python: {python}}}
     task: classify
-    batch: 16
+    batch: 32
     calibration: {{data: {corpus}/images/calibration}}
     precision: [fp16, int8]
 targets:
