@@ -133,10 +133,12 @@ class Baseline:
         if self._into_nms:
             weights = detection_weights({role: tensors[name] for role, name in self._into_nms.items()})
             return {self._into_nms[role]: each for role, each in weights.items()}
-        groups = ({name: tensors[name] for name in group} for group in self._logits)
-        return {
-            name: relative_weight(group.values(), len(self._logits)) for group in groups for name in group
-        }
+        weights = {}
+        for group in self._logits:
+            weights |= dict.fromkeys(
+                group, relative_weight(map(tensors.__getitem__, group), len(self._logits))
+            )
+        return weights
 
     def worst_sqnr(self, figures: Figures) -> float:
         """The figure that compares variants. Among a detector's logits, boxes would drown the scores."""

@@ -166,7 +166,7 @@ class Builder:
         array = np.asarray(values)
         if not isinstance(values, np.ndarray | np.generic):
             array = array.astype({"f": np.float32, "i": np.int64}.get(array.dtype.kind, array.dtype))
-        tensor = ir.tensor(array)
+        tensor = ir.Tensor(array) if array.dtype.kind in "fiub" else ir.tensor(array)  # which is slow
         value = self.op("Constant", value=tensor)
         value.dtype, value.shape = tensor.dtype, ir.Shape(array.shape)
         return value

@@ -136,14 +136,14 @@ class _Run:
 
     def summary(self) -> str:
         seconds = time.monotonic() - self._started
-        found = (
-            f", with {self._objects} objects" if "boxes" in self._predictor.folder.meanings.values() else ""
-        )
-        lines = [f"Ran {self._pictures} pictures in {seconds:.1f} s on {self._predictor.where}{found}."]
+        has_boxes = "boxes" in self._predictor.folder.meanings.values()
+        found = f", with {_counted(self._objects, 'object')}" if has_boxes else ""
+        lines = [
+            f"Ran {_counted(self._pictures, 'picture')} in {seconds:.1f} s on {self._predictor.where}{found}."
+        ]
         if self._undrawn:
-            lines.append(
-                f"{self._undrawn} objects under a score of {self._drawn_from} are not drawn; see --score."
-            )
+            weak = f"{_counted(self._undrawn, 'object')} under a score of {self._drawn_from}"
+            lines.append(f"{weak} {'is' if self._undrawn == 1 else 'are'} not drawn; see --score.")
         if self._results.skipped:
             lines.append(f"{len(self._results.skipped)} of the inputs could not be read.")
         lines.append(f"Predictions: {self._results.folder / PREDICTIONS}")
@@ -210,3 +210,7 @@ class _Run:
     def _skip(self, source: Source, error: EngineryError) -> None:
         _tell(f"Skipped: {error}")
         self._results.skipped.append({"path": source.path, "error": error.cause})
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)

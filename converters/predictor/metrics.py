@@ -26,12 +26,16 @@ def sqnr_db(pairs: Iterable[Tuple[np.ndarray, np.ndarray]], silence: float = 0) 
     values = numbers = 0
     for expected, actual in pairs:
         finite = np.isfinite(expected)
-        if expected.shape != actual.shape or not np.isfinite(actual[finite]).all():
+        if expected.shape != actual.shape:
             return 0.0
-        values, numbers = values + finite.size, numbers + int(finite.sum())
-        wanted = expected[finite].astype(np.float64)
+        if not finite.all():
+            expected, actual = expected[finite], actual[finite]
+        if not np.isfinite(actual).all():
+            return 0.0
+        values, numbers = values + finite.size, numbers + expected.size
+        wanted = expected.astype(np.float64)
         signal += float(np.square(wanted).sum())
-        noise += float(np.square(wanted - actual[finite]).sum())
+        noise += float(np.square(wanted - actual).sum())
     if not noise or (not signal and noise < numbers * silence**2):
         return EXACT_DB if numbers or not values else 0.0
     return float(np.clip(10 * math.log10(max(signal / noise, 1e-30)), -EXACT_DB, EXACT_DB))

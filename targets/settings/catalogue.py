@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt
 
 from converters.settings.base import Bytes, Choice, Many, Settings
 from converters.settings.precision import Precision
+from targets.platform import USUAL_PRECISIONS
 
 Version = Annotated[str, Field(pattern=r"^\d+(\.\d+){0,3}$")]
 
@@ -32,7 +33,7 @@ class Board(Row):
     """Its GPU's CUDA compute capability, such as `8.7`."""
     dla_cores: NonNegativeInt = 0
     """How many DLA cores it has."""
-    precisions: Many[Precision] = ("fp32", "fp16", "int8")
+    precisions: Many[Precision] = USUAL_PRECISIONS
     """The precisions that it computes in. FP8 follows from its compute capability."""
     memory: Bytes | None = None
     """The memory that the GPU can reach."""
