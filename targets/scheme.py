@@ -30,4 +30,5 @@ def scheme_for(platform: Platform, options: GraphOptions, precision: str) -> Sch
         qdq_for=TOPK_OPERATORS if is_open and fails_on_calibrated_topk(platform) else (),
         may_take_qdq=is_open,
         tensorrt_8=(is_open or form == "qdq") and not platform.at_least("10.0"),
+        rtx=platform.builder == "rtx",
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from converters.aims import USUAL_AIM
 from converters.data.dataset import Sample
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.budget import words_for
@@ -17,7 +18,6 @@ from converters.evaluate.reference import open_reference
 from converters.graph.interface import Interface
 
 _MOST_PHOTOS = 500
-_HARMLESS = 0.99
 
 
 def as_stated(interface: Interface) -> Interface | None:
@@ -50,10 +50,10 @@ def fitting_warnings(
         preprocess.resize == "letterbox"
     )
     if measurement.scorer.scoring.own_labels:
-        is_harmless, found = own >= _HARMLESS, f"its predictions agree with those as fed by only {own:.1%}"
+        is_harmless, found = own >= USUAL_AIM, f"its predictions agree with those as fed by only {own:.1%}"
     else:
         is_harmless, found = (
-            fed >= _HARMLESS * own,
+            fed >= USUAL_AIM * own,
             f"its {words_for(main)} is {own:.1%}, and as fed {fed:.1%}",
         )
     cause = "This build feeds it otherwise, as a DeepStream bundle must, and its figures leave that loss out."

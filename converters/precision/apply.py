@@ -20,7 +20,7 @@ from converters.precision.quantization.placement import Placement, place_plan
 from converters.precision.quantization.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import Plan
 from converters.precision.simulation import rescaled, simulated
-from converters.precision.structure import FLOAT, layers
+from converters.precision.structure import FLOAT, Layer, layers, swish_of
 from converters.precision.tuning.apply import apply_tuning
 from converters.precision.tuning.centring import drop_clips
 
@@ -49,7 +49,7 @@ def apply_plan(model: ir.Model, plan: Plan, *, typed: bool) -> LayerPrecisions:
         if plan.form == "qdq":
             insert_qdq(model, placement, plan.ranges, plan.number_format)
         else:
-            kept = _could_be_quantized(graph, plan, placement)
+            kept = _could_be_quantized(graph, placement)
     quantized |= fused_with_qdq(graph)
     floating = [node for node in computing_nodes(model) if node not in quantized]
     if typed:
@@ -102,16 +102,19 @@ def check_applied(runnable: ir.Model, plan: Plan, interface: Interface, *, typed
     )
 
 
-def _could_be_quantized(graph: ir.Graph, plan: Plan, placement: Placement) -> list[ir.Node]:
-    """The float layers whose neighbours' scales would let TensorRT quantize them."""
-    scaled = set(placement.scaled)
-    return [
-        layer.node
-        for layer in layers(graph)
-        if layer.name in plan.in_float
-        and layer.input in scaled
-        and (layer.output in scaled or layer.output.is_graph_output())
-    ]
+def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
+    """The float layers that TensorRT would quantize, going by their neighbours' scales.
+
+    Unless it is told otherwise, 8.5 also gives every convolution with a SiLU a form that has only INT8
+    kernels, and then fails where there is no scale.
+    """
+    scaled, quantized = set(placement.scaled), set(placement.quantized)
+
+    def has_scales(layer: Layer) -> bool:
+        return layer.input in scaled and (layer.output in scaled or layer.output.is_graph_output())
+
+    floating = (layer for layer in layers(graph) if layer.name not in quantized)
+    return [layer.node for layer in floating if has_scales(layer) or swish_of(layer.output)]
 
 
 def _name_uniquely(graph: ir.Graph) -> None:

@@ -124,3 +124,5 @@ class Scheme(Settings):
     """Whether a model that loses too much from a cache gets Q/DQ."""
     tensorrt_8: bool = False
     """Whether Q/DQ is for TensorRT 8, which builds some forms of it wrongly, or not at all."""
+    rtx: bool = False
+    """Whether Q/DQ is for TensorRT-RTX, which makes other kernels of it."""

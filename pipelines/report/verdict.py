@@ -2,12 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from converters.aims import HARDLY_FASTER, USUAL_AIM
 from pipelines.report.outcome import Outcome
-
-USUAL_RETAIN = 0.99
-"""MLPerf's rule. A build that keeps less is left to the user's judgement, unless they set a limit on it."""
-
-_HARDLY_FASTER = 0.95
 
 ANSWERS = {"yes": "Yes", "review": "Your call", "unproven": "Not yet", "no": "No"}
 
@@ -57,18 +53,18 @@ def _doubts(outcome: Outcome) -> list[str]:
     measured, simulated = figures | engine, engine.get("simulation", {})
     kept = measured.get("retained", measured.get("agreement"))
     is_limited = {"retained", name} & outcome.limits.keys()
-    if kept is not None and kept < USUAL_RETAIN and not is_limited:
+    if kept is not None and kept < USUAL_AIM and not is_limited:
         of = "own predictions" if figures.get("own_labels") or "retained" not in measured else "accuracy"
         doubts.append(f"It keeps {kept:.1%} of the float model's {of}, and no limit says if that is enough.")
     if name and measured.get(name) == 0:
         doubts.append("It gets nothing of its validation data right.")
-    elif kept is None and not is_limited and engine and engine[name] < USUAL_RETAIN * simulated[name]:
+    elif kept is None and not is_limited and engine and engine[name] < USUAL_AIM * simulated[name]:
         # A model that came with Q/DQ nodes has no float model to be held against.
         doubts.append(f"Its engine keeps {engine[name] / simulated[name]:.1%} of the simulation's accuracy.")
     estimate = outcome.findings("plan", "facts").get("estimated_latency", 0)
     if (outcome.over_fp16 or 0) >= 1:
         doubts.append("On the device it is no faster than FP16.")
-    elif outcome.over_fp16 is None and estimate > _HARDLY_FASTER:
+    elif outcome.over_fp16 is None and estimate > HARDLY_FASTER:
         doubts.append("By an estimate, it is no faster than FP16.")
     if count := len(outcome.warnings):
         doubts.append("It has a warning." if count == 1 else f"It has {count} warnings.")

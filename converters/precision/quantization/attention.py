@@ -45,6 +45,12 @@ def attention_blocks(graph: ir.Graph) -> list[Attention]:
             while after and op(after) in _SCALES_OR_MASKS:
                 after = sole_reader(after.outputs[0])
             last = sole_reader(after.outputs[0]) if after and op(after) == "Softmax" else None
-            if after and last and op(last) == "MatMul" and last.inputs[1] in live - set(after.outputs):
+            if (
+                after
+                and last
+                and op(last) == "MatMul"
+                and last.inputs[1] in live
+                and last.inputs[1] not in after.outputs
+            ):
                 blocks.append(Attention(node, last))
     return blocks

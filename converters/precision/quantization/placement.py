@@ -67,8 +67,11 @@ def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
 def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
     """What has no range, as can happen with a user's cache, stays in float."""
     assert plan.form
-    unranged = [layer.name for layer in layers(graph) if name_of(layer.input) not in plan.ranges]
-    for block in attention_blocks(graph):
+    unranged = []
+    for layer in layers(graph):
+        ends = (layer.input, after_swish(layer) if plan.form == "cache" else None)
+        unranged += [layer.name] * any(name_of(value) not in plan.ranges for value in ends if value)
+    for block in attention_blocks(graph) if plan.form == "qdq" else ():
         unranged += block.names * any(name_of(required(*edge)) not in plan.ranges for edge in block.edges)
     whole = place(graph, plan.form, {*plan.in_float, *unranged})
     return Placement(
@@ -107,16 +110,17 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
         return op(node) in BETWEEN_LAYERS and key(node) not in in_float and node.graph is graph
 
     inputs, outputs = {layer.input for layer in chosen}, {layer.output for layer in chosen}
+    # TensorRT 8.5 has no kernel for an INT8 convolution with a fused SiLU whose result has no range.
+    fused = {layer.output: result for layer in chosen if form == "cache" and (result := after_swish(layer))}
     joining = descendants(inputs | outputs, between) & ancestors(inputs, between)
     inside = {node.outputs[0] for layer in chosen for node in (layer.node, *layer.tail)} - outputs
-    scaled = inputs | outputs | inside | joining
+    scaled = inputs | outputs | inside | joining | set(fused.values())
     if form == "nvdla":  # it has no float
         scaled |= descendants(outputs, between)
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
     scaled |= {value for node in made_here if scaled & set(node.inputs) for value in node.inputs if value}
     ordered = tuple(value for value in live if value in scaled)
-    if form == "cache":
-        inside |= {layer.output for layer in chosen if after_swish(layer) in scaled}
+    inside |= fused.keys()
     stored = [
         each for each in ordered if each not in inside and (each in outputs or not within_pointwise(each))
     ]

@@ -1,22 +1,23 @@
 """The aim is the share of the float model's metric that a plan tries to retain. Missing it is no failure."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from converters.aims import HARDLY_FASTER, USUAL_AIM
 from converters.precision.search.fallback import Choice, FallbackSearch, worth
-
-USUAL_AIM = 0.99
-"""MLPerf's rule."""
 
 # Before any labelled sample shows a need, the aim may cost this slowdown, and leaves this share of the
 # multiply-adds. A plan that would still lose twice what it should may get almost as slow as FP16.
 _SLOWDOWN, _LEAST_SHARE = 1.1, 0.9
-_FAR_OFF, _ALMOST_FP16 = 2, 0.95
+_FAR_OFF = 2
 # A step is worth taking if it removes this many percent of the loss for each percent of latency.
 _WORTH = 1.5
 # A rescaling that costs no time may still clip more on new data, so it must remove some of the loss.
 _LEAST_SAVING = 0.002
-_FURTHER_TRIES, _NEAR_COLLAPSE = 3, 8
+_FURTHER_TRIES = 3
+# These losses are about 19 dB, and the 15 dB under which a build fails.
+_NEAR_COLLAPSE, _COLLAPSE = 8, 20
 
 
 class Aim:
@@ -34,7 +35,7 @@ class Aim:
         self.retain = USUAL_AIM if retain is None else retain
         self._plain = plain = search.predict()
         free = (name for name, price in prices.items() if not price)
-        useful = [name for name in free if search.predict((), [name]).loss < (1 - _LEAST_SAVING) * plain.loss]
+        useful = [name for name in free if search.predict((), [name]).loss < plain.loss - _LEAST_SAVING]
         self._start = search.predict((), useful)
 
     @property
@@ -42,18 +43,22 @@ class Aim:
         """Whether the model is predicted to come near a collapse, for all that the aim may spend."""
         return self._predicted.loss > _NEAR_COLLAPSE
 
+    @property
+    def collapses(self) -> bool:
+        """Whether it is predicted to, even with a third of the multiply-adds in float."""
+        choices = (self._predicted, *self._search.steps(self._predicted, math.inf, 2 / 3))
+        return choices[-1].loss > _COLLAPSE
+
     @cached_property
     def _predicted(self) -> Choice:
         now, enough = self._start, (1 - self.retain) / (1 - USUAL_AIM)
-        tiers = (
-            (_FAR_OFF * enough, _ALMOST_FP16),
-            (enough, min(self._plain.latency * _SLOWDOWN, _ALMOST_FP16)),
-        )
+        slowest = max(self._plain.latency, HARDLY_FASTER)
+        tiers = ((_FAR_OFF * enough, slowest), (enough, min(self._plain.latency * _SLOWDOWN, slowest)))
         for most_loss, most_latency in tiers if self._can_keep else ():
             for after in self._search.steps(now, most_latency, _LEAST_SHARE) if now.loss > most_loss else ():
                 if worth(now, after) < _WORTH or (now := after).loss <= most_loss:
                     break
-        return now
+        return self._search.without_slower(now, _LEAST_SHARE) if self._can_keep else now
 
     def choices(self) -> Iterator[Choice]:
         """The one that is predicted to reach the aim, or comes nearest. Then some with half the loss each.

@@ -104,7 +104,9 @@ class Candidates:
         gains = np.array(change.input_gains) if change.input_gains else self._gains.get(name)
         tensor, limit = self._statistics.tensors[name], plan.ranges[name]
         fits = plan.tuned and gains is not None and len(gains) == len(tensor.peaks)
-        values = weighted_values(tensor, importance, gains if fits else None)
+        values = weighted_values(
+            tensor, importance, gains if fits else None, self._importances.coherence.get(name, 1)
+        )
         return (
             float(values.squared_errors(np.array([limit]), self._format, change.input_shift)[0])
             if limit
@@ -182,7 +184,7 @@ class Candidates:
                 input_gains=inputs,
                 output_gains=outputs,
                 input_shift=shifts.get(source, 0),
-                output_shift=0 if layer.name in rescalings else shifts.get(layer.name, 0),
+                output_shift=shifts.get(layer.name, 0),
                 bias=bias,
                 rounded=layer.name in quantized,
             )

@@ -25,7 +25,7 @@ from converters.evaluate.splits import Splits
 from converters.findings import Check, Findings
 from converters.graph.interface import Interface
 from converters.precision.record import Plan
-from converters.precision.search.fewest_layers import candidates_to_keep
+from converters.precision.search.fewest_layers import LatencyOf, candidates_to_keep
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import multiply_adds, sizes, source_names
 from converters.settings.precision import ABSOLUTE_LIMITS, Accuracy
@@ -164,7 +164,13 @@ class PlanEvaluator:
         error = math.sqrt((1 - (figures.agreement or 0)) / figures.samples)
         return figures.top1 + 2 * error < aim * figures.top1_fp32
 
-    def meet_budget(self, candidates: Sequence[str], fallback: Fallback, ranking: Ranking) -> Plan:
+    def meet_budget(
+        self,
+        candidates: Sequence[str],
+        fallback: Fallback,
+        ranking: Ranking,
+        latency_of: LatencyOf = lambda kept: 0,
+    ) -> Plan:
         """The plan that holds the budget with the fewest `candidates` kept."""
         plan, kept = fallback(()), tuple[str, ...]()
         if plan.form and self.splits.samples and not self.splits.held_out:
@@ -178,7 +184,7 @@ class PlanEvaluator:
             return plan
         if candidates and shortfalls(figures, self.budget):
             tuning, baseline = self._baselines_of_a_search(baseline)
-            for kept in self._search(tuning, ranking(tuning), candidates, fallback):
+            for kept in self._search(tuning, ranking(tuning), candidates, fallback, latency_of):
                 plan = fallback(kept)
                 figures = self.measure(baseline, plan, f"judging with {len(kept)} layer(s) kept")
                 if not shortfalls(figures, self.budget):
@@ -286,7 +292,12 @@ class PlanEvaluator:
         ]
 
     def _search(
-        self, baseline: Baseline, ranked: Sequence[str], candidates: Sequence[str], fallback: Fallback
+        self,
+        baseline: Baseline,
+        ranked: Sequence[str],
+        candidates: Sequence[str],
+        fallback: Fallback,
+        latency_of: LatencyOf,
     ) -> Iterator[tuple[str, ...]]:
         """Proposes sets of layers to keep, with which half of the multiply-adds are left."""
 
@@ -295,7 +306,9 @@ class PlanEvaluator:
             return not shortfalls(figures, self.tuning_budget)
 
         costs = {name: self.macs.get(name, 0) for name in candidates}
-        return candidates_to_keep(ranked, costs, sum(costs.values()) - sum(self.macs.values()) / 2, holds)
+        return candidates_to_keep(
+            ranked, costs, sum(costs.values()) - sum(self.macs.values()) / 2, holds, latency_of
+        )
 
     def _failure(
         self, plan: Plan, at_first: Figures, figures: Figures, candidates: Sequence[str], kept: Sequence[str]

@@ -15,6 +15,8 @@ from converters.precision.search.latency import Latency
 
 # No step is quite free, and the estimate is too rough to prefer those that it says would save time.
 _LEAST_LATENCY = 1e-3
+# Where few multiply-adds may leave the low precision, a share of them counts as this much latency.
+_SHARE_PRICE, _FEW = 0.3, 0.8
 
 
 class Noise(NamedTuple):
@@ -92,6 +94,15 @@ class FallbackSearch:
         rest = (name for name in self.alone() if name not in last.kept)
         return [*last.kept[len(start.kept) :], *rest]
 
+    def without_slower(self, start: Choice, least_share: float) -> Choice:
+        """Also keeps in float the layers that are faster there, the most sensitive first."""
+        now, losses = start, self.alone()
+        for name in sorted(losses, key=lambda name: -losses[name]):
+            after = self.predict((*now.kept, name), now.rescaled)
+            if after.latency < now.latency - _LEAST_LATENCY and after.share >= least_share:
+                now = after
+        return now
+
     def steps(
         self, start: Choice, most_latency: float, least_share: float, *, rescale: bool = True
     ) -> Iterator[Choice]:
@@ -113,10 +124,11 @@ class FallbackSearch:
             ]
             if not fitting:
                 return
-            now = max(fitting, key=partial(worth, now))
+            now = max(fitting, key=partial(worth, now, share_price=_SHARE_PRICE * (least_share > _FEW)))
             yield now
 
 
-def worth(before: Choice, after: Choice) -> float:
+def worth(before: Choice, after: Choice, share_price: float = 0) -> float:
     """The share of the loss that a step removes, for each share of FP16's latency that it adds."""
-    return (1 - after.loss / before.loss) / max(after.latency - before.latency, _LEAST_LATENCY)
+    latency = max(after.latency - before.latency, _LEAST_LATENCY)
+    return (1 - after.loss / before.loss) / (latency + share_price * (before.share - after.share))

@@ -8,10 +8,15 @@ from functools import cache
 _MOST_RETURNS = 8
 
 Holds = Callable[[tuple[str, ...]], bool]
+LatencyOf = Callable[[Sequence[str]], float]
 
 
 def candidates_to_keep(
-    ranked: Sequence[str], costs: Mapping[str, int], allowance: float, holds: Holds
+    ranked: Sequence[str],
+    costs: Mapping[str, int],
+    allowance: float,
+    holds: Holds,
+    latency_of: LatencyOf = lambda kept: 0,
 ) -> Iterator[tuple[str, ...]]:
     """The fewest layers for which `holds`, then twice as many each time, up to the allowance.
 
@@ -23,14 +28,14 @@ def candidates_to_keep(
         if costs[name] <= allowance:
             affordable += (name,)
             allowance -= costs[name]
-    kept = _fewest(affordable, cache(holds))
+    kept = _fewest(affordable, cache(holds), latency_of)
     yield kept
     while more := [name for name in affordable if name not in kept]:
         kept += tuple(more[: len(kept) or 1])
         yield kept
 
 
-def _fewest(affordable: tuple[str, ...], holds: Holds) -> tuple[str, ...]:
+def _fewest(affordable: tuple[str, ...], holds: Holds, latency_of: LatencyOf) -> tuple[str, ...]:
     """If the budget cannot hold, this gives them all."""
     # One or two layers are usually to blame, so start small and double.
     failing, count = 0, 1
@@ -40,8 +45,10 @@ def _fewest(affordable: tuple[str, ...], holds: Holds) -> tuple[str, ...]:
         failing, count = count, min(2 * count, len(affordable))
     count = bisect_left(range(count), True, lo=failing + 1, key=lambda size: holds(affordable[:size]))
     kept = affordable[:count]
-    # The last one tipped the balance, and may have made an earlier one needless.
+    # The last one tipped the balance, and may have made an earlier one needless. But one that is quantized
+    # between layers in float costs more in conversions than it saves.
     for name in kept[-2::-1][:_MOST_RETURNS]:
-        if holds(fewer := tuple(other for other in kept if other != name)):
+        fewer = tuple(other for other in kept if other != name)
+        if latency_of(fewer) <= latency_of(kept) and holds(fewer):
             kept = fewer
     return kept

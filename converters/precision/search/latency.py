@@ -1,25 +1,34 @@
 """This module estimates an engine's latency, so that the search can tell what a layer in float costs.
 
-It is a roofline model in the proportions of a Jetson Orin, at batch 1. Time is counted in bytes moved.
-Only ratios of its figures mean anything.
+It is a roofline model in the proportions of a Jetson Orin at batch 1, which are about those of an H200 at
+batch 32. Time is counted in bytes moved. Only ratios of its figures mean anything.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from converters.graph.names import name_of
 from converters.graph.operators import RESHAPES, op
-from converters.graph.structure import descendants
-from converters.precision.quantization.placement import BETWEEN_LAYERS, within_pointwise
-from converters.precision.structure import Layer, activations, after_swish
+from converters.graph.structure import ancestors, descendants
+from converters.precision.formats.number_format import Form
+from converters.precision.quantization.placement import (
+    BETWEEN_LAYERS,
+    KEEPS_VALUES,
+    place,
+    within_pointwise,
+)
+from converters.precision.structure import AVERAGES, POINTWISE, Layer, activations, after_swish, layers
+from converters.precision.tuning.rescaling import Rescalable
+from converters.settings.precision import Scheme
 
-_LAUNCH = 200_000
+_LAUNCH = 400_000
 # In FP16 tensor cores do half as many. A depthwise convolution cannot use them.
-_MULTIPLY_ADDS_A_BYTE, _DEPTHWISE_A_BYTE = 128, 16
+_MULTIPLY_ADDS_A_BYTE, _DEPTHWISE_A_BYTE = 256, 8
 _FREE = RESHAPES | {"Concat", "Split", "Slice"}
+_JOINED_BY_A_RESCALING = POINTWISE - {"Relu", "Clip", "Add"} | {"Gelu", "Mish"}
 
 
 class Latency:
@@ -28,46 +37,78 @@ class Latency:
     def __init__(
         self,
         graph: ir.Graph,
-        layers: Sequence[Layer],
+        form: Form,
+        scheme: Scheme,
         shapes: Mapping[str, tuple[int, ...]],
         macs: Mapping[str, int],
     ) -> None:
-        self._shapes, self._places = shapes, {name: place for place, name in enumerate(macs)}
+        self._scheme, self._shapes = scheme, shapes
+        self._places = {name: index for index, name in enumerate(macs)}
         self._work = np.array([count / _MULTIPLY_ADDS_A_BYTE for count in macs.values()])
         self._reformats, self._feeds = np.zeros(len(macs)), np.zeros((len(macs), len(macs)), bool)
-        readers: dict[ir.Value, list[int]] = {}
-        for layer in layers:
+        found, readers = layers(graph), dict[ir.Value, list[int]]()
+        for layer in found:
             readers.setdefault(layer.input, []).append(self._places[layer.name])
-        inside: set[ir.Value] = set()
-        for layer in layers:
-            place, result = self._places[layer.name], after_swish(layer) or layer.output
+        # With Q/DQ, any other kernel between two layers converts for them.
+        inside, between = set[ir.Value](), KEEPS_VALUES if form == "qdq" else BETWEEN_LAYERS
+        for layer in found:
+            index, result = self._places[layer.name], after_swish(layer) or layer.output
             if layer.is_depthwise:
-                self._work[place] = macs[layer.name] / _DEPTHWISE_A_BYTE
-            self._work[place] += self._size(layer.input) + self._size(result) + layer.weights.size
-            self._reformats[place] = self.pointwise(result)
-            for value in descendants([result], lambda node: op(node) in BETWEEN_LAYERS):
-                self._feeds[place, readers.get(value, [])] = True
+                self._work[index] = macs[layer.name] / _DEPTHWISE_A_BYTE
+            self._work[index] += self._size(layer.input) + self._size(result) + layer.weights.size
+            self._reformats[index] = self._pointwise(result)
+            for value in descendants([result], lambda node: op(node) in between):
+                self._feeds[index, readers.get(value, [])] = True
             inside |= {result, *(node.outputs[0] for node in layer.tail)}
+        self._quantized_work = self._work.copy()
+        if form == "qdq":
+            rounded = ancestors(place(graph, form, ()).rounded, lambda node: op(node) in KEEPS_VALUES)
+            feeding = ancestors([layer.input for layer in found])  # the other results must be float anyway
+            for layer in (layer for layer in found if layer.output in feeding):
+                self._quantized_work[self._places[layer.name]] += self._unfused(layer, rounded)
         kernels = [
             value
             for name, value in activations(graph).items()
             if value.producer() and op(value.producer()) not in _FREE and name not in macs
             if value not in inside and not within_pointwise(value)
         ]
-        self._rest = _LAUNCH * len(macs) + sum(map(self.pointwise, kernels))
+        self._rest = _LAUNCH * len(macs) + sum(map(self._pointwise, kernels))
         self.in_fp16 = max(self.of(self.mask(())), 1)
-
-    def pointwise(self, value: ir.Value) -> float:
-        """A kernel of its own that turns this tensor from FP16 into 8 bits, or back."""
-        return _LAUNCH + 3 * self._size(value)
 
     def mask(self, quantized: Collection[str]) -> np.ndarray:
         return np.array([name in quantized for name in self._places], bool)
 
     def of(self, quantized: np.ndarray) -> float:
         """With the layers of this mask in 8 bits, and the others in FP16."""
-        crossing = (self._feeds & (quantized[:, None] != quantized)).any(1)
-        return float(self._rest + (self._work * (2 - quantized)).sum() + self._reformats[crossing].sum())
+        work = np.where(quantized, self._quantized_work, 2 * self._work).sum()
+        # RTX converts in the pointwise kernel that it puts after every quantized layer.
+        crossing = (self._feeds & (quantized[:, None] != quantized)).any(1) & ~(quantized & self._scheme.rtx)
+        return float(self._rest + work + self._reformats[crossing].sum())
+
+    def of_rescaling(self, tensor: Rescalable) -> float:
+        """TensorRT 8 joins no factors by channel to a pointwise kernel, nor a QuantizeLinear to them."""
+        if tensor.maker == "LayerNormalization" or self._scheme.rtx:
+            return 0
+        kernels = 2 if self._scheme.tensorrt_8 else tensor.maker not in _JOINED_BY_A_RESCALING
+        return kernels * self._pointwise(tensor.value)
+
+    def _unfused(self, layer: Layer, rounded: Collection[ir.Value]) -> float:
+        """What Q/DQ adds to a convolution, which computes in float all that is not written around it."""
+        if op(layer.node) != "Conv":
+            return 0
+        result = after_swish(layer) or layer.output
+        extra = self._pointwise(layer.input) * (op(layer.input.producer()) in AVERAGES)
+        if layer.is_depthwise and self._scheme.rtx:  # it pads each channel to four
+            return extra + 3 * self._work[self._places[layer.name]]
+        if result in rounded or self._scheme.rtx:
+            return extra
+        if layer.is_depthwise:  # it has no kernel with a float result, so it runs in FP16
+            return extra + self._work[self._places[layer.name]] + self._pointwise(layer.input)
+        return extra + 3 * self._size(result) + self._pointwise(result)  # the result comes in FP32
+
+    def _pointwise(self, value: ir.Value) -> float:
+        """A kernel of its own that turns this tensor from FP16 into 8 bits, or back."""
+        return _LAUNCH + 3 * self._size(value)
 
     def _size(self, value: ir.Value) -> int:
         return math.prod(self._shapes.get(name_of(value), ()))

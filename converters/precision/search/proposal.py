@@ -14,6 +14,7 @@ from converters.precision.search.latency import Latency
 from converters.precision.search.trials import best_method, importances_of
 from converters.precision.sensitivity.gradients import Importances
 from converters.precision.statistics.methods import methods_for
+from converters.precision.statistics.tables import PARTIAL, Statistics, measure_doubts
 from converters.settings.precision import Calibration, Scheme
 
 
@@ -26,22 +27,23 @@ class Proposal:
         scheme: Scheme,
         calibration: Calibration,
         folder: Path,
-        latency: Latency,
         evaluator: PlanEvaluator,
     ) -> None:
         graph, observed = evaluator.model.graph, evaluator.observed
         assert base.form and observed
+        latency = Latency(graph, base.form, scheme, evaluator.shapes, evaluator.macs)
+        earlier = Statistics.read(folder, PARTIAL)
+        measure_doubts(earlier, observed)
         widest = place(graph, base.form, base.in_float)
         first = methods_for(base.number_format, "auto")[0]
         plain = Candidates(graph, observed, base, widest, Importances()).plan(first, tuned=False)
         importances = importances_of(evaluator.tuning_baseline, plain, widest, evaluator)
-        self._method, self._tuned = best_method(base, widest, importances, calibration, evaluator, folder)
+        self._method, self._tuned = best_method(
+            base, widest, importances, calibration, latency, evaluator, earlier
+        )
         self._candidates = candidates = Candidates(graph, observed, base, widest, importances)
         rescalable = candidates.rescalable if self._tuned else {}
-        prices = {
-            name: latency.pointwise(each.value) * each.new_kernels(scheme.tensorrt_8)
-            for name, each in rescalable.items()
-        }
+        prices = {name: latency.of_rescaling(each) for name, each in rescalable.items()}
         noises = candidates.noises(self._plan_of(Choice()), self._method if self._tuned else None)
         self._search = FallbackSearch(noises, widest.quantized, prices, latency, evaluator.macs)
         self._evaluator, self._keepable = evaluator, widest.quantized * (base.form != "nvdla")
@@ -56,6 +58,7 @@ class Proposal:
             [name for name in self._keepable if name not in chosen.kept],
             partial(self._plan_of, chosen),
             lambda baseline: self._search.ranking(chosen),
+            lambda more: self._search.predict((*chosen.kept, *more), chosen.rescaled).latency,
         )
         final = self._search.predict(
             [name for name in self._keepable if name in plan.in_float], [*plan.rescaled]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from converters.aims import HARDLY_FASTER
 from converters.errors import EngineryError
 from converters.evaluate.accuracy import Baseline
 from converters.graph.names import key, name_of
@@ -31,16 +32,17 @@ def quantized_plan(
     graph = evaluator.model.graph
     form = "qdq" if any(node.op_type in scheme.qdq_for for node in graph.all_nodes()) else scheme.form
     base = _base_plan(fp16.replace(form=form, percentile=calibration.percentile), scheme, evaluator)
-    latency = Latency(graph, layers(graph), evaluator.shapes, evaluator.macs)
     if calibration.cache:
-        plan = _cached_plan(calibration.cache, base, latency, evaluator)
+        plan = _cached_plan(calibration.cache, base, scheme, evaluator)
     else:
         assert folder
-        proposal = Proposal(base, scheme, calibration, folder, latency, evaluator)
+        proposal = Proposal(base, scheme, calibration, folder, evaluator)
         if form == "cache" and scheme.may_take_qdq and proposal.aim.is_out_of_reach:
             base = _base_plan(base.replace(form="qdq"), scheme, evaluator)
-            proposal = Proposal(base, scheme, calibration, folder, latency, evaluator)
-            evaluator.findings.facts["form_reason"] = "from a cache, this model would lose too much"
+            # What is slower than FP16 is no better than a cache that holds.
+            if _estimated_latency(base, scheme, evaluator) < HARDLY_FASTER or proposal.aim.collapses:
+                proposal = Proposal(base, scheme, calibration, folder, evaluator)
+                evaluator.findings.facts["form_reason"] = "from a cache, this model would lose too much"
         plan = proposal.judged()
     report(plan, evaluator)
     return plan
@@ -59,10 +61,19 @@ def _base_plan(fp16: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
     return base.replace(in_float=in_float)
 
 
-def _cached_plan(cache: Path, base: Plan, latency: Latency, evaluator: PlanEvaluator) -> Plan:
+def _estimated_latency(plan: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> float:
+    """Of a plan that rescales nothing, as a share of FP16's."""
+    assert plan.form
+    graph = evaluator.model.graph
+    latency = Latency(graph, plan.form, scheme, evaluator.shapes, evaluator.macs)
+    return latency.of(latency.mask(place(graph, plan.form, plan.in_float).quantized)) / latency.in_fp16
+
+
+def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
     """The user's ranges hold for every layer, unless that breaks the budget."""
     graph, observed = evaluator.model.graph, evaluator.observed
     assert base.form
+    latency = Latency(graph, base.form, scheme, evaluator.shapes, evaluator.macs)
     widest = place(graph, base.form, base.in_float)
     unweighted = Candidates(graph, observed, base, widest, Importances()) if observed else None
     measured = unweighted.plan("minmax", tuned=False) if unweighted else None
@@ -82,8 +93,7 @@ def _cached_plan(cache: Path, base: Plan, latency: Latency, evaluator: PlanEvalu
         lambda kept: cached.replace(in_float=cached.in_float | dict.fromkeys(kept, FOR_THE_BUDGET)),
         ranking,
     )
-    estimate = latency.of(latency.mask(place_plan(graph, plan).quantized)) / latency.in_fp16
-    evaluator.findings.facts["estimated_latency"] = round(estimate, 2)
+    evaluator.findings.facts["estimated_latency"] = round(_estimated_latency(plan, scheme, evaluator), 2)
     if not evaluator.splits.samples:
         refuse_collapse(plan, evaluator)
     return plan

@@ -66,7 +66,10 @@ class Ranges:
         if weigh and method == "mse":
             importance = self._importances.tensors.get(name)
             values = weighted_values(
-                tensor, importance if importance is not None and importance.any() else None, gains
+                tensor,
+                importance if importance is not None and importance.any() else None,
+                gains,
+                self._importances.coherence.get(name, 1),
             )
         else:
             values = Distribution.of(tensor, gains)

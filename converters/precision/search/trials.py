@@ -1,7 +1,6 @@
 """Trials on the last calibration samples show which layers are sensitive, and which method is best."""
 
 import math
-from pathlib import Path
 
 from converters.evaluate.accuracy import Baseline
 from converters.evaluate.figures import FEWEST_HELD_OUT
@@ -10,9 +9,10 @@ from converters.precision.quantization.placement import Placement
 from converters.precision.record import Plan
 from converters.precision.search.candidates import Candidates
 from converters.precision.search.evaluator import RANKING_SAMPLES, PlanEvaluator
+from converters.precision.search.latency import Latency
 from converters.precision.sensitivity.gradients import Importances, Probe, measure_importances
 from converters.precision.statistics.methods import Method, methods_for
-from converters.precision.statistics.tables import PARTIAL, Statistics
+from converters.precision.statistics.tables import Statistics
 from converters.precision.tuning.adjustments import takes_gains
 from converters.settings.precision import Calibration
 
@@ -43,8 +43,9 @@ def best_method(
     widest: Placement,
     importances: Importances,
     calibration: Calibration,
+    latency: Latency,
     evaluator: PlanEvaluator,
-    folder: Path,
+    earlier: Statistics,
 ) -> tuple[Method, bool]:
     """The range method, and whether to tune the weights.
 
@@ -59,17 +60,22 @@ def best_method(
     tuned = asked and base.form != "nvdla" and any(map(takes_gains, widest.layers))
     if len(methods) == 1 or not isinstance(baseline := evaluator.tuning_baseline, Baseline):
         return methods[0], tuned
-    earlier = Statistics.read(folder, PARTIAL)
     candidates = Candidates(evaluator.model.graph, earlier, base, widest, importances)
-    free = [name for name, each in candidates.rescalable.items() if not each.new_kernels()] if tuned else []
+    rescalable = candidates.rescalable if tuned else {}
+    free = [name for name, each in rescalable.items() if not latency.of_rescaling(each)]
     choices = [(method, tuned) for method in methods]
     if tuned and calibration.tune_weights is None:
         choices.append((methods[0], False))
-    tried = {}
+    tried, most = (
+        {},
+        min(
+            samples - earlier.samples or samples,
+            max(_samples_to_trace(widest, evaluator) // 2, RANKING_SAMPLES),
+        ),
+    )
     for choice in choices:
         plan = candidates.plan(*choice, rescaled=free)
         variant = Simulation(baseline.model, plan, candidates.rounded_weights(plan))
-        most = min(samples - earlier.samples or samples, _samples_to_trace(widest, evaluator))
         tried[choice] = baseline.figures(variant, f"trying {choice[0]}", most)
     evaluator.findings.measurements["methods"] = [
         {"method": method, "tuned": with_tuning} | figures.as_dict()

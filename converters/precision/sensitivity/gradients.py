@@ -43,6 +43,8 @@ class Importances:
     """For the inputs that are rounded."""
     results: dict[str, np.ndarray] = field(default_factory=dict)
     """For the results of the quantized layers, before anything that is fused into them."""
+    coherence: dict[str, float] = field(default_factory=dict)
+    """By tensor: how many times its importance was raised, because its rounding errors add up."""
 
     @cached_property
     def tensors(self) -> dict[str, np.ndarray]:
@@ -73,13 +75,15 @@ def measure_importances(
     with threadpool_limits(1):  # the batches take a core each
         for part in over_batches(backward.run, samples, interface, "finding the sensitive layers"):
             sums |= {name: sums.get(name, 0) + amounts / len(samples) for name, amounts in part.items()}
-    found = Importances()
+    found, plain = Importances(), dict[str, float]()
     for (kind, name), amounts in sums.items():
         if isinstance(name, str):
             found.results[name] = amounts
         elif kind == "edge":
             actual, if_independent = sums.get(("trial", name), np.zeros(2))
             found.edges[name] = amounts * (max(actual / if_independent, 1) if if_independent else 1)
+            plain[name[2]] = plain.get(name[2], 0) + amounts.sum()
+    found.coherence.update({name: found.tensors[name].sum() / each for name, each in plain.items() if each})
     return found
 
 

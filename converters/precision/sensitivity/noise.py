@@ -17,15 +17,16 @@ from converters.precision.quantization.placement import BETWEEN_LAYERS, Placemen
 from converters.precision.sensitivity.gradients import NamedEdge
 from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.methods import Distribution
-from converters.precision.structure import Layer
+from converters.precision.structure import Layer, after_swish
 from converters.precision.tuning.adjustments import by_channel, takes_gains
 
 # Clipped values lie together and err in one direction, so their errors add up where rounding errors cancel.
+# As far as a tensor's rounding errors add up too, its importance already counts that.
 _CLIPPING_COST = 16
 
 
 def weighted_values(
-    tensor: TensorStatistics, importance: np.ndarray | None, gains: np.ndarray | None
+    tensor: TensorStatistics, importance: np.ndarray | None, gains: np.ndarray | None, coherence: float
 ) -> Distribution:
     """The tensor's values, each weighted so that the squared errors add up to their loss."""
     channels = len(tensor.peaks)
@@ -34,7 +35,8 @@ def weighted_values(
     elif len(importance) != channels:
         importance = np.full(channels, importance.sum() / channels)
     weights = importance / np.maximum(tensor.counts.sum((0, 2)), 1) / (1 if gains is None else gains**2)
-    return replace(Distribution.of(tensor, gains, weights), clipping_cost=_CLIPPING_COST)
+    clipping_cost = max(_CLIPPING_COST / coherence, 1)
+    return replace(Distribution.of(tensor, gains, weights), clipping_cost=clipping_cost)
 
 
 def weight_noise(
@@ -57,6 +59,7 @@ def layers_behind(placement: Placement, form: Form) -> dict[NamedEdge, frozenset
     by_node = {node: set(block.names) for block in placement.attention for node in block}
     by_node |= {node: {layer.name} for layer in placement.layers for node in (layer.node, *layer.tail)}
     makers = {layer.output: {layer.name} for layer in placement.layers}
+    makers |= {result: {layer.name} for layer in placement.layers if (result := after_swish(layer))}
 
     def is_between(node: ir.Node) -> bool:
         return op(node) in BETWEEN_LAYERS and node not in by_node

@@ -21,7 +21,7 @@ from converters.precision.structure import activations, source_names
 from converters.predictor.runner import Arrays
 
 # A histogram of this many values has its 99.99th percentile to a few percent.
-_VALUES_A_TENSOR = 2_000_000
+_VALUES_A_TENSOR = 1_000_000
 _FEWEST_VALUES_A_SAMPLE = 8192
 # Inference pushes the histograms out of the CPU's cache, so they are counted many samples at a time.
 _BYTES_A_CHUNK = 32 << 20

@@ -36,6 +36,8 @@ class TensorStatistics:
     rows: int = 0
     """How many means `sums` holds."""
     infinite: bool = False
+    doubt: float = 0.2
+    """The standard deviation of the log of a channel's peak, were it measured on other samples."""
 
     @classmethod
     def empty(cls, channels: int, signed: bool) -> "TensorStatistics":
@@ -45,6 +47,11 @@ class TensorStatistics:
     @property
     def peak(self) -> float:
         return float(self.peaks.max())
+
+    @property
+    def likely_peaks(self) -> np.ndarray:
+        """A channel that was quiet in calibration may yet fire. For a tensor that is not all zeros."""
+        return np.maximum(self.peaks, np.median(self.peaks[self.peaks > 0]) / 2).astype(np.float64)
 
     @property
     def means(self) -> np.ndarray:

@@ -13,7 +13,17 @@ from converters.graph.interface import Interface
 from converters.graph.names import key, name_of
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
-from converters.precision.structure import FLOAT, activations, channel_axis, layers, rectifies, sizes
+from converters.precision.statistics.tables import ONE
+from converters.precision.structure import (
+    FLOAT,
+    activations,
+    after_swish,
+    channel_axis,
+    layers,
+    rectifies,
+    sizes,
+    swish_of,
+)
 
 _FEWEST_POSITIONS = 8
 _SUMS_OF_SQUARES = {
@@ -48,7 +58,7 @@ def inner_sum(node: ir.Node) -> str:
 
 
 def fused_away(graph: ir.Graph) -> dict[str, tuple[str, ...]]:
-    """The tensors inside a fused Conv, Add and ReLU, each with the tensors whose ranges bound it.
+    """The tensors inside a fused Conv, Add and ReLU, or a SiLU, each with those whose ranges bound it.
 
     Looking at them would undo the fusion in ONNX Runtime, and no engine stores them. What a ReLU cuts
     off does not matter, and what is added to a shortcut lies within the sum's range plus the shortcut's.
@@ -63,6 +73,8 @@ def fused_away(graph: ir.Graph) -> dict[str, tuple[str, ...]]:
     for node in graph:
         if op(node) == "BatchNormalization" and (after := sole_reader(node.outputs[0])) and rectifies(after):
             hidden[key(node)] = (key(after),)
+        elif op(node) == "Sigmoid" and swish_of(required(node, 0)):
+            hidden[key(node)] = (ONE,)
     return hidden
 
 
@@ -76,7 +88,12 @@ def add_observers(
     wanted = _wanted(build, only)
     graph.outputs.clear()
     values_a_batch = values_a_sample * (fixed_batch(interface) or 1)
-    return [_observer(build, name, value, shapes.get(name), values_a_batch) for name, value in wanted.items()]
+    # Only an old TensorRT, which does not fuse a SiLU, rounds what goes into it.
+    minor = {layer.output for layer in layers(graph) if after_swish(layer)} if only is None else set()
+    return [
+        _observer(build, name, value, shapes.get(name), values_a_batch // (8 if value in minor else 1))
+        for name, value in wanted.items()
+    ]
 
 
 def add_extremes(model: ir.Model) -> dict[str, list[str]]:

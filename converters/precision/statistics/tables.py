@@ -11,6 +11,8 @@ from converters.records import Record
 
 PARTIAL = "partial-"
 """Prefixes the files of the statistics without the last few samples, on which methods are compared."""
+ONE = ""
+"""Among the tensors that bound another, it stands for the number."""
 
 _INDEX = "statistics.json"
 _TABLES = "statistics.npz"
@@ -29,6 +31,9 @@ class _Index(Record):
     bounded_by: dict[str, tuple[str, ...]]
 
 
+_FEWEST_CHANNELS = 8
+
+
 @dataclass(frozen=True)
 class Statistics:
     samples: int
@@ -40,6 +45,8 @@ class Statistics:
         """The ranges of measured tensors, with those that follow for the rest."""
 
         def bound(name: str) -> float:
+            if name == ONE:
+                return 1
             return ranges[name] if name in ranges else sum(map(bound, self.bounded_by.get(name, ())))
 
         return ranges | {name: bound(name) for name in self.bounded_by}
@@ -69,3 +76,13 @@ class Statistics:
                 peaks, sums, counts = (archive[f"{number}.{part}"] for part in _ARRAYS)
                 tensors[entry.name] = TensorStatistics(peaks, sums, counts, entry.rows, entry.infinite)
         return cls(index.samples, tensors, index.bounded_by)
+
+
+def measure_doubts(earlier: Statistics, whole: Statistics) -> None:
+    """Sets each tensor's `doubt` in both, from how far the samples that `earlier` lacks raised its peaks."""
+    fresh = 1 - earlier.samples / whole.samples
+    for name, tensor in whole.tensors.items():
+        if fresh and tensor.peak and len(tensor.peaks) >= _FEWEST_CHANNELS:
+            peaks = tensor.likely_peaks
+            growth = np.log(peaks / np.maximum(earlier.tensors[name].peaks, peaks.min()))
+            tensor.doubt = earlier.tensors[name].doubt = float(np.sqrt(np.square(growth).mean() / fresh))

@@ -14,4 +14,5 @@ def apply_tuning(
     model: ir.Model, plan: Plan, rounded_weights: Mapping[str, np.ndarray] | None = None
 ) -> None:
     tune_layers(model, plan, rounded_weights)
-    apply_rescaling(model, plan.rescaled)
+    if plan.rescaled:
+        apply_rescaling(model, plan)

@@ -17,9 +17,10 @@ from converters.graph.operators import op
 from converters.graph.structure import readers
 from converters.precision.quantization.placement import Placement
 from converters.precision.sensitivity.gradients import Importances
+from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.tables import Statistics
 from converters.precision.structure import Layer, layers
-from converters.precision.tuning.adjustments import by_channel, is_plain_conv
+from converters.precision.tuning.adjustments import by_channel, is_plain_conv, takes_gains
 
 Vectors = dict[str, np.ndarray]
 
@@ -29,9 +30,8 @@ _PER_CHANNEL = frozenset(
 _NORM = 8  # a smooth stand-in for the maximum
 _ROUNDS = 40
 _MOST_GAIN = 16
-_QUIETEST = 0.5
-# A channel's peak over a few hundred samples is a noisy estimate, so only this power of it is believed.
-_TRUST = 0.65
+# A channel's peak is a noisy estimate. This power of it is believed, less so much for each unit of doubt.
+_TRUST, _DISTRUST = 0.9, 1.5
 # Of what plain rounding would give: error feedback cancels the rest.
 _WEIGHT_NOISE = 0.2
 
@@ -65,9 +65,7 @@ def carries_channels(node: ir.Node) -> list[ir.Value]:
 
 
 def _mixes_channels(layer: Layer) -> bool:
-    return is_plain_conv(layer) or (
-        op(layer.node) == "Gemm" and not layer.node.attributes.get_int("transA", 0)
-    )
+    return is_plain_conv(layer) or (op(layer.node) == "Gemm" and takes_gains(layer))
 
 
 def groups(graph: ir.Graph) -> list[Group]:
@@ -128,7 +126,7 @@ def best_gains(
     importance = importances.tensors
     rounded = [name_of(value) for value in group.tensors if value in placement.rounded]
     activations = [
-        (_reach(tensor.peaks) ** _NORM, tensor.peak**2 * importance[name] * (1.01 - tensor.shares[:, 0]))
+        (_reach(tensor) ** _NORM, tensor.peak**2 * importance[name] * (1.01 - tensor.shares[:, 0]))
         for name in rounded
         if (tensor := seen.get(name)) and tensor.peak > 0 and np.any(importance.get(name, 0))
     ]
@@ -161,10 +159,9 @@ def best_gains(
     return 2 ** (np.floor(np.log2(gains) * 16) / 16)
 
 
-def _reach(peaks: np.ndarray) -> np.ndarray:
-    """A channel that was quiet in calibration may yet fire."""
-    floored = np.maximum(peaks, np.median(peaks[peaks > 0]) * _QUIETEST).astype(np.float64)
-    return (floored / peaks.max()) ** _TRUST
+def _reach(tensor: TensorStatistics) -> np.ndarray:
+    """The less steady the peaks are, the less their differences are believed."""
+    return (tensor.likely_peaks / tensor.peak) ** max(_TRUST - _DISTRUST * tensor.doubt, 0)
 
 
 def _consumer(layer: Layer, powers: np.ndarray, importance: Vectors) -> tuple[np.ndarray, ...]:

@@ -6,16 +6,21 @@ import pytest
 
 from converters.graph.files import load_graph
 from converters.graph.operators import op
+from converters.graph.shapes import infer_shapes
 from converters.heads.error_weights import detection_weights
+from converters.precision.quantization.placement import place
 from converters.precision.record import FOR_THE_AIM
 from converters.precision.search import latency
+from converters.precision.search.aim import Aim
 from converters.precision.search.fallback import FallbackSearch, Noise
+from converters.precision.search.fewest_layers import candidates_to_keep
 from converters.precision.search.latency import Latency
 from converters.precision.simulation import rescaled, simulated
-from converters.precision.structure import layers
+from converters.precision.statistics.tables import PARTIAL, Statistics, measure_doubts
 from converters.predictor.metrics import sqnr_db
+from converters.settings.precision import Scheme
 from tests.converters.cleanup.graphs import build_engine
-from tests.converters.precision.networks import Net, Planned, inputs, residual, run, saved
+from tests.converters.precision.networks import Net, Planned, calibrated, inputs, residual, run, saved
 
 SHAPE, TOKENS = (3, 48, 48), (10, 32)
 
@@ -25,10 +30,10 @@ def data(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("data"), inputs(40, SHAPE))
 
 
-def with_outliers(net, name, x, width, spread, activation="HardSwish"):
+def with_outliers(net, name, x, width, spread):
     """A layer whose channels are of very different sizes, and a small one that evens them out."""
     sizes = np.geomspace(1, spread, width)
-    wide = net.op(f"{name}_active", activation, net.conv(f"{name}_wide", x, width, width, 1, False, sizes))
+    wide = net.op(f"{name}_active", "HardSwish", net.conv(f"{name}_wide", x, width, width, 1, False, sizes))
     weights = net.rng.normal(size=(width, width, 1, 1)) / width**0.5 / sizes.reshape(1, -1, 1, 1)
     return net.conv(name, wide, width, width, 1, weights=weights)
 
@@ -104,7 +109,8 @@ def test_of_two_equally_sensitive_layers_the_one_that_costs_less_time_goes_first
     }
     macs = {"depthwise": 64 * 9 * 128**2, "dense": 128 * 64 * 9 * 16**2}
     noises = [Noise(1, frozenset([name])) for name in macs]
-    search = FallbackSearch(noises, list(macs), {}, Latency(net.graph, layers(net.graph), shapes, macs), macs)
+    estimate = Latency(net.graph, "cache", Scheme(precision="int8"), shapes, macs)
+    search = FallbackSearch(noises, list(macs), {}, estimate, macs)
     assert macs["dense"] > macs["depthwise"] and search.ranking(search.predict()) == ["dense", "depthwise"]
 
 
@@ -122,9 +128,80 @@ def test_a_model_that_a_cache_cannot_serve_gets_qdq_if_the_target_leaves_the_for
     assert planned.plan.form == form and ("form_reason" in planned.facts) == (form == "qdq")
 
 
+def separable(folder, outputs):
+    """Like a block of MobileNetV3."""
+    net = Net(SHAPE)
+    wide = net.op("active", "HardSwish", net.conv("stem", net.x, 3, 64, relu=False))
+    deep = net.conv("depthwise", wide, 1, 64, relu=False, group=64)
+    return net.save(folder, net.conv("dense", net.op("again", "HardSwish", deep), 64, outputs, 1))
+
+
+@pytest.mark.parametrize(
+    ("form", "scheme", "is_kept"),
+    [("cache", {}, False), ("qdq", {"rtx": True}, True)],
+)
+def test_a_depthwise_layer_stays_in_float_where_qdq_would_make_it_slower(
+    tmp_path, data, form, scheme, is_kept
+):
+    planned = Planned(separable(tmp_path, 128), data, form, {"retain": 0}, scheme=scheme, method="minmax")
+    assert ("depthwise" in planned.plan.in_float) == is_kept and planned.facts["int8_share"] > 0.9
+
+
+def test_a_cache_that_holds_is_not_given_up_for_qdq_that_is_slower_than_fp16(tmp_path, data, monkeypatch):
+    monkeypatch.setattr(Aim, "is_out_of_reach", True)
+    clean, scheme = separable(tmp_path, 32), {"may_take_qdq": True, "tensorrt_8": True}
+    chosen, other = (Planned(clean, data, form, scheme=scheme) for form in ("cache", "qdq"))
+    assert chosen.plan.form == "cache"
+    assert chosen.facts["estimated_latency"] < 0.95 < other.facts["estimated_latency"]
+
+
+def test_a_needless_layer_is_given_back_only_if_that_is_no_slower():
+    costs, latencies = dict.fromkeys("abc", 1), {"abc": 0.9, "ac": 0.95, "bc": 0.85}
+    found = candidates_to_keep(
+        "abc", costs, 3, lambda kept: "c" in kept, lambda kept: latencies["".join(kept)]
+    )
+    assert next(found) == ("b", "c")
+
+
+def test_a_cache_rounds_what_a_depthwise_layer_gives_to_an_activation_that_it_cannot_fuse(tmp_path):
+    graph = infer_shapes(load_graph(separable(tmp_path, 8))).graph
+    rounded = {value.name for value in place(graph, "cache", ()).rounded}
+    assert rounded == {"x", "active", "depthwise", "again"}
+
+
+def test_a_tensor_is_rescaled_for_its_layers_and_its_other_readers_get_it_as_it_was(tmp_path, data):
+    net, sizes, fresh = Net(SHAPE), np.geomspace(1, 100, 32), inputs(4, SHAPE, seed=5)
+    wide = net.op("wide", "HardSwish", net.conv("stem", net.x, 3, 32, relu=False, scale=sizes))
+    weights = net.rng.normal(size=(32, 32, 1, 1)) / sizes.reshape(1, -1, 1, 1)
+    even = net.conv("even", wide, 32, 32, 1, weights=weights)
+    clean = net.save(tmp_path, net.op("both", "Concat", even, net.op("side", "Tanh", wide), axis=1))
+    options = {"accuracy": {"sqnr_db": 0, "retain": 0}, "method": "mse", "scheme": {"rtx": True}}
+    plain, tuned = (Planned(clean, data, tune_weights=on, **options) for on in (False, True))
+    assert list(tuned.plan.rescaled) == ["wide"] and sqnr_of(tuned) > sqnr_of(plain) + 6
+    assert sqnr_db([(run(clean, fresh), run(rescaled(load_graph(clean), tuned.plan), fresh))]) > 90
+    assert build_engine(tuned.applied()[0])
+
+
+def test_channels_that_fire_for_few_samples_get_less_gain_than_steadily_quiet_ones(tmp_path):
+    net, rng = Net((64, 4, 4)), np.random.default_rng(0)
+    first = net.conv("first", net.x, 64, 64, 1, weights=np.eye(64)[..., None, None])
+    clean, spreads, doubts = net.save(tmp_path, net.conv("second", first, 64, 8, 1)), [], []
+    for sizes in (np.geomspace(1, 30, 64)[None], rng.pareto(1, (80, 64))):
+        values = saved(tmp_path, (rng.uniform(1, 2, (80, 64, 4, 4)) * sizes[..., None, None]).astype("f"))
+        folder = calibrated(clean, values)[0]
+        measure_doubts(Statistics.read(folder, PARTIAL), whole := Statistics.read(folder))
+        planned = Planned(clean, values, "cache", {"sqnr_db": 0}, method="mse", tune_weights=True)
+        gains, peaks = planned.plan.tuning["second"].input_gains, whole.tensors["first_relu"].likely_peaks
+        spreads.append(-np.polyfit(np.log(peaks), np.log(gains), 1)[0])
+        doubts.append(whole.tensors["first_relu"].doubt)
+    assert doubts[0] < 0.05 and doubts[1] > 0.5
+    assert spreads[0] > spreads[1] + 0.3
+
+
 def test_labels_that_show_a_loss_beyond_chance_take_more_layers_out(tmp_path, monkeypatch):
     """The classes differ by so little that the usual SQNR is not enough for them."""
     monkeypatch.setattr(latency, "_LAUNCH", 0)  # or so small a network would gain nothing from INT8
+    monkeypatch.setattr(latency, "_MULTIPLY_ADDS_A_BYTE", 16)
     net, values = Net((16, 8, 8)), inputs(200, (16, 8, 8), seed=3)
     x = net.conv("second", with_outliers(net, "even", net.conv("first", net.x, 16, 32), 32, 60), 32, 64)
     corner = net.op("flat", "Flatten", net.op("corner", "Slice", x, [4, 4], [5, 5], [2, 3]))

@@ -148,6 +148,26 @@ def test_a_layer_kept_for_the_budget_becomes_a_constraint_beside_a_cache(tmp_pat
     assert constraints == {nodes(model)["first"].name: "fp16"}
 
 
+def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_fp16(tmp_path, data):
+    """TensorRT 8.5 fails to build any other."""
+    net = Net()
+    x = net.x
+    for name, width in (("first", 3), ("second", 16), ("third", 16)):
+        x = net.conv(name, x, width, 16, relu=False)
+        x = net.op(f"{name}_silu", "Mul", x, net.op(f"{name}_gate", "Sigmoid", x))
+    clean = net.save(tmp_path, net.conv("last", x, 16, 8))
+    planned = Planned(clean, data, "cache", method="minmax")
+    planned.plan = planned.plan.replace(in_float=dict.fromkeys(("second", "third", "last"), "test"))
+    _, model, constraints = planned.applied(typed=False)
+    assert constraints == {nodes(model)[name].name: "fp16" for name in ("second", "third")}
+    scaled = [line.partition(":")[0] for line in cache_text(model, planned.plan, (8, 5)).splitlines()[1:]]
+    assert scaled == ["x", "first", "first_gate", "first_silu"]
+
+    # A user's own cache may end at the convolution.
+    planned.plan = planned.plan.replace(ranges=dict.fromkeys(("x", "first"), 4.0))
+    assert nodes(model)["first"].name in planned.applied(typed=False)[2]
+
+
 def test_a_budget_that_needs_over_half_the_work_fails_with_the_figures(tmp_path, data):
     with pytest.raises(
         EngineryError, match=r"SQNR is [\d.]+ dB, under 90 dB.*\d+% of the multiply-adds"
