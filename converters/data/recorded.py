@@ -10,8 +10,9 @@ from converters.data.axes import fixed_batch, is_batched
 from converters.data.dataset import Sample, fitted, open_samples
 from converters.data.entry import Part
 from converters.data.generated import probe
-from converters.graph.interface import Input, Interface, Size
+from converters.graph.interface import BATCH, Input, Interface, Size
 from converters.predictor.runner import Arrays
+from converters.settings.shapes import Span
 
 _SAMPLES_FOR_RANGE = 4
 
@@ -71,7 +72,8 @@ def generated_samples(interface: Interface, count: int) -> list[Sample]:
 
 
 def _generated(interface: Interface, seed: int) -> Arrays:
-    feeds = probe(interface, seed=seed)
+    """The same whatever the engine's batch is, since results that rest on it are shared between batches."""
+    feeds = probe(interface.model_copy(update={"axes": {**interface.axes, BATCH: Span()}}), seed=seed)
     return {
         spec.name: feeds[spec.name][0] if is_batched(spec, interface) else feeds[spec.name]
         for spec in interface.inputs

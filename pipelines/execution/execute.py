@@ -166,8 +166,8 @@ def _on_device(step: Step, job: Job, store: Store) -> Iterator[Callable[[], None
             nonlocal stored
             with contextlib.suppress(OSError, TransientError):
                 if (latest := job.timing_cache.read_bytes()) != stored:
-                    stored = latest
                     store.keep_timing_cache(step.timing_cache_name, latest)
+                    stored = latest
 
         try:
             yield keep_timings

@@ -64,13 +64,17 @@ def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
     return _implicit(graph, chosen, in_float, form)
 
 
+def ranges_needed(layer: Layer, form: Form) -> list[str]:
+    """The tensors without whose ranges a layer cannot be quantized."""
+    ends = (layer.input, after_swish(layer) if form == "cache" else None)
+    return [name_of(value) for value in ends if value]
+
+
 def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
     """What has no range, as can happen with a user's cache, stays in float."""
     assert plan.form
-    unranged = []
-    for layer in layers(graph):
-        ends = (layer.input, after_swish(layer) if plan.form == "cache" else None)
-        unranged += [layer.name] * any(name_of(value) not in plan.ranges for value in ends if value)
+    needs = {layer.name: ranges_needed(layer, plan.form) for layer in layers(graph)}
+    unranged = [name for name, tensors in needs.items() if not plan.ranges.keys() >= set(tensors)]
     for block in attention_blocks(graph) if plan.form == "qdq" else ():
         unranged += block.names * any(name_of(required(*edge)) not in plan.ranges for edge in block.edges)
     whole = place(graph, plan.form, {*plan.in_float, *unranged})

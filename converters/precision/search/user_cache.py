@@ -14,7 +14,7 @@ from converters.graph.interface import Interface
 from converters.graph.names import key, name_of
 from converters.graph.structure import sole_reader
 from converters.precision.quantization.cache import read_cache
-from converters.precision.quantization.placement import place
+from converters.precision.quantization.placement import place, ranges_needed
 from converters.precision.record import Plan
 from converters.precision.search.evaluator import PlanEvaluator
 from converters.precision.statistics.plausibility import holds_raw_pixels
@@ -58,12 +58,16 @@ def plan_from_cache(path: Path, base: Plan, measured: Plan | None, evaluator: Pl
         if absent:
             findings.warnings.append(f"The cache has no scale for {_some(absent)}, so the data gave them.")
         ranges = seen | ranges
-    elif absent:
-        findings.warnings.append(
-            f"The cache has no scale for {_some(absent)}, so their readers stay in float."
-        )
-        lacking = [layer.name for layer in placement.layers if name_of(layer.input) in absent]
-        in_float |= dict.fromkeys(lacking, "the cache has no scale for its input")
+    else:
+        needs = {layer.name: ranges_needed(layer, base.form) for layer in placement.layers}
+        gaps = {layer: [name for name in names if name not in ranges] for layer, names in needs.items()}
+        if lacking := list(dict.fromkeys(name for names in gaps.values() for name in names)):
+            findings.warnings.append(
+                f"The cache has no scale for {_some(lacking)}, so the layers that need one stay in float."
+            )
+        in_float |= {
+            layer: f"the cache has no scale for '{names[0]}'" for layer, names in gaps.items() if names
+        }
     raw_pixels = holds_raw_pixels(interface, ranges)
     return base.replace(method="cache", ranges=ranges, in_float=in_float, raw_pixels=raw_pixels)
 

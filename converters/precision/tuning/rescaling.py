@@ -72,7 +72,7 @@ def apply_rescaling(model: ir.Model, plan: Plan) -> None:
             )
         value, after = tensors[name], change.axis
         uses = [use for use in value.uses() if key(use.node) in undoing]
-        if not (is_shared := len(uses) < len(value.uses())):
+        if not (is_shared := len(uses) < len(readers(value))):
             value, after = _before_transposes(value, change.axis)
             uses = list(value.uses())
         gains, maker = np.array(change.gains, np.float32), value.producer()

@@ -4,7 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from converters.data.recorded import generated_samples
 from converters.graph.files import load_graph
+from converters.graph.interface import BATCH, Interface
 from converters.graph.operators import op
 from converters.graph.shapes import infer_shapes
 from converters.heads.error_weights import detection_weights
@@ -19,6 +21,7 @@ from converters.precision.simulation import rescaled, simulated
 from converters.precision.statistics.tables import PARTIAL, Statistics, measure_doubts
 from converters.predictor.metrics import sqnr_db
 from converters.settings.precision import Scheme
+from converters.settings.shapes import Span
 from tests.converters.cleanup.graphs import build_engine
 from tests.converters.precision.networks import Net, Planned, calibrated, inputs, residual, run, saved
 
@@ -74,14 +77,15 @@ def test_a_layer_normalization_takes_the_gains_for_a_matrix_product_into_its_own
     net, sizes = Net(TOKENS), np.geomspace(1, 100, 32)
     normed = net.op("normed", "LayerNormalization", net.x, sizes, net.rng.normal(size=32))
     product = net.op("product", "MatMul", normed, net.rng.normal(size=(32, 16)) / sizes[:, None])
-    clean = net.save(tmp_path, net.op("out", "Add", net.rng.normal(size=16), product))
+    out = net.op("out", "Add", net.rng.normal(size=16), product)
+    clean = net.save(tmp_path, out, net.op("size", "Shape", normed))
     data, fresh = saved(tmp_path, inputs(40, TOKENS)), inputs(4, TOKENS, seed=5)
     plain, tuned = (
         Planned(clean, data, accuracy={"sqnr_db": 0}, method="mse", tune_weights=on) for on in (False, True)
     )
     assert sqnr_of(tuned) > sqnr_of(plain) + 8 and tuned.plan.tuning["product"].bias
     same = rescaled(load_graph(clean), tuned.plan)
-    assert list(map(op, same.graph)) == ["LayerNormalization", "MatMul", "Add"]
+    assert list(map(op, same.graph)) == ["LayerNormalization", "MatMul", "Add", "Shape"]
     assert sqnr_db([(run(clean, fresh), run(same, fresh))]) > 90
 
 
@@ -252,3 +256,11 @@ def test_an_unusual_graph_is_planned_and_keeps_its_function(tmp_path, graph, for
     planned = Planned(clean, saved(tmp_path, values), form, scheme=scheme, tune_weights=True)
     assert planned.check.status == "passed"
     assert sqnr_db([(run(clean, values), run(rescaled(load_graph(clean), planned.plan), values))]) > 90
+
+
+def test_generated_samples_do_not_depend_on_the_engines_batch(tmp_path):
+    net = Net()
+    small = Interface.beside(net.save(tmp_path, no_layer(net), layout="nchw"))
+    large = small.model_copy(update={"axes": {BATCH: Span(min=2, opt=3, max=8)}})
+    first, second = (generated_samples(each, 1)[0].read()["x"] for each in (small, large))
+    np.testing.assert_array_equal(first, second)

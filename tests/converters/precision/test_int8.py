@@ -11,7 +11,7 @@ from converters.graph.operators import op
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import round_to_nearest
-from converters.precision.quantization.cache import cache_text
+from converters.precision.quantization.cache import cache_text, write_cache
 from converters.precision.quantization.placement import place
 from converters.precision.quantization.qdq import insert_qdq
 from converters.precision.simulation import rescaled, simulated
@@ -163,9 +163,11 @@ def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_
     scaled = [line.partition(":")[0] for line in cache_text(model, planned.plan, (8, 5)).splitlines()[1:]]
     assert scaled == ["x", "first", "first_gate", "first_silu"]
 
-    # A user's own cache may end at the convolution.
-    planned.plan = planned.plan.replace(ranges=dict.fromkeys(("x", "first"), 4.0))
-    assert nodes(model)["first"].name in planned.applied(typed=False)[2]
+    ranges = {name: limit for name, limit in planned.plan.ranges.items() if name != "third_silu"}
+    (own := tmp_path / "own.cache").write_text(write_cache(ranges, (8, 5)))
+    given = Planned(clean, None, "cache", cache=own)
+    assert given.facts["kept_in_float"]["third_layer"] == "the cache has no scale for 'third_silu'"
+    assert nodes(model)["third"].name in given.applied(typed=False)[2]
 
 
 def test_a_budget_that_needs_over_half_the_work_fails_with_the_figures(tmp_path, data):
