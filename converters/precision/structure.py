@@ -148,8 +148,8 @@ def _with_tail(node: ir.Node, live: set[ir.Value], fused: set[ir.Node]) -> Layer
             residual = (after, others[0])
         elif others or op(after) not in ACTIVATIONS | {"Add", "Mul", "BatchNormalization"}:
             break
-        elif op(after) in ACTIVATIONS and not rectifies(after) and Layer(node, (), None).is_depthwise:
-            break  # a depthwise kernel can only rectify
+        elif op(after) in ACTIVATIONS - {"Relu", "Clip"} and Layer(node, (), None).is_depthwise:
+            break  # a depthwise kernel can only clip
         tail.append(after)
         value = after.outputs[0]
         if op(after) in ACTIVATIONS:

@@ -173,6 +173,16 @@ def test_a_cache_rounds_what_a_depthwise_layer_gives_to_an_activation_that_it_ca
     assert rounded == {"x", "active", "depthwise", "again"}
 
 
+def test_a_depthwise_layers_rectified_result_is_centred(tmp_path, data):
+    net, fresh = Net(SHAPE), inputs(4, SHAPE, seed=5)
+    deep = net.conv("depthwise", net.conv("stem", net.x, 3, 16), 1, 16, group=16)
+    clean = net.save(tmp_path, net.conv("dense", deep, 16, 16, 1))
+    planned = Planned(clean, data, accuracy={"retain": 0}, method="mse", tune_weights=True)
+    path, model, _ = planned.applied(typed=False)
+    assert planned.plan.tuning["depthwise"].output_shift and "Clip" not in map(op, model.graph)
+    assert sqnr_db([(run(simulated(load_graph(clean), planned.plan), fresh), run(path, fresh))]) > 45
+
+
 def test_a_tensor_is_rescaled_for_its_layers_and_its_other_readers_get_it_as_it_was(tmp_path, data):
     net, sizes, fresh = Net(SHAPE), np.geomspace(1, 100, 32), inputs(4, SHAPE, seed=5)
     wide = net.op("wide", "HardSwish", net.conv("stem", net.x, 3, 32, relu=False, scale=sizes))
