@@ -10,6 +10,7 @@ calibrate    the Calibrate stage on every image, with none held out
 cuda         the same with `calibration.device: cuda`, and how far its ranges are from the CPU's
 memory       the same on ten times as many images
 build        `enginery build` from an empty store: ONNX file to INT8 engine, with default settings
+large_build  the same on ten times as many images
 onnxruntime  ONNX Runtime's entropy calibrator
 modelopt     NVIDIA ModelOpt's default INT8 quantisation, in the interpreter that --peer-python names
 """
@@ -30,7 +31,7 @@ from converters.precision.statistics.tables import Statistics
 
 PEERS = Path(__file__).with_name("calibration_peers.py")
 ROUNDS = 5
-CASES = ("calibrate", "cuda", "memory", "build", "onnxruntime", "modelopt")
+CASES = ("calibrate", "cuda", "memory", "build", "large_build", "onnxruntime", "modelopt")
 CALIBRATE = """
 import sys
 from pathlib import Path
@@ -57,7 +58,7 @@ def measure(*command: object) -> tuple[float, float]:
 
 def tenfold(images: Path, scratch: Path) -> Path:
     """A byte after its end makes each copy a distinct sample."""
-    (folder := scratch / "tenfold").mkdir()
+    (folder := scratch / "tenfold").mkdir(exist_ok=True)
     for file in images.iterdir():
         for copy in range(10):
             (folder / f"{copy}-{file.name}").write_bytes(file.read_bytes() + bytes([copy]))
@@ -76,17 +77,18 @@ def command_for(case: str, clean: Path, options: argparse.Namespace, scratch: Pa
             "cuda" if case == "cuda" else "cpu",
             scratch / case,
         ]
-    if case == "build":
+    if case in ("build", "large_build"):
+        images = options.images if case == "build" else tenfold(options.images, scratch)
         model = {
             "source": str(clean.resolve()),
             "preprocess": PREPROCESS.model_dump(),
-            "calibration": {"data": str(options.images.resolve())},
+            "calibration": {"data": str(images.resolve())},
             "precision": "int8",
         }
         config = scratch / "enginery.yaml"
         config.write_text(json.dumps({"models": {"net": model}, "targets": {"gpu": {"tensorrt": "rtx"}}}))
         enginery = Path(sys.executable).with_name("enginery")
-        return [enginery, "build", "--config", config, "--out", scratch / "out", "--store", scratch / "store"]
+        return [enginery, "build", "--config", config, "--out", scratch / "out", "--store", scratch / case]
     return [options.peer_python if case == "modelopt" else sys.executable, PEERS, case, clean, options.images]
 
 
