@@ -39,8 +39,9 @@ def quantized_plan(
         proposal = Proposal(base, scheme, calibration, folder, evaluator)
         if form == "cache" and scheme.may_take_qdq and proposal.aim.is_out_of_reach:
             base = _base_plan(base.replace(form="qdq"), scheme, evaluator)
-            # What is slower than FP16 is no better than a cache that holds.
-            if _estimated_latency(base, scheme, evaluator) < HARDLY_FASTER or proposal.aim.collapses:
+            # TensorRT 8.5 can make Q/DQ slower than FP16, which is no better than a cache that holds.
+            is_slow = scheme.tensorrt_8 and _estimated_latency(base, scheme, evaluator) > HARDLY_FASTER
+            if not is_slow or proposal.aim.collapses:
                 proposal = Proposal(base, scheme, calibration, folder, evaluator)
                 evaluator.findings.facts["form_reason"] = "from a cache, this model would lose too much"
         plan = proposal.judged()

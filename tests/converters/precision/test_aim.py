@@ -156,6 +156,7 @@ def test_a_cache_that_holds_is_not_given_up_for_qdq_that_is_slower_than_fp16(tmp
     clean, scheme = separable(tmp_path, 32), {"may_take_qdq": True, "tensorrt_8": True}
     chosen, other = (Planned(clean, data, form, scheme=scheme) for form in ("cache", "qdq"))
     assert chosen.plan.form == "cache"
+    assert Planned(clean, data, "cache", scheme={"may_take_qdq": True}).plan.form == "qdq"
     assert chosen.facts["estimated_latency"] < 0.95 < other.facts["estimated_latency"]
 
 
