@@ -52,8 +52,9 @@ class Aim:
     @cached_property
     def _predicted(self) -> Choice:
         now, enough = self._start, (1 - self.retain) / (1 - USUAL_AIM)
-        slowest = max(self._plain.latency, HARDLY_FASTER)
-        tiers = ((_FAR_OFF * enough, slowest), (enough, min(self._plain.latency * _SLOWDOWN, slowest)))
+        slower = self._plain.latency * _SLOWDOWN
+        slowest = slower if self._plain.latency > HARDLY_FASTER else HARDLY_FASTER
+        tiers = ((_FAR_OFF * enough, slowest), (enough, min(slower, slowest)))
         for most_loss, most_latency in tiers if self._can_keep else ():
             for after in self._search.steps(now, most_latency, _LEAST_SHARE) if now.loss > most_loss else ():
                 if worth(now, after) < _WORTH or (now := after).loss <= most_loss:

@@ -1,5 +1,7 @@
 """What a default plan spends on accuracy: rescaling, layers in float, and another form."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -158,6 +160,17 @@ def test_a_cache_that_holds_is_not_given_up_for_qdq_that_is_slower_than_fp16(tmp
     assert chosen.plan.form == "cache"
     assert Planned(clean, data, "cache", scheme={"may_take_qdq": True}).plan.form == "qdq"
     assert chosen.facts["estimated_latency"] < 0.95 < other.facts["estimated_latency"]
+
+
+def test_a_model_that_is_no_faster_than_fp16_may_still_buy_accuracy_with_a_little_time():
+    macs = {"sensitive": 1, "rest": 99}
+    estimate = SimpleNamespace(
+        in_fp16=1,
+        mask=lambda names: np.array([name in names for name in macs]),
+        of=lambda quantized: 1.05 if quantized.all() else 1.08,
+    )
+    search = FallbackSearch([Noise(50, frozenset(["sensitive"]))], list(macs), {}, estimate, macs)
+    assert next(Aim(search, {}, None).choices()).kept == ("sensitive",)
 
 
 def test_a_needless_layer_is_given_back_only_if_that_is_no_slower():

@@ -336,7 +336,8 @@ def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, facto
     scaled = net.op("scaled", "Mul", features, np.linspace(1, 2, factors).reshape(-1, 1, 1))
     clean = net.save(tmp_path, net.conv("head", scaled, 8, 2))
     old, new = (
-        Planned(clean, data, form, scheme={"tensorrt_8": on}, method="minmax") for on in (True, False)
+        Planned(clean, data, form, {"retain": 0}, scheme={"tensorrt_8": on}, method="minmax")
+        for on in (True, False)
     )
     assert set(old.facts["kept_in_float"]) == kept and not new.facts["kept_in_float"]
 
