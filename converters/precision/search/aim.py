@@ -11,6 +11,8 @@ from converters.precision.search.fallback import Choice, FallbackSearch, worth
 # multiply-adds. A plan that would still lose twice what it should may get almost as slow as FP16.
 _SLOWDOWN, _LEAST_SHARE = 1.1, 0.9
 _FAR_OFF = 2
+# Since so few multiply-adds may leave, a share of them counts as this much latency when steps are compared.
+_SHARE_PRICE = 0.3
 # A step is worth taking if it removes this many percent of the loss for each percent of latency.
 _WORTH = 1.5
 # A rescaling that costs no time may still clip more on new data, so it must remove some of the loss.
@@ -46,8 +48,8 @@ class Aim:
     @property
     def collapses(self) -> bool:
         """Whether it is predicted to, even with a third of the multiply-adds in float."""
-        choices = (self._predicted, *self._search.steps(self._predicted, math.inf, 2 / 3))
-        return choices[-1].loss > _COLLAPSE
+        further = self._search.steps(self._predicted, math.inf, 2 / 3)
+        return self._predicted.loss > _COLLAPSE and all(each.loss > _COLLAPSE for each in further)
 
     @cached_property
     def _predicted(self) -> Choice:
@@ -56,7 +58,8 @@ class Aim:
         slowest = slower if self._plain.latency > HARDLY_FASTER else HARDLY_FASTER
         tiers = ((_FAR_OFF * enough, slowest), (enough, min(slower, slowest)))
         for most_loss, most_latency in tiers if self._can_keep else ():
-            for after in self._search.steps(now, most_latency, _LEAST_SHARE) if now.loss > most_loss else ():
+            steps = self._search.steps(now, most_latency, _LEAST_SHARE, share_price=_SHARE_PRICE)
+            for after in steps if now.loss > most_loss else ():
                 if worth(now, after) < _WORTH or (now := after).loss <= most_loss:
                     break
         return self._search.without_slower(now, _LEAST_SHARE) if self._can_keep else now

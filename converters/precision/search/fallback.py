@@ -15,8 +15,6 @@ from converters.precision.search.latency import Latency
 
 # No step is quite free, and the estimate is too rough to prefer those that it says would save time.
 _LEAST_LATENCY = 1e-3
-# Where few multiply-adds may leave the low precision, a share of them counts as this much latency.
-_SHARE_PRICE, _FEW = 0.3, 0.8
 
 
 class Noise(NamedTuple):
@@ -104,7 +102,13 @@ class FallbackSearch:
         return now
 
     def steps(
-        self, start: Choice, most_latency: float, least_share: float, *, rescale: bool = True
+        self,
+        start: Choice,
+        most_latency: float,
+        least_share: float,
+        *,
+        rescale: bool = True,
+        share_price: float = 0,
     ) -> Iterator[Choice]:
         """Each is the last with the step added that removes the most loss for its latency."""
         now = start
@@ -124,7 +128,7 @@ class FallbackSearch:
             ]
             if not fitting:
                 return
-            now = max(fitting, key=partial(worth, now, share_price=_SHARE_PRICE * (least_share > _FEW)))
+            now = max(fitting, key=partial(worth, now, share_price=share_price))
             yield now
 
 

@@ -74,7 +74,6 @@ def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluat
     """The user's ranges hold for every layer, unless that breaks the budget."""
     graph, observed = evaluator.model.graph, evaluator.observed
     assert base.form
-    latency = Latency(graph, base.form, scheme, evaluator.shapes, evaluator.macs)
     widest = place(graph, base.form, base.in_float)
     unweighted = Candidates(graph, observed, base, widest, Importances()) if observed else None
     measured = unweighted.plan("minmax", tuned=False) if unweighted else None
@@ -85,6 +84,8 @@ def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluat
         seen = observed or next(gather(evaluator.model, evaluator.interface, baseline.samples))
         importances = importances_of(baseline, cached, placement, evaluator)
         noises = Candidates(graph, seen, cached, placement, importances).noises(cached)
+        assert cached.form
+        latency = Latency(graph, cached.form, scheme, evaluator.shapes, evaluator.macs)
         search = FallbackSearch(noises, placement.quantized, {}, latency, evaluator.macs)
         evaluator.record_sensitivity(search.alone())
         return search.ranking(search.predict())

@@ -66,13 +66,9 @@ def best_method(
     choices = [(method, tuned) for method in methods]
     if tuned and calibration.tune_weights is None:
         choices.append((methods[0], False))
-    tried, most = (
-        {},
-        min(
-            samples - earlier.samples or samples,
-            max(_samples_to_trace(widest, evaluator) // 2, RANKING_SAMPLES),
-        ),
-    )
+    enough = max(_samples_to_trace(widest, evaluator) // 2, RANKING_SAMPLES)
+    most = min(samples - earlier.samples or samples, enough)
+    tried = {}
     for choice in choices:
         plan = candidates.plan(*choice, rescaled=free)
         variant = Simulation(baseline.model, plan, candidates.rounded_weights(plan))

@@ -17,6 +17,7 @@ ONE = ""
 _INDEX = "statistics.json"
 _TABLES = "statistics.npz"
 _ARRAYS = ("peaks", "sums", "counts")
+_FEWEST_CHANNELS = 8
 
 
 class _Entry(Record):
@@ -29,9 +30,6 @@ class _Index(Record):
     samples: int
     tensors: tuple[_Entry, ...]
     bounded_by: dict[str, tuple[str, ...]]
-
-
-_FEWEST_CHANNELS = 8
 
 
 @dataclass(frozen=True)
