@@ -44,9 +44,10 @@ MODEL, REFERENCE, CACHE, RECORD = "model.onnx", "reference.onnx", "calibration.c
 SIMULATION = "simulation.onnx"
 
 _PLAIN_NMS_IN_FP16 = (
-    "TensorRT 8.5 fails to build NMS from plain operators with FP16 allowed. If this build fails, use FP32 "
-    "or a plugin: set `nms: efficient` on the target. If a model's own NMS stays plain even so, name the "
-    "boxes and scores under `outputs` and add `detection:`."
+    "With FP16 allowed, TensorRT 8.5 computes NMS from plain operators in FP16, and fails to build it for a "
+    "range of batch sizes. If the build or its check fails, use FP32 or a plugin: set `nms: efficient` on "
+    "the target. If a model's own NMS stays plain even so, name the boxes and scores under `outputs` and "
+    "add `detection:`."
 )
 _OUR_FAULT = "This is a fault in Enginery, not in your model. Please report it with the stage's log."
 

@@ -13,7 +13,7 @@ from .constraints import relax
 from .failure import Failure
 from .layers import logged_layers, off_dla
 from .machine import Machine, describe
-from .own_nms import fp32_selector, preview_dynamic_shapes
+from .own_nms import fp32_selector
 from .spec import BuildSpec
 from .timings import TimingCache
 
@@ -96,7 +96,7 @@ def _build_until_it_fits(
     """The engine's bytes, every workspace that was tried on the way to them, and what had to be given up."""
     log = machine.log
     first, most = workspace.room(machine.gpu, spec.workspace, spec.workspace_max)
-    tried, selector = [first], None
+    tried = [first]
     if (8, 5) <= machine.version < (8, 6):
         selector = fp32_selector(machine, network, spec)
         if selector:
@@ -116,8 +116,6 @@ def _build_until_it_fits(
         reason = first_cause(log.errors) or "it gave no reason"
         if larger:
             tried.append(larger)
-        elif (8, 5) <= machine.version < (8, 6) and selector and preview_dynamic_shapes(machine, config):
-            print("Trying again with TensorRT's newer handling of dynamic shapes", flush=True)
         elif relax(machine, config):
             warnings.append(f"TensorRT could not keep every chosen layer in its higher precision: {reason}")
         else:

@@ -1,7 +1,10 @@
-"""TensorRT 8.5 needs these two workarounds for a model's own NMS when FP16 is allowed.
+"""TensorRT 8.5 needs this workaround for a model's own NMS when FP16 is allowed.
 
 Its graph compiler, Myelin, fuses the layers around the NMS plugin, and may pass tensors between two fused
 nodes in FP16 whatever their constraints say. Close scores then tie, and other boxes are kept.
+
+Myelin can also fail on a range of batch sizes. The preview feature that TensorRT then suggests,
+FASTER_DYNAMIC_SHAPES_0805, is no way out: its engines keep the wrong boxes, even in FP32.
 """
 
 from typing import Any, List
@@ -9,7 +12,7 @@ from typing import Any, List
 from .machine import Machine
 from .spec import BuildSpec
 
-_FUSED_NODE, _DYNAMIC_SHAPES_FAULT = "{ForeignNode", "myelinTensorSetMaskDimension"
+_FUSED_NODE = "{ForeignNode"
 
 
 def fp32_selector(machine: Machine, network: Any, spec: BuildSpec) -> Any:
@@ -33,13 +36,3 @@ def fp32_selector(machine: Machine, network: Any, spec: BuildSpec) -> Any:
             """The engine's inspector tells the same."""
 
     return Selector()
-
-
-def preview_dynamic_shapes(machine: Machine, config: Any) -> bool:
-    """After a failed build: turns on 8.6's handling of dynamic shapes, if that can get past the fault."""
-    feature = machine.trt.PreviewFeature.FASTER_DYNAMIC_SHAPES_0805
-    said = "\n".join(machine.log.errors + machine.log.notes)
-    if config.get_preview_feature(feature) or _DYNAMIC_SHAPES_FAULT not in said:
-        return False
-    config.set_preview_feature(feature, True)
-    return True

@@ -45,7 +45,9 @@ class TimingCache:
     def __init__(self, machine: Machine, config: Any, path: Path) -> None:
         self._log, self._config, self._path = machine.log, config, path
         before = path.read_bytes() if path.is_file() else b""
-        self.reused = bool(before) and (self._attach(before) or self._attach(without_myelin(before)))
+        if machine.version < (8, 6):
+            before = without_myelin(before)
+        self.reused = bool(before) and self._attach(before)
         if not self.reused:
             self._attach(b"")
         self._layers, self._timed, self._told = 0, 0, time.monotonic()

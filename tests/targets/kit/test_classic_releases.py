@@ -8,6 +8,7 @@ import pytest
 from converters.errors import EngineryError
 from targets.build import describe_engine, judge
 from targets.kit.script.timings import without_myelin
+from targets.lowering.operators import own_nms
 from tests.targets.kit.boards import FakeBoard, build
 from tests.targets.kit.graphs import CNN, classic, make_kit
 
@@ -129,7 +130,8 @@ def test_a_cache_of_another_layout_is_not_cut(content):
     assert without_myelin(content) == content
 
 
-OWN_NMS = CNN.replace("[relu]", '["own_nms/Relu"]')
+IN_OWN_NMS = f"{own_nms.PREFIX}/Relu"
+OWN_NMS = CNN.replace("[relu]", f'["{IN_OWN_NMS}"]')
 
 
 @pytest.mark.parametrize(
@@ -141,17 +143,18 @@ OWN_NMS = CNN.replace("[relu]", '["own_nms/Relu"]')
     ],
 )
 def test_only_8_5_needs_a_selector_to_hold_a_models_own_nms_in_fp32(tmp_path, release, types, selected):
-    board, prepared = FakeBoard(tmp_path, release, layer_types=types), {"own_nms/Relu": "fp32"}
+    board, prepared = FakeBoard(tmp_path, release, layer_types=types), {IN_OWN_NMS: "fp32"}
     kit = make_kit(tmp_path, classic(release), text=OWN_NMS, precision="fp16", layer_precisions=prepared)
     build(kit, board.transport())
     assert [each.get("selected") for each in board.builds] == [selected]
 
 
-def test_a_models_own_nms_is_built_again_where_8_5_fails_on_its_dynamic_shapes(tmp_path):
-    board, prepared = FakeBoard(tmp_path, fails_on_dynamic_shapes=True), {"own_nms/Relu": "fp32"}
+def test_where_8_5_fails_on_dynamic_shapes_the_error_asks_for_one_batch_size(tmp_path):
+    board, prepared = FakeBoard(tmp_path, fails_on_dynamic_shapes=True), {IN_OWN_NMS: "fp32"}
     kit = make_kit(tmp_path, classic("8.5"), text=OWN_NMS, precision="fp16", layer_precisions=prepared)
-    build(kit, board.transport())
-    assert ["FASTER_DYNAMIC_SHAPES_0805" in each["flags"] for each in board.builds] == [False, True]
+    with pytest.raises(EngineryError) as raised:
+        build(kit, board.transport())
+    assert "Give `batch` one size" in raised.value.fix
 
 
 @pytest.mark.parametrize(("before", "is_held"), [("fp32", True), ("fp16", False)])

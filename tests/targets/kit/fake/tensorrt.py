@@ -129,13 +129,11 @@ class ITimingCache:
 class IBuilderConfig(_Strict):
     def __init__(self):
         self.flags = []
-        self.set_preview_feature = lambda feature, on: self.flags.append(feature.name)
-        self.get_preview_feature = lambda feature: feature.name in self.flags
         self.create_timing_cache = lambda content: (
             None if b"file_format" in content else ITimingCache(content)
         )
         self.set_flag = lambda flag: self.flags.append(flag.name)
-        self.get_flag = lambda flag: flag.name in self.flags
+        self.get_flag = lambda flag: self.flags.count(flag.name) > self.flags.count("no " + flag.name)
         self.clear_flag = lambda flag: self.flags.append("no " + flag.name)
         self.can_run_on_DLA = lambda layer: layer.name != "pool"
         for setter in ("add_optimization_profile", "set_calibration_profile", "set_tactic_sources"):
@@ -196,7 +194,7 @@ class Builder(_Strict):
                 1, "Could not find any implementation for node {ForeignNode[a]} due to insufficient workspace"
             )
             return None
-        if WORLD.get("fails_on_dynamic_shapes") and "FASTER_DYNAMIC_SHAPES_0805" not in config.flags:
+        if WORLD.get("fails_on_dynamic_shapes"):
             self._log(2, "Skipping tactic 0 due to exception [myelinTensorSetMaskDimension] Called with")
             self._log(1, "Could not find any implementation for node {ForeignNode[a...b]}.")
             return None
