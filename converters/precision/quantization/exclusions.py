@@ -11,7 +11,7 @@ from converters.graph.operators import MATRIX_PRODUCTS, RESHAPES, WEIGHTED, op
 from converters.graph.structure import ancestors, descendants, readers
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.quantization.attention import attention_blocks
-from converters.precision.quantization.placement import MOVES_VALUES, place
+from converters.precision.quantization.placement import MOVES_VALUES, is_a_view, place
 from converters.precision.record import Plan
 from converters.precision.structure import POINTWISE, Layer, layers
 
@@ -73,7 +73,7 @@ def _has_kernel(layer: Layer, fmt: NumberFormat) -> bool:
 
 
 def _only_moves(node: ir.Node) -> bool:
-    return op(node) in RESHAPES
+    return op(node) in RESHAPES or is_a_view(node)
 
 
 def _joins_unlike(node: ir.Node, peaks: Mapping[str, float]) -> bool:

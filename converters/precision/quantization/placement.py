@@ -15,6 +15,7 @@ from converters.precision.quantization.attention import Attention, attention_blo
 from converters.precision.record import Plan
 from converters.precision.structure import (
     AVERAGES,
+    FLOAT,
     POINTWISE,
     Layer,
     activations,
@@ -66,8 +67,10 @@ def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
 
 def ranges_needed(layer: Layer, form: Form) -> list[str]:
     """The tensors without whose ranges a layer cannot be quantized."""
-    ends = (layer.input, after_swish(layer) if form == "cache" else None)
-    return [name_of(value) for value in ends if value]
+    if form != "cache":
+        return [name_of(layer.input)]
+    ends = (*ancestors([layer.input], is_a_view), after_swish(layer))
+    return sorted(name_of(value) for value in ends if value and value.dtype == FLOAT)
 
 
 def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
@@ -123,13 +126,19 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
         scaled |= descendants(outputs, between)
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
     scaled |= {value for node in made_here if scaled & set(node.inputs) for value in node.inputs if value}
+    scaled = ancestors(scaled, is_a_view)
     ordered = tuple(value for value in live if value in scaled)
-    inside |= fused.keys()
+    inside |= fused.keys() | {value for value in ordered if is_a_view(value.producer())}
     stored = [
         each for each in ordered if each not in inside and (each in outputs or not within_pointwise(each))
     ]
     edges = tuple((use.node, use.idx) for value in stored for use in value.uses() if use.node.graph is graph)
     return Placement(chosen, edges, ordered, tuple(value for value in stored if value.is_graph_output()))
+
+
+def is_a_view(node: ir.Node | None) -> bool:
+    """TensorRT 8.5 reads the parts of a tensor in place, so they have the scale of the whole, or none."""
+    return op(node) in ("Split", "Slice")
 
 
 def within_pointwise(value: ir.Value) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from converters.graph.editing import required
 from converters.graph.names import key, name_of
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
-from converters.precision.quantization.placement import KEEPS_VALUES
+from converters.precision.quantization.placement import KEEPS_VALUES, is_a_view
 from converters.precision.structure import AVERAGES, activations
 
 _CANNOT_RESCALE = AVERAGES | KEEPS_VALUES | {"GlobalMaxPool"}
@@ -23,6 +24,9 @@ def shared_ranges(
             for value in node.inputs:
                 if value is not None and name_of(value) in shared and sole_reader(value) is node:
                     shared[name_of(value)] = shared[key(node)]
+    for node in graph:
+        if is_a_view(node) and (whole := name_of(required(node, 0))) in shared:
+            shared |= {name_of(part): shared[whole] for part in node.outputs}
     return shared
 
 

@@ -13,7 +13,7 @@ from converters.graph.operators import op
 from converters.graph.structure import ancestors, descendants, readers
 from converters.precision.formats.number_format import Form, NumberFormat
 from converters.precision.formats.scales import round_to_nearest
-from converters.precision.quantization.placement import BETWEEN_LAYERS, Placement
+from converters.precision.quantization.placement import BETWEEN_LAYERS, Placement, is_a_view
 from converters.precision.sensitivity.gradients import NamedEdge
 from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.methods import Distribution
@@ -73,9 +73,8 @@ def layers_behind(placement: Placement, form: Form) -> dict[NamedEdge, frozenset
         joins = (node for node in readers(value) if is_between(node))
         others = [each for node in joins for each in node.inputs if each and each is not value]
         names = {name for each in ancestors(others, is_between) - {value} for name in makers.get(each, ())}
-        return (
-            names | readers_of([value]) | (makers.get(value) or readers_of(descendants([value], is_between)))
-        )
+        names |= readers_of(descendants([value], is_a_view))
+        return names | (makers.get(value) or readers_of(descendants([value], is_between)))
 
     found = {}
     for node, index in placement.edges:

@@ -12,7 +12,7 @@ from converters.precision.apply import apply_plan, check_applied
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import round_to_nearest
 from converters.precision.quantization.cache import cache_text, write_cache
-from converters.precision.quantization.placement import place
+from converters.precision.quantization.placement import place, place_plan
 from converters.precision.quantization.qdq import insert_qdq
 from converters.precision.simulation import rescaled, simulated
 from converters.precision.statistics.missing_ranges import with_missing_ranges
@@ -168,6 +168,28 @@ def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_
     given = Planned(clean, None, "cache", cache=own)
     assert given.facts["kept_in_float"]["third_layer"] == "the cache has no scale for 'third_silu'"
     assert nodes(model)["third"].name in given.applied(typed=False)[2]
+
+
+def test_the_parts_of_a_split_have_the_scale_of_the_whole_and_are_rounded_once(tmp_path, data):
+    """TensorRT 8.5 reads them in place, and has no kernel for a layer whose whole has no scale."""
+    net = Net()
+    whole = net.conv("stem", net.x, 3, 32, scale=np.repeat([1, 4], 16))
+    small, large = net.build.node("Split", whole, outputs=2, axis=1).outputs
+    small.name, large.name = "small", "large"
+    both = net.op("both", "Concat", net.conv("left", small, 16, 8), net.conv("right", large, 16, 8), axis=1)
+    clean = net.save(tmp_path, net.conv("last", both, 16, 8))
+    planned = Planned(clean, data, "cache", method="minmax")
+    planned.plan = plan = planned.plan.replace(in_float=dict.fromkeys(("stem", "right"), "test"))
+    _, model, constraints = planned.applied(typed=False)
+    scales = dict(line.split(": ") for line in cache_text(model, plan, (8, 5)).splitlines()[1:])
+    assert scales["small"] == scales["stem_relu"] and nodes(model)["right"].name in constraints
+    rounded = {value.name for value in place_plan(model.graph, plan).rounded}
+    assert "stem_relu" in rounded and "small" not in rounded
+
+    ranges = {name: limit for name, limit in plan.ranges.items() if name != "stem_relu"}
+    (own := tmp_path / "own.cache").write_text(write_cache(ranges, (8, 5)))
+    kept = Planned(clean, None, "cache", cache=own).facts["kept_in_float"]
+    assert kept["left_layer"] == "the cache has no scale for 'stem_relu'"
 
 
 def test_a_budget_that_needs_over_half_the_work_fails_with_the_figures(tmp_path, data):
@@ -334,7 +356,7 @@ def test_no_quantize_follows_a_lone_mul_by_channel(tmp_path, data, offset, facto
     if offset:
         features = net.op("moved", "Sub", features, np.linspace(0, 1, 8).reshape(8, 1, 1))
     scaled = net.op("scaled", "Mul", features, np.linspace(1, 2, factors).reshape(-1, 1, 1))
-    clean = net.save(tmp_path, net.conv("head", scaled, 8, 2))
+    clean = net.save(tmp_path, net.conv("head", scaled, 8, 32))
     old, new = (
         Planned(clean, data, form, {"retain": 0}, scheme={"tensorrt_8": on}, method="minmax")
         for on in (True, False)
