@@ -14,6 +14,7 @@ from converters.evaluate.runtime import Session
 from converters.graph.cutting import with_outputs
 from converters.graph.interface import Interface
 from converters.graph.shapes import infer_shapes
+from converters.heads.nms.node import define_nms
 from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.observers import Observer, add_extremes, add_observers, fused_away
 from converters.precision.statistics.tables import Statistics
@@ -43,6 +44,7 @@ def gather(
     `allow_nan` is for generated samples, which may lie where the model is not defined.
     """
     observed = infer_shapes(model.clone())
+    define_nms(observed, for_cpu=True)
     bounded_by = fused_away(observed.graph) if only is None else {}
     density = max(0 if sparse else _VALUES_A_TENSOR // sum(map(len, parts)), _FEWEST_VALUES_A_SAMPLE)
     observers = add_observers(observed, interface, density, only)
