@@ -36,6 +36,8 @@ class Rescaling(Record):
     rank: int
     gains: tuple[float, ...]
     shift: float = 0
+    pads: tuple[int, ...] = ()
+    """The readers' padding, which moves in front of them so that it can hold the shifted zero."""
 
 
 class Plan(Record):

@@ -49,6 +49,11 @@ class Layer:
         return (self.node, *self.tail)[-1].outputs[0]
 
     @property
+    def result(self) -> ir.Value:
+        """What its kernel writes, which for a convolution can be the result of a SiLU after `output`."""
+        return after_swish(self) or self.output
+
+    @property
     def weights(self) -> np.ndarray:
         weights = constant_of(self.node.inputs[1])
         assert weights is not None

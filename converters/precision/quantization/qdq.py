@@ -17,6 +17,8 @@ from converters.precision.formats.scales import round_to_nearest, scale_of, weig
 from converters.precision.quantization.placement import KEEPS_VALUES, Placement
 from converters.precision.structure import FLOAT, POINTWISE
 
+_BEFORE_A_QUANTIZE = KEEPS_VALUES | {"Pad"}
+
 
 def has_qdq(model: ir.Model) -> bool:
     return any(node.op_type in QDQ for node in model.graph.all_nodes())
@@ -60,8 +62,8 @@ def fused_with_qdq(graph: ir.Graph) -> set[ir.Node]:
     quantized = [required(node, 0) for node in graph if op(node) == "QuantizeLinear"]
     first = {node for value in dequantized for node in readers(value)}
     after = descendants([node.outputs[0] for node in first], lambda node: op(node) in POINTWISE)
-    before = ancestors(quantized, lambda node: op(node) in KEEPS_VALUES)
-    moving = {node for value in before if (node := value.producer()) and op(node) in KEEPS_VALUES}
+    before = ancestors(quantized, lambda node: op(node) in _BEFORE_A_QUANTIZE)
+    moving = {node for value in before if (node := value.producer()) and op(node) in _BEFORE_A_QUANTIZE}
     return first | moving | {node for value in after if (node := value.producer())}
 
 

@@ -8,8 +8,10 @@ from converters.aims import HARDLY_FASTER, USUAL_AIM
 from converters.precision.search.fallback import Choice, FallbackSearch, worth
 
 # Before any labelled sample shows a need, the aim may cost this slowdown, and leaves this share of the
-# multiply-adds. A plan that would still lose twice what it should may get almost as slow as FP16.
+# multiply-adds.
 _SLOWDOWN, _LEAST_SHARE = 1.1, 0.9
+# The prediction can be off by this factor, so the search goes on until the loss is that far under the aim's.
+# While it is that far over, the plan may get almost as slow as FP16.
 _FAR_OFF = 2
 # Since so few multiply-adds may leave, a share of them counts as this much latency when steps are compared.
 _SHARE_PRICE = 0.3
@@ -56,7 +58,7 @@ class Aim:
         now, enough = self._start, (1 - self.retain) / (1 - USUAL_AIM)
         slower = self._plain.latency * _SLOWDOWN
         slowest = slower if self._plain.latency > HARDLY_FASTER else HARDLY_FASTER
-        tiers = ((_FAR_OFF * enough, slowest), (enough, min(slower, slowest)))
+        tiers = ((_FAR_OFF * enough, slowest), (enough / _FAR_OFF, min(slower, slowest)))
         for most_loss, most_latency in tiers if self._can_keep else ():
             steps = self._search.steps(now, most_latency, _LEAST_SHARE, share_price=_SHARE_PRICE)
             for after in steps if now.loss > most_loss else ():

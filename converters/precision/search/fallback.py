@@ -73,13 +73,7 @@ class FallbackSearch:
         changed = chosen[self._of_tensor]
         loss = float(np.where(changed, self._losses[:, 1], self._losses[:, 0]) @ left)
         latency = self._latency.of(quantized) + self._prices[np.unique(self._of_tensor[changed & left])].sum()
-        return Choice(
-            tuple(kept),
-            tuple(rescaled),
-            loss,
-            float(latency / self._latency.in_fp16),
-            float(self._shares @ quantized),
-        )
+        return Choice(tuple(kept), tuple(rescaled), loss, float(latency), float(self._shares @ quantized))
 
     def alone(self) -> dict[str, float]:
         """Each layer's part of the loss, with nothing in float."""

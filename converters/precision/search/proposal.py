@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from converters.precision.quantization.placement import place
 from converters.precision.record import FOR_THE_AIM, FOR_THE_BUDGET, Plan
@@ -14,7 +13,7 @@ from converters.precision.search.latency import Latency
 from converters.precision.search.trials import best_method, importances_of
 from converters.precision.sensitivity.gradients import Importances
 from converters.precision.statistics.methods import methods_for
-from converters.precision.statistics.tables import PARTIAL, Statistics, measure_doubts
+from converters.precision.statistics.tables import Statistics
 from converters.settings.precision import Calibration, Scheme
 
 
@@ -26,22 +25,23 @@ class Proposal:
         base: Plan,
         scheme: Scheme,
         calibration: Calibration,
-        folder: Path,
+        statistics: tuple[Statistics, Statistics],
         evaluator: PlanEvaluator,
     ) -> None:
-        graph, observed = evaluator.model.graph, evaluator.observed
-        assert base.form and observed
+        """The first of the `statistics` lacks the last samples, and the second has them all."""
+        assert base.form
+        graph, whole = evaluator.model.graph, statistics[1]
         latency = Latency(graph, base.form, scheme, evaluator.shapes, evaluator.macs)
-        earlier = Statistics.read(folder, PARTIAL)
-        measure_doubts(earlier, observed)
         widest = place(graph, base.form, base.in_float)
         first = methods_for(base.number_format, "auto")[0]
-        plain = Candidates(graph, observed, base, widest, Importances()).plan(first, tuned=False)
+        plain = Candidates(graph, whole, base, widest, Importances()).plan(first, tuned=False)
         importances = importances_of(evaluator.tuning_baseline, plain, widest, evaluator)
-        self._method, self._tuned = best_method(
-            base, widest, importances, calibration, latency, evaluator, earlier
+        # RTX makes no kernel of its own for a Pad in front of a QuantizeLinear.
+        on_trial, candidates = (
+            Candidates(graph, each, base, widest, importances, may_pad=scheme.rtx) for each in statistics
         )
-        self._candidates = candidates = Candidates(graph, observed, base, widest, importances)
+        self._candidates = candidates
+        self._method, self._tuned = best_method(on_trial, calibration, latency, evaluator)
         rescalable = candidates.rescalable if self._tuned else {}
         prices = {name: latency.of_rescaling(each) for name, each in rescalable.items()}
         noises = candidates.noises(self._plan_of(Choice()), self._method if self._tuned else None)

@@ -1,5 +1,6 @@
 """A quantized plan chooses the ranges' source, whether to tune the weights, and the layers left in float."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from converters.aims import HARDLY_FASTER
@@ -21,6 +22,7 @@ from converters.precision.search.trials import importances_of
 from converters.precision.search.user_cache import plan_from_cache, refuse_collapse
 from converters.precision.sensitivity.gradients import Importances
 from converters.precision.statistics.gather import gather
+from converters.precision.statistics.tables import PARTIAL, Statistics, with_doubts
 from converters.precision.structure import FLOAT, layers
 from converters.settings.precision import Calibration, Scheme
 
@@ -35,14 +37,15 @@ def quantized_plan(
     if calibration.cache:
         plan = _cached_plan(calibration.cache, base, scheme, evaluator)
     else:
-        assert folder
-        proposal = Proposal(base, scheme, calibration, folder, evaluator)
+        assert folder and evaluator.observed
+        statistics = with_doubts(Statistics.read(folder, PARTIAL), evaluator.observed)
+        proposal = Proposal(base, scheme, calibration, statistics, evaluator)
         if form == "cache" and scheme.may_take_qdq and proposal.aim.is_out_of_reach:
             base = _base_plan(base.replace(form="qdq"), scheme, evaluator)
             # TensorRT 8.5 can make Q/DQ slower than FP16, which is no better than a cache that holds.
-            is_slow = scheme.tensorrt_8 and _estimated_latency(base, scheme, evaluator) > HARDLY_FASTER
+            is_slow = scheme.tensorrt_8 and _is_hardly_faster(base, scheme, evaluator)
             if not is_slow or proposal.aim.collapses:
-                proposal = Proposal(base, scheme, calibration, folder, evaluator)
+                proposal = Proposal(base, scheme, calibration, statistics, evaluator)
                 evaluator.findings.facts["form_reason"] = "from a cache, this model would lose too much"
         plan = proposal.judged()
     report(plan, evaluator)
@@ -62,12 +65,11 @@ def _base_plan(fp16: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
     return base.replace(in_float=in_float)
 
 
-def _estimated_latency(plan: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> float:
-    """Of a plan that rescales nothing, as a share of FP16's."""
+def _is_hardly_faster(plan: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> bool:
     assert plan.form
     graph = evaluator.model.graph
     latency = Latency(graph, plan.form, scheme, evaluator.shapes, evaluator.macs)
-    return latency.of(latency.mask(place(graph, plan.form, plan.in_float).quantized)) / latency.in_fp16
+    return latency.of(latency.mask(place(graph, plan.form, plan.in_float).quantized)) > HARDLY_FASTER
 
 
 def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
@@ -79,13 +81,15 @@ def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluat
     measured = unweighted.plan("minmax", tuned=False) if unweighted else None
     cached = plan_from_cache(cache, base, measured, evaluator)
     placement = place_plan(graph, cached)
+    latency = Latency(graph, base.form, scheme, evaluator.shapes, evaluator.macs)
+
+    def latency_of(kept: Collection[str]) -> float:
+        return latency.of(latency.mask(set(placement.quantized).difference(kept)))
 
     def ranking(baseline: Baseline) -> list[str]:
         seen = observed or next(gather(evaluator.model, evaluator.interface, baseline.samples))
         importances = importances_of(baseline, cached, placement, evaluator)
         noises = Candidates(graph, seen, cached, placement, importances).noises(cached)
-        assert cached.form
-        latency = Latency(graph, cached.form, scheme, evaluator.shapes, evaluator.macs)
         search = FallbackSearch(noises, placement.quantized, {}, latency, evaluator.macs)
         evaluator.record_sensitivity(search.alone())
         return search.ranking(search.predict())
@@ -94,8 +98,9 @@ def _cached_plan(cache: Path, base: Plan, scheme: Scheme, evaluator: PlanEvaluat
         placement.quantized * (base.form != "nvdla"),
         lambda kept: cached.replace(in_float=cached.in_float | dict.fromkeys(kept, FOR_THE_BUDGET)),
         ranking,
+        latency_of,
     )
-    evaluator.findings.facts["estimated_latency"] = round(_estimated_latency(plan, scheme, evaluator), 2)
+    evaluator.findings.facts["estimated_latency"] = round(latency_of(plan.in_float), 2)
     if not evaluator.splits.samples:
         refuse_collapse(plan, evaluator)
     return plan

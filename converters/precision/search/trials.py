@@ -12,7 +12,6 @@ from converters.precision.search.evaluator import RANKING_SAMPLES, PlanEvaluator
 from converters.precision.search.latency import Latency
 from converters.precision.sensitivity.gradients import Importances, Probe, measure_importances
 from converters.precision.statistics.methods import Method, methods_for
-from converters.precision.statistics.tables import Statistics
 from converters.precision.tuning.adjustments import takes_gains
 from converters.settings.precision import Calibration
 
@@ -39,20 +38,15 @@ def _samples_to_trace(placement: Placement, evaluator: PlanEvaluator) -> int:
 
 
 def best_method(
-    base: Plan,
-    widest: Placement,
-    importances: Importances,
-    calibration: Calibration,
-    latency: Latency,
-    evaluator: PlanEvaluator,
-    earlier: Statistics,
+    candidates: Candidates, calibration: Calibration, latency: Latency, evaluator: PlanEvaluator
 ) -> tuple[Method, bool]:
     """The range method, and whether to tune the weights.
 
     Tuning flatters itself on the samples that it was fitted to, and the held-out ones must judge the
-    choice. So each candidate is made without the last calibration samples, and tried on those.
+    choice. So the candidates are made without the last calibration samples, and tried on those.
     """
     assert evaluator.observed
+    base, widest = candidates.base, candidates.widest
     methods, samples = methods_for(base.number_format, calibration.method), evaluator.observed.samples
     # A handful of samples says too little about single channels.
     by_default = calibration.method == "auto" and samples >= FEWEST_HELD_OUT
@@ -60,14 +54,13 @@ def best_method(
     tuned = asked and base.form != "nvdla" and any(map(takes_gains, widest.layers))
     if len(methods) == 1 or not isinstance(baseline := evaluator.tuning_baseline, Baseline):
         return methods[0], tuned
-    candidates = Candidates(evaluator.model.graph, earlier, base, widest, importances)
     rescalable = candidates.rescalable if tuned else {}
     free = [name for name, each in rescalable.items() if not latency.of_rescaling(each)]
     choices = [(method, tuned) for method in methods]
     if tuned and calibration.tune_weights is None:
         choices.append((methods[0], False))
     enough = max(_samples_to_trace(widest, evaluator) // 2, RANKING_SAMPLES)
-    most = min(samples - earlier.samples or samples, enough)
+    most = min(samples - candidates.statistics.samples or samples, enough)
     tried = {}
     for choice in choices:
         plan = candidates.plan(*choice, rescaled=free)

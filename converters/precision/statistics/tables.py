@@ -1,7 +1,7 @@
 """This module holds the statistics of a whole graph, and reads and writes their files."""
 
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -76,11 +76,17 @@ class Statistics:
         return cls(index.samples, tensors, index.bounded_by)
 
 
-def measure_doubts(earlier: Statistics, whole: Statistics) -> None:
-    """Sets each tensor's `doubt` in both, from how far the samples that `earlier` lacks raised its peaks."""
-    fresh = 1 - earlier.samples / whole.samples
+def with_doubts(earlier: Statistics, whole: Statistics) -> tuple[Statistics, Statistics]:
+    """Both, with each tensor's `doubt` from how far the samples that `earlier` lacks raised its peaks."""
+    fresh, doubts = 1 - earlier.samples / whole.samples, {}
     for name, tensor in whole.tensors.items():
         if fresh and tensor.peak and len(tensor.peaks) >= _FEWEST_CHANNELS:
             peaks = tensor.likely_peaks
             growth = np.log(peaks / np.maximum(earlier.tensors[name].peaks, peaks.min()))
-            tensor.doubt = earlier.tensors[name].doubt = float(np.sqrt(np.square(growth).mean() / fresh))
+            doubts[name] = float(np.sqrt(np.square(growth).mean() / fresh))
+
+    def doubted(each: Statistics) -> Statistics:
+        changed = {name: replace(each.tensors[name], doubt=doubt) for name, doubt in doubts.items()}
+        return replace(each, tensors=each.tensors | changed)
+
+    return doubted(earlier), doubted(whole)

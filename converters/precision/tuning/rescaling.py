@@ -5,6 +5,8 @@
 The gains bring outlier channels in line. The shift lets the result of SiLU, HardSwish or GELU, which is
 hardly ever negative, use the negative integers too. A LayerNormalization takes the gains into its own
 factors. Anywhere else they are new pointwise nodes, so this is for Q/DQ alone.
+
+A convolution's own padding would stand for `m`. So it takes a shift only where a Pad of `-m` may do that job.
 """
 
 from dataclasses import dataclass
@@ -19,9 +21,14 @@ from converters.graph.names import key, name_of, tensors_of
 from converters.graph.operators import WEIGHTED, op
 from converters.graph.structure import readers, sole_reader
 from converters.precision.quantization.placement import Placement
-from converters.precision.record import Plan
+from converters.precision.record import Plan, Rescaling
 from converters.precision.structure import Layer, after_swish, channel_axis
-from converters.precision.tuning.adjustments import NOT_IN_THE_GRAPH, takes_a_shift, takes_gains
+from converters.precision.tuning.adjustments import (
+    NOT_IN_THE_GRAPH,
+    is_plain_conv,
+    takes_a_shift,
+    takes_gains,
+)
 
 
 @dataclass(frozen=True)
@@ -31,13 +38,15 @@ class Rescalable:
     consumers: tuple[Layer, ...]
     maker: str
     """The operator of the kernel that makes the tensor. Empty if no rescaling can join that kernel."""
+    pads: tuple[int, ...] = ()
+    """The padding that a shift takes out of all the consumers, and puts in front of them."""
 
     @property
     def can_shift(self) -> bool:
-        return all(map(takes_a_shift, self.consumers))
+        return bool(self.pads) or all(map(takes_a_shift, self.consumers))
 
 
-def rescalable(placement: Placement) -> dict[str, Rescalable]:
+def rescalable(placement: Placement, *, may_pad: bool) -> dict[str, Rescalable]:
     """The tensors that only quantized layers round. Any other reader goes on reading them as they were."""
     by_node = {layer.node: layer for layer in placement.layers if takes_gains(layer)}
     fused = {after_swish(layer) for layer in placement.layers}
@@ -57,8 +66,13 @@ def rescalable(placement: Placement) -> dict[str, Rescalable]:
             each.channel_axis % rank == axis for each in consumers
         ):
             maker = "" if others or made in fused else op(made.producer())
-            found[name_of(value)] = Rescalable(value, axis, consumers, maker)
+            found[name_of(value)] = Rescalable(value, axis, consumers, maker, _pads(consumers) * may_pad)
     return found
+
+
+def _pads(consumers: tuple[Layer, ...]) -> tuple[int, ...]:
+    first, *others = {tuple(layer.node.attributes.get_ints("pads", ())) for layer in consumers}
+    return first if any(first) and not others and all(map(is_plain_conv, consumers)) else ()
 
 
 def apply_rescaling(model: ir.Model, plan: Plan) -> None:
@@ -96,6 +110,22 @@ def apply_rescaling(model: ir.Model, plan: Plan) -> None:
         for node, index in uses:
             node.replace_input_with(index, result)
         swap_names(value, result)
+    tensors = tensors_of(model)
+    for name, change in plan.rescaled.items():
+        if change.pads:
+            _pad_in_front(tensors[name], change, build)
+
+
+def _pad_in_front(value: ir.Value, change: Rescaling, build: Builder) -> None:
+    convolutions = [node for node in build.graph if value in node.inputs]
+    ends = np.pad(np.reshape(change.pads, (2, -1)), ((0, 0), (2, 0))).astype(np.int64)
+    beside = build.at(convolutions[0], f"{name_of(value)}/padded")
+    padded = beside.op("Pad", value, ends.reshape(-1), np.array(-change.shift, np.float32))
+    padded.type = value.type
+    for node in convolutions:
+        node.replace_input_with(0, padded)
+        del node.attributes["pads"]
+    swap_names(value, padded)
 
 
 def _before_transposes(value: ir.Value, axis: int) -> tuple[ir.Value, int]:

@@ -20,7 +20,7 @@ from converters.precision.search.fallback import FallbackSearch, Noise
 from converters.precision.search.fewest_layers import candidates_to_keep
 from converters.precision.search.latency import Latency
 from converters.precision.simulation import rescaled, simulated
-from converters.precision.statistics.tables import PARTIAL, Statistics, measure_doubts
+from converters.precision.statistics.tables import PARTIAL, Statistics, with_doubts
 from converters.predictor.metrics import sqnr_db
 from converters.settings.precision import Scheme
 from converters.settings.shapes import Span
@@ -75,6 +75,41 @@ def test_an_activation_that_no_gain_passes_is_rescaled_and_shifted(tmp_path, dat
     assert build_engine(tuned.applied()[0])
 
 
+def with_padded_readers(folder, kernels):
+    net = Net(SHAPE)
+    active = net.op("active", "HardSwish", net.conv("stem", net.x, 3, 32, relu=False, scale=8))
+    results = [
+        net.conv(f"reader{index}", active, 32, 32, kernel, strides=[index + 1] * 2)
+        for index, kernel in enumerate(kernels)
+    ]
+    return net.save(folder, *results)
+
+
+def test_on_rtx_a_pad_lets_a_padded_layer_take_a_shift_too(tmp_path, data):
+    clean, fresh = with_padded_readers(tmp_path, (3, 3)), inputs(4, SHAPE, seed=5)
+    planned = Planned(clean, data, scheme={"rtx": True}, method="mse", tune_weights=True)
+    change = planned.plan.rescaled["active"]
+    assert change.pads == (1, 1, 1, 1) and change.shift > 0.8 * planned.plan.ranges["active"]
+    assert sqnr_db([(run(clean, fresh), run(rescaled(load_graph(clean), planned.plan), fresh))]) > 90
+    path, model, _ = planned.applied()
+    assert sqnr_db([(run(simulated(load_graph(clean), planned.plan), fresh), run(path, fresh))]) > 45
+    (pad,) = (node for node in model.graph if op(node) == "Pad")
+    assert op(pad.inputs[0].producer()) == "Add" and op(pad.successors()[0]) == "QuantizeLinear"
+    assert build_engine(path)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "scheme"), [((3, 3), {}), ((3, 1), {"rtx": True}), ((3, 5), {"rtx": True})]
+)
+def test_padding_stays_in_its_layer_off_rtx_and_where_the_readers_differ_in_it(
+    tmp_path, data, kernels, scheme
+):
+    clean = with_padded_readers(tmp_path, kernels)
+    plan = Planned(clean, data, scheme=scheme, method="mse", tune_weights=True).plan
+    assert not any(change.shift or change.pads for change in plan.rescaled.values())
+    assert plan.tuning["reader0"].rounded and not plan.tuning["reader0"].input_shift
+
+
 def test_a_layer_normalization_takes_the_gains_for_a_matrix_product_into_its_own_factors(tmp_path):
     net, sizes = Net(TOKENS), np.geomspace(1, 100, 32)
     normed = net.op("normed", "LayerNormalization", net.x, sizes, net.rng.normal(size=32))
@@ -118,6 +153,22 @@ def test_of_two_equally_sensitive_layers_the_one_that_costs_less_time_goes_first
     estimate = Latency(net.graph, "cache", Scheme(precision="int8"), shapes, macs)
     search = FallbackSearch(noises, list(macs), {}, estimate, macs)
     assert macs["dense"] > macs["depthwise"] and search.ranking(search.predict()) == ["dense", "depthwise"]
+
+
+def estimated(channels, kernel, **scheme):
+    """The latency of one depthwise layer in INT8, as a share of FP16's."""
+    net = Net((channels, 128, 128))
+    net.graph.outputs.append(net.conv("deep", net.x, 1, channels, kernel, relu=False, group=channels))
+    shapes = dict.fromkeys(("x", "deep"), (1, channels, 128, 128))
+    macs = {"deep": channels * (128 * kernel) ** 2}
+    estimate = Latency(net.graph, "cache", Scheme(precision="int8", **scheme), shapes, macs)
+    return estimate.of(estimate.mask(macs))
+
+
+def test_int8_gains_less_with_few_channels_and_more_with_a_large_depthwise_kernel_on_tensorrt_8():
+    assert estimated(16, 3) > estimated(32, 3) + 0.3
+    assert estimated(32, 5, tensorrt_8=True) < estimated(32, 5) / 2
+    assert estimated(32, 3, tensorrt_8=True) == estimated(32, 3)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +216,6 @@ def test_a_cache_that_holds_is_not_given_up_for_qdq_that_is_slower_than_fp16(tmp
 def test_a_model_that_is_no_faster_than_fp16_may_still_buy_accuracy_with_a_little_time():
     macs = {"sensitive": 1, "rest": 99}
     estimate = SimpleNamespace(
-        in_fp16=1,
         mask=lambda names: np.array([name in names for name in macs]),
         of=lambda quantized: 1.05 if quantized.all() else 1.08,
     )
@@ -217,7 +267,7 @@ def test_channels_that_fire_for_few_samples_get_less_gain_than_steadily_quiet_on
     for sizes in (np.geomspace(1, 30, 64)[None], rng.pareto(1, (80, 64))):
         values = saved(tmp_path, (rng.uniform(1, 2, (80, 64, 4, 4)) * sizes[..., None, None]).astype("f"))
         folder = calibrated(clean, values)[0]
-        measure_doubts(Statistics.read(folder, PARTIAL), whole := Statistics.read(folder))
+        _, whole = with_doubts(Statistics.read(folder, PARTIAL), Statistics.read(folder))
         planned = Planned(clean, values, "cache", {"sqnr_db": 0}, method="mse", tune_weights=True)
         gains, peaks = planned.plan.tuning["second"].input_gains, whole.tensors["first_relu"].likely_peaks
         spreads.append(-np.polyfit(np.log(peaks), np.log(gains), 1)[0])
