@@ -161,13 +161,17 @@ def _on_device(step: Step, job: Job, store: Store) -> Iterator[Callable[[], None
             return
         if stored := store.timing_cache(step.timing_cache_name):
             job.timing_cache.write_bytes(stored)
+        seen = None
 
         def keep_timings() -> None:
-            nonlocal stored
+            nonlocal stored, seen
             with contextlib.suppress(OSError, TransientError):
+                status = job.timing_cache.stat()
+                if (written := (status.st_mtime_ns, status.st_size)) == seen:
+                    return
                 if (latest := job.timing_cache.read_bytes()) != stored:
                     store.keep_timing_cache(step.timing_cache_name, latest)
-                    stored = latest
+                stored, seen = latest, written
 
         try:
             yield keep_timings

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
 import pipelines
+from pipelines.execution.execute import _on_device
 from tests.pipelines.project import wait_for, write_model
 from tests.pipelines.test_recovery import is_gone
 from tests.targets.kit.boards import FakeBoard
@@ -88,3 +90,22 @@ def test_a_stopped_run_resumes_from_the_timings_of_its_build(project, tmp_path, 
     (build,) = project.built().builds
     steps = json.loads((build.folder / "measurements.json").read_text())["steps"]
     assert steps["engine"]["build"]["timing_cache_used"]
+
+
+def test_timings_that_the_store_failed_to_take_are_offered_again_and_others_only_once(tmp_path):
+    offered = []
+
+    def keep(name, timings):
+        offered.append(timings)
+        if len(offered) == 1:
+            raise OSError("the share is away")
+
+    step = SimpleNamespace(device=None, stage=SimpleNamespace(builds_engine=True), timing_cache_name="board")
+    job = SimpleNamespace(timing_cache=tmp_path / "timing.cache")
+    store = SimpleNamespace(timing_cache=lambda name: b"old", keep_timing_cache=keep)
+    with _on_device(step, job, store) as keep_timings:
+        keep_timings()
+        job.timing_cache.write_bytes(b"newer")
+        for _ in range(3):
+            keep_timings()
+    assert offered == [b"newer", b"newer"]
