@@ -84,6 +84,7 @@ def time_in_turn(photos: Path, engines: list) -> None:
         layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
         found = {"ms": float(np.median(times[file])), "ms_by_layer": profile(runners[file], feeds), **layers}
         file.with_suffix(".time").write_text(json.dumps(found))
+    del inspector, runner, runners  # or TensorRT complains that their engines went first
 
 
 def profile(runner: EngineRunner, feeds: dict) -> dict:

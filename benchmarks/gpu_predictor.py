@@ -6,8 +6,8 @@
     python -m benchmarks.gpu_predictor score FOLDER CORPUS [BUILD ...]    # anywhere, with FOLDER/engine
 
 The GPU's machine needs TensorRT 8.5, cuBLAS, NumPy and Pillow. `boxes` and `masks` are the corpus'
-YOLOv8n-seg, and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports. Each build starts from
-the timings of those before it. A peer, `entropy` or `minmax`, needs its model's FP16 kit.
+YOLOv8n-seg, `yolo11` its YOLO11n, and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports.
+Each build starts from the timings of those before it. A peer, `entropy` or `minmax`, needs its FP16 kit.
 """
 
 import json
@@ -19,12 +19,14 @@ from pathlib import Path
 
 PEERS = ("entropy", "minmax")
 KINDS = (*PEERS, "server-fp16", "server-int8", "qdq-int8")  # a peer times most of what the others need
-BUILDS = (*(f"{model}/{kind}" for model in ("boxes", "classes") for kind in KINDS), "masks/server-fp16")
+BUILDS = [f"{model}/{kind}" for model in ("boxes", "classes") for kind in KINDS]
+BUILDS += ["masks/server-fp16", "yolo11/server-int8"]
 TIMINGS = "timing.cache"
-# By model: the photos that judge it, and those that calibrate it. Only the COCO file has masks.
+# By model: the photos that judge it, and those for its peers, if it has any. Only the COCO file has masks.
 PHOTOS = {
     "boxes": ("coco", "coco_train"),
     "masks": ("coco/json", ""),
+    "yolo11": ("coco", ""),
     "classes": ("imagenet", "imagenet_train"),
 }
 SOURCES = {
@@ -47,11 +49,11 @@ models:
     precision: [fp16, int8]
   masks:
     <<: *boxes
-    batch: 1
     task: segment
     detection: {{head: yolov8, score: 0.001, iou: 0.7, max: 100}}
     validation: null
     precision: fp16
+  yolo11: {{<<: *boxes, source: {corpus}/vision/yolo11n_dynamic_int8.onnx}}
   classes:
     source: {{name: "timm:mobilenetv3_large_100.ra_in1k", python: {python}}}
     task: classify
@@ -168,7 +170,7 @@ def metrics_of(file: Path, ran_on: str, model: str, corpus: Path) -> dict:
     images = {int(Path(image["path"]).stem.partition("_")[0]): image for image in written["images"]}
     if model == "classes":  # a photo's name begins with its class
         return {"top1": sum(each["classes"][0]["class"] == n for n, each in images.items()) / len(images)}
-    content = labelled(corpus, with_yolo=model == "boxes")
+    content = labelled(corpus, with_yolo=model != "masks")
     categories = sorted(each["id"] for each in content["categories"])
     found = [each for number, image in images.items() for each in as_results(image, number, categories)]
     return {
