@@ -17,6 +17,7 @@ from converters.precision.formats.scales import round_to_nearest, scale_of, weig
 from converters.precision.quantization.placement import KEEPS_VALUES, Placement
 from converters.precision.structure import FLOAT, POINTWISE
 
+# A rescaling may end in a Pad, which RTX fuses with the QuantizeLinear.
 _BEFORE_A_QUANTIZE = KEEPS_VALUES | {"Pad"}
 
 

@@ -113,9 +113,8 @@ class Latency:
             return extra
         if layer.is_depthwise:  # it has no kernel with a float result, so it runs in FP16
             index = self._places[layer.name]
-            return (
-                extra + self._float_work[index] - self._quantized_work[index] + self._pointwise(layer.input)
-            )
+            slower = self._float_work[index] - self._quantized_work[index]
+            return extra + slower + self._pointwise(layer.input)
         return extra + 3 * self._size(result) + self._pointwise(result)  # the result comes in FP32
 
     def _pointwise(self, value: ir.Value) -> float:

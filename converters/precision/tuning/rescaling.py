@@ -66,7 +66,8 @@ def rescalable(placement: Placement, *, may_pad: bool) -> dict[str, Rescalable]:
             each.channel_axis % rank == axis for each in consumers
         ):
             maker = "" if others or made in fused else op(made.producer())
-            found[name_of(value)] = Rescalable(value, axis, consumers, maker, _pads(consumers) * may_pad)
+            pads = _pads(consumers) if may_pad else ()
+            found[name_of(value)] = Rescalable(value, axis, consumers, maker, pads)
     return found
 
 
@@ -117,7 +118,7 @@ def apply_rescaling(model: ir.Model, plan: Plan) -> None:
 
 
 def _pad_in_front(value: ir.Value, change: Rescaling, build: Builder) -> None:
-    convolutions = [node for node in build.graph if value in node.inputs]
+    convolutions = [node for node in build.graph if node in readers(value)]
     ends = np.pad(np.reshape(change.pads, (2, -1)), ((0, 0), (2, 0))).astype(np.int64)
     beside = build.at(convolutions[0], f"{name_of(value)}/padded")
     padded = beside.op("Pad", value, ends.reshape(-1), np.array(-change.shift, np.float32))

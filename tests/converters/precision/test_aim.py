@@ -82,7 +82,7 @@ def with_padded_readers(folder, kernels):
         net.conv(f"reader{index}", active, 32, 32, kernel, strides=[index + 1] * 2)
         for index, kernel in enumerate(kernels)
     ]
-    return net.save(folder, *results)
+    return net.save(folder, *results, net.op("size", "Shape", active))
 
 
 def test_on_rtx_a_pad_lets_a_padded_layer_take_a_shift_too(tmp_path, data):
