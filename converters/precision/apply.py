@@ -14,10 +14,9 @@ from converters.graph.editing import names_in, unique_name
 from converters.graph.interface import Interface
 from converters.graph.names import key
 from converters.graph.shapes import infer_shapes
-from converters.graph.structure import ancestors
 from converters.heads.nms.suppression import is_nms_loop
 from converters.precision.fp16.casts import computing_nodes, fp32_nodes, to_half
-from converters.precision.quantization.placement import Placement, is_a_view, place_plan
+from converters.precision.quantization.placement import Placement, place_plan, whole_of
 from converters.precision.quantization.qdq import fused_with_qdq, insert_qdq
 from converters.precision.record import Plan
 from converters.precision.simulation import rescaled, simulated
@@ -112,7 +111,7 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
     scaled, quantized = set(placement.scaled), set(placement.quantized)
 
     def has_scales(layer: Layer) -> bool:
-        reads_one = not scaled.isdisjoint(ancestors([layer.input], is_a_view))
+        reads_one = whole_of(layer.input) in scaled
         return reads_one and (layer.output in scaled or layer.output.is_graph_output())
 
     floating = (layer for layer in layers(graph) if layer.name not in quantized)

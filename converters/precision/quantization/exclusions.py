@@ -11,7 +11,7 @@ from converters.graph.operators import MATRIX_PRODUCTS, RESHAPES, WEIGHTED, op
 from converters.graph.structure import ancestors, descendants, readers
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.quantization.attention import attention_blocks
-from converters.precision.quantization.placement import MOVES_VALUES, is_a_view, place
+from converters.precision.quantization.placement import MOVES_VALUES, is_a_view, place, whole_of
 from converters.precision.record import Plan
 from converters.precision.structure import POINTWISE, Layer, layers
 
@@ -50,6 +50,8 @@ def float_by_rule(
             kept[layer.name] = f"a final matrix product too small to gain from {fmt.title}"
         elif not _has_kernel(layer, fmt):
             kept[layer.name] = f"TensorRT has no {fmt.title} kernel for a convolution of its shape"
+    if form == "cache":
+        kept = on_unlike_parts(graph, peaks) | kept
     for block in attention_blocks(graph) if form == "qdq" else ():
         if tensorrt_8 or not block.has_kernel(fmt, shapes):
             kept |= dict.fromkeys(block.names, f"TensorRT does not fuse this attention in {fmt.title}")
@@ -63,6 +65,21 @@ def float_by_rule(
     return kept
 
 
+def on_unlike_parts(graph: ir.Graph, ranges: Mapping[str, float]) -> dict[str, str]:
+    """For a cache: the splits with a part that the whole's scale would drown, and the parts' readers."""
+    splits = [
+        node
+        for part in place(graph, "cache", ()).scaled
+        if (node := part.producer()) and is_a_view(node)
+        if 0 < _UNLIKE * ranges.get(name_of(part), 0) < ranges.get(name_of(whole_of(part)), 0)
+    ]
+    parts = descendants([part for node in splits for part in node.outputs], is_a_view)
+    reading = (layer.name for layer in layers(graph) if layer.input in parts)
+    return dict.fromkeys(map(key, splits), "splits unlike ranges") | dict.fromkeys(
+        reading, "reads a part of a tensor with unlike ranges"
+    )
+
+
 def _has_kernel(layer: Layer, fmt: NumberFormat) -> bool:
     """As NVIDIA's Model Optimizer has it for FP8."""
     if fmt.channel_multiple == 1 or op(layer.node) in MATRIX_PRODUCTS:
@@ -73,7 +90,7 @@ def _has_kernel(layer: Layer, fmt: NumberFormat) -> bool:
 
 
 def _only_moves(node: ir.Node) -> bool:
-    return op(node) in RESHAPES or is_a_view(node)
+    return op(node) in RESHAPES
 
 
 def _joins_unlike(node: ir.Node, peaks: Mapping[str, float]) -> bool:

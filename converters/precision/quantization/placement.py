@@ -15,7 +15,6 @@ from converters.precision.quantization.attention import Attention, attention_blo
 from converters.precision.record import Plan
 from converters.precision.structure import (
     AVERAGES,
-    FLOAT,
     POINTWISE,
     Layer,
     activations,
@@ -67,10 +66,8 @@ def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
 
 def ranges_needed(layer: Layer, form: Form) -> list[str]:
     """The tensors without whose ranges a layer cannot be quantized."""
-    if form != "cache":
-        return [name_of(layer.input)]
-    ends = (*ancestors([layer.input], is_a_view), after_swish(layer))
-    return sorted(name_of(value) for value in ends if value and value.dtype == FLOAT)
+    ends = (whole_of(layer.input), layer.input, after_swish(layer)) if form == "cache" else (layer.input,)
+    return [name_of(value) for value in dict.fromkeys(ends) if value]
 
 
 def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
@@ -81,10 +78,11 @@ def place_plan(graph: ir.Graph, plan: Plan) -> Placement:
     for block in attention_blocks(graph) if plan.form == "qdq" else ():
         unranged += block.names * any(name_of(required(*edge)) not in plan.ranges for edge in block.edges)
     whole = place(graph, plan.form, {*plan.in_float, *unranged})
+    scaled = (each for each in whole.scaled if plan.form == "qdq" or name_of(whole_of(each)) in plan.ranges)
     return Placement(
         whole.layers,
         tuple(edge for edge in whole.edges if name_of(required(*edge)) in plan.ranges),
-        tuple(value for value in whole.scaled if name_of(value) in plan.ranges),
+        tuple(value for value in scaled if name_of(value) in plan.ranges),
         tuple(value for value in whole.rounded_outputs if name_of(value) in plan.ranges),
         whole.attention,
     )
@@ -126,7 +124,10 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
         scaled |= descendants(outputs, between)
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
     scaled |= {value for node in made_here if scaled & set(node.inputs) for value in node.inputs if value}
-    scaled = ancestors(scaled, is_a_view)
+    in_float_parts = {
+        part for node in graph if key(node) in in_float for part in node.outputs if is_a_view(node)
+    }
+    scaled = ancestors(scaled - descendants(in_float_parts, is_a_view), is_a_view)
     ordered = tuple(value for value in live if value in scaled)
     inside |= fused.keys() | {value for value in ordered if is_a_view(value.producer())}
     stored = [
@@ -137,8 +138,15 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
 
 
 def is_a_view(node: ir.Node | None) -> bool:
-    """TensorRT 8.5 reads the parts of a tensor in place, so they have the scale of the whole, or none."""
+    """TensorRT may read its results in place, as 8.5 does. So in a cache they share the whole's scale."""
     return op(node) in ("Split", "Slice")
+
+
+def whole_of(value: ir.Value) -> ir.Value:
+    """The tensor that this one is a part of, or itself."""
+    while (node := value.producer()) and is_a_view(node):
+        value = required(node, 0)
+    return value
 
 
 def within_pointwise(value: ir.Value) -> bool:

@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from converters.graph.editing import required
 from converters.graph.names import key, name_of
 from converters.graph.operators import op
 from converters.graph.structure import sole_reader
-from converters.precision.quantization.placement import KEEPS_VALUES, is_a_view
+from converters.precision.quantization.placement import KEEPS_VALUES, whole_of
 from converters.precision.structure import AVERAGES, activations
 
 _CANNOT_RESCALE = AVERAGES | KEEPS_VALUES | {"GlobalMaxPool"}
@@ -24,10 +23,13 @@ def shared_ranges(
             for value in node.inputs:
                 if value is not None and name_of(value) in shared and sole_reader(value) is node:
                     shared[name_of(value)] = shared[key(node)]
-    for node in graph:
-        if is_a_view(node) and (whole := name_of(required(node, 0))) in shared:
-            shared |= {name_of(part): shared[whole] for part in node.outputs}
-    return shared
+    return with_wholes_ranges(graph, shared)
+
+
+def with_wholes_ranges(graph: ir.Graph, ranges: Mapping[str, float]) -> dict[str, float]:
+    """Gives each part of a tensor the range of the whole, if that has one."""
+    wholes = {name: name_of(whole_of(value)) for name, value in activations(graph).items()}
+    return {**ranges, **{name: ranges[whole] for name, whole in wholes.items() if whole in ranges}}
 
 
 def tied_ranges(graph: ir.Graph, ranges: Mapping[str, float]) -> dict[str, float]:

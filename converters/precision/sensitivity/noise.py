@@ -70,10 +70,11 @@ def layers_behind(placement: Placement, form: Form) -> dict[NamedEdge, frozenset
     @cache
     def giving_a_scale(value: ir.Value) -> set[str]:
         """In a cache, a tensor has one if a layer beside it is quantized, or what it is joined with."""
-        joins = (node for node in readers(value) if is_between(node))
-        others = [each for node in joins for each in node.inputs if each and each is not value]
+        parts = descendants([value], is_a_view)
+        joins = (node for part in parts for node in readers(part) if is_between(node))
+        others = [each for node in joins for each in node.inputs if each and each not in parts]
         names = {name for each in ancestors(others, is_between) - {value} for name in makers.get(each, ())}
-        names |= readers_of(descendants([value], is_a_view))
+        names |= readers_of(parts)
         return names | (makers.get(value) or readers_of(descendants([value], is_between)))
 
     found = {}

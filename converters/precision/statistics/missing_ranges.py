@@ -9,7 +9,8 @@ from converters.data.dataset import open_samples
 from converters.graph.interface import Interface
 from converters.graph.names import name_of
 from converters.graph.shapes import infer_shapes
-from converters.precision.quantization.placement import place
+from converters.precision.quantization.placement import place, whole_of
+from converters.precision.quantization.shared_ranges import with_wholes_ranges
 from converters.precision.record import Plan
 from converters.precision.statistics.gather import gather
 from converters.precision.statistics.methods import METHODS, Distribution, Method, choose_range
@@ -36,13 +37,14 @@ def with_missing_ranges(plan: Plan, runnable: ir.Model, interface: Interface, da
     placement = place(model.graph, plan.form, plan.in_float)
     scaled = set(placement.scaled)
     if plan.form == "cache":
-        ends = {value for layer in placement.layers for value in (layer.input, layer.output)}
+        ends = {value for layer in placement.layers for value in (whole_of(layer.input), layer.output)}
         scaled -= placement.rounded - ends
     missing = set(map(name_of, scaled)) - set(plan.ranges)
     if not missing:
         return plan
     apply_tuning(model, plan)
-    return plan.replace(ranges=plan.ranges | measure_ranges(model, interface, data, missing, plan))
+    ranges = plan.ranges | measure_ranges(model, interface, data, missing, plan)
+    return plan.replace(ranges=with_wholes_ranges(model.graph, ranges) if plan.form == "cache" else ranges)
 
 
 def measure_ranges(

@@ -8,6 +8,7 @@ from converters.graph.editing import constant_of
 from converters.graph.files import load_graph, save_graph
 from converters.graph.names import key
 from converters.graph.operators import op
+from converters.graph.shapes import infer_shapes
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import round_to_nearest
@@ -190,6 +191,49 @@ def test_the_parts_of_a_split_have_the_scale_of_the_whole_and_are_rounded_once(t
     (own := tmp_path / "own.cache").write_text(write_cache(ranges, (8, 5)))
     kept = Planned(clean, None, "cache", cache=own).facts["kept_in_float"]
     assert kept["left_layer"] == "the cache has no scale for 'stem_relu'"
+
+
+def parted(folder, factor):
+    """A layer reads half of a tensor, whose other half is `factor` times as large."""
+    net = Net()
+    whole = net.op(
+        "whole", "Div", net.conv("stem", net.x, 3, 64), np.repeat([1, 1 / factor], 32)[:, None, None]
+    )
+    part, rest = net.build.node("Split", whole, outputs=2, axis=1).outputs
+    part.name = "part"
+    return net.save(folder, net.conv("last", net.conv("reader", part, 32, 32), 32, 32), rest)
+
+
+def own_cache(folder, **ranges):
+    usual = dict.fromkeys(("x", "stem", "stem_relu", "reader", "reader_relu", "last", "last_relu"), 8)
+    (path := folder / "own.cache").write_text(write_cache(usual | ranges, (8, 5)))
+    return path
+
+
+@pytest.mark.parametrize(("form", "is_own", "is_kept"), [("cache", 0, 1), ("cache", 1, 1), ("qdq", 0, 0)])
+def test_a_part_that_the_wholes_scale_would_drown_stays_out_of_a_cache(tmp_path, data, form, is_own, is_kept):
+    given = {"cache": own_cache(tmp_path, whole=2400, part=8)} if is_own else {"method": "minmax"}
+    planned = Planned(parted(tmp_path, 300), None if is_own else data, form, **given)
+    assert ("reader_layer" in planned.facts["kept_in_float"]) == is_kept
+    scaled = {value.name for value in place_plan(load_graph(planned.clean).graph, planned.plan).scaled}
+    assert "whole" not in scaled and ("part" in scaled) != is_kept
+
+
+def test_a_part_in_the_users_cache_is_written_with_the_scale_that_was_simulated(tmp_path):
+    planned = Planned(parted(tmp_path, 1), None, "cache", cache=own_cache(tmp_path, whole=8, part=1))
+    text = cache_text(planned.applied(typed=False)[1], planned.plan, (8, 5))
+    scales = dict(line.split(": ") for line in text.splitlines()[1:])
+    assert scales["part"] == scales["whole"] == scales["x"]
+
+
+def test_a_whole_that_lowering_made_is_measured_so_that_the_parts_reader_stays_in_int8(tmp_path, data):
+    planned = Planned(parted(tmp_path, 1), data, "cache", method="minmax")
+    lowered = infer_shapes(load_graph(planned.clean))
+    ir.convenience.create_value_mapping(lowered.graph)["whole"].name = "made"
+    plan = with_missing_ranges(planned.plan, lowered, planned.interface, data)
+    assert (
+        "reader" in place_plan(lowered.graph, plan).quantized and plan.ranges["part"] == plan.ranges["made"]
+    )
 
 
 def test_a_budget_that_needs_over_half_the_work_fails_with_the_figures(tmp_path, data):
