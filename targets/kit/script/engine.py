@@ -102,6 +102,7 @@ def _build_until_it_fits(
         if selector:
             config.algorithm_selector = selector
     warnings: List[str] = []
+    unmet = ""  # a build with no constraints can fail on layers that were sound with them
     while True:
         print(TRYING + workspace.in_mib(tried[-1]), flush=True)
         set_workspace(machine, config, tried[-1])
@@ -117,9 +118,10 @@ def _build_until_it_fits(
         if larger:
             tried.append(larger)
         elif relax(machine, config):
+            unmet = reason
             warnings.append(f"TensorRT could not keep every chosen layer in its higher precision: {reason}")
         else:
-            raise Failure(f"TensorRT could not build the engine: {reason}")
+            raise Failure(f"TensorRT could not build the engine: {unmet or reason}")
 
 
 def _serialized(machine: Machine, builder: Any, network: Any, config: Any) -> Any:
