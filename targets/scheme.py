@@ -29,6 +29,6 @@ def scheme_for(platform: Platform, options: GraphOptions, precision: str) -> Sch
         form=form,
         qdq_for=TOPK_OPERATORS if is_open and fails_on_calibrated_topk(platform) else (),
         may_take_qdq=is_open,
-        tensorrt_8=(is_open or form == "qdq") and not platform.at_least("10.0"),
+        tensorrt_8=not platform.at_least("10.0"),
         rtx=platform.builder == "rtx",
     )

@@ -106,7 +106,8 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
     """The float layers that TensorRT would quantize, going by their neighbours' scales.
 
     Unless it is told otherwise, 8.5 also gives every convolution with a SiLU a form that has only INT8
-    kernels, and then fails where there is no scale.
+    kernels, and then fails where there is no scale. A depthwise one is the reverse: 8.5 joins it to its SiLU
+    only if it is told to use FP16, and has no kernel for the two.
     """
     scaled, quantized = set(placement.scaled), set(placement.quantized)
 
@@ -115,7 +116,11 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
         return reads_one and (layer.output in scaled or layer.output.is_graph_output())
 
     floating = (layer for layer in layers(graph) if layer.name not in quantized)
-    return [layer.node for layer in floating if has_scales(layer) or swish_of(layer.output)]
+    return [
+        layer.node
+        for layer in floating
+        if has_scales(layer) or (swish_of(layer.output) and not layer.is_depthwise)
+    ]
 
 
 def _name_uniquely(graph: ir.Graph) -> None:

@@ -123,6 +123,6 @@ class Scheme(Settings):
     may_take_qdq: bool = False
     """Whether a model that loses too much from a cache gets Q/DQ."""
     tensorrt_8: bool = False
-    """Whether Q/DQ is for TensorRT 8, which builds some forms of it wrongly, or not at all."""
+    """Whether it is for TensorRT 8 or earlier, which builds some forms of INT8 wrongly, or not at all."""
     rtx: bool = False
     """Whether Q/DQ is for TensorRT-RTX, which makes other kernels of it."""

@@ -13,7 +13,7 @@ from converters.precision.formats.number_format import NumberFormat
 from converters.precision.quantization.attention import attention_blocks
 from converters.precision.quantization.placement import MOVES_VALUES, is_a_view, place, whole_of
 from converters.precision.record import Plan
-from converters.precision.structure import POINTWISE, Layer, layers
+from converters.precision.structure import POINTWISE, Layer, after_swish, layers
 
 # Of a joined range this many times its own, a tensor would keep four levels.
 _UNLIKE = 32
@@ -48,6 +48,8 @@ def float_by_rule(
             kept[layer.name] = "a grouped deconvolution has no axis of output channels"
         elif op(layer.node) in MATRIX_PRODUCTS and last and macs[layer.name] < sum(macs.values()) / 100:
             kept[layer.name] = f"a final matrix product too small to gain from {fmt.title}"
+        elif form == "cache" and tensorrt_8 and after_swish(layer) and layer.result.is_graph_output():
+            kept[layer.name] = "its SiLU is an output, which TensorRT 8 cannot write from INT8"
         elif not _has_kernel(layer, fmt):
             kept[layer.name] = f"TensorRT has no {fmt.title} kernel for a convolution of its shape"
     if form == "cache":

@@ -154,8 +154,7 @@ def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_
     net = Net()
     x = net.x
     for name, width in (("first", 3), ("second", 16), ("third", 16)):
-        x = net.conv(name, x, width, 16, relu=False)
-        x = net.op(f"{name}_silu", "Mul", x, net.op(f"{name}_gate", "Sigmoid", x))
+        x = with_silu(net, name, x, width, 16)
     clean = net.save(tmp_path, net.conv("last", x, 16, 8))
     planned = Planned(clean, data, "cache", method="minmax")
     planned.plan = planned.plan.replace(in_float=dict.fromkeys(("second", "third", "last"), "test"))
@@ -169,6 +168,35 @@ def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_
     given = Planned(clean, None, "cache", cache=own)
     assert given.facts["kept_in_float"]["third_layer"] == "the cache has no scale for 'third_silu'"
     assert nodes(model)["third"].name in given.applied(typed=False)[2]
+
+
+def with_silu(net, name, x, inputs, outputs, **attributes):
+    x = net.conv(name, x, inputs, outputs, relu=False, **attributes)
+    return net.op(f"{name}_silu", "Mul", x, net.op(f"{name}_gate", "Sigmoid", x))
+
+
+def test_a_depthwise_layer_with_a_silu_stays_in_float_with_no_constraint(tmp_path, data):
+    """TensorRT 8.5 fails to build one that has a constraint to FP16."""
+    net = Net()
+    deep = with_silu(net, "deep", with_silu(net, "stem", net.x, 3, 32), 1, 32, group=32)
+    planned = Planned(net.save(tmp_path, net.conv("last", deep, 32, 32)), data, "cache", method="minmax")
+    planned.plan = planned.plan.replace(in_float={"deep": "test"})
+    _, model, constraints = planned.applied(typed=False)
+    scaled = [line.partition(":")[0] for line in cache_text(model, planned.plan, (8, 5)).splitlines()]
+    assert not constraints and "stem_silu" in scaled and "deep" not in scaled
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_before_tensorrt_10_a_silu_that_is_an_output_stays_out_of_a_cache(tmp_path, data, is_old):
+    net = Net()
+    clean = net.save(tmp_path, with_silu(net, "last", with_silu(net, "stem", net.x, 3, 32), 32, 32))
+    planned = Planned(clean, data, "cache", {"retain": 0}, scheme={"tensorrt_8": is_old}, method="minmax")
+    _, model, constraints = planned.applied(typed=False)
+    assert (
+        ("last_layer" in planned.facts["kept_in_float"])
+        == is_old
+        == (nodes(model)["last"].name in constraints)
+    )
 
 
 def test_the_parts_of_a_split_have_the_scale_of_the_whole_and_are_rounded_once(tmp_path, data):
