@@ -106,8 +106,8 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
     """The float layers that TensorRT would quantize, going by their neighbours' scales.
 
     Unless it is told otherwise, 8.5 also gives every convolution with a SiLU a form that has only INT8
-    kernels, and then fails where there is no scale. A depthwise one is the reverse: 8.5 joins it to its SiLU
-    only if it is told to use FP16, and has no kernel for the two.
+    kernels, and then fails where there is no scale. With a depthwise one it fails where there is a
+    constraint to FP16, so that gets none.
     """
     scaled, quantized = set(placement.scaled), set(placement.quantized)
 
