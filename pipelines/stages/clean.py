@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipelines.stages.export import ExportOnnx
 from pipelines.stages.stage import GRAPH_LIBRARIES, StageTask
-from pipelines.store.hashing import digest_of, digest_of_file
+from pipelines.store.hashing import digest_of
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -69,16 +69,17 @@ class OnSamples(StageTask):
 
     @staticmethod
     def content_key(step: Step, upstream: dict[str, Result]) -> str:
-        outputs = {kind: result.outputs for kind, result in upstream.items()}
-        outputs["clean"] = upstream["clean"].findings["measurements"][_FOR_SAMPLES]
-        return digest_of([step.own_key, outputs])
+        clean = upstream["clean"]
+        graph = {name: file for name, file in clean.files.items() if name != "clean.json"}
+        outputs = digest_of([graph, clean.findings["measurements"][_FOR_SAMPLES]])
+        return StageTask.content_key(step, upstream | {"clean": clean._replace(outputs=outputs)})
 
 
 def _identity_for_samples(folder: Path) -> str:
+    """It stands in for clean.json, which also holds the engine's batch."""
     from converters.data.dataset import group_size
     from converters.graph.interface import BATCH, Interface
 
     interface = Interface.beside(folder / "clean.onnx")
     described = interface.model_dump(mode="json", exclude={"axes": {BATCH}})
-    files = {path.name: digest_of_file(path) for path in folder.iterdir() if path.name != "clean.json"}
-    return digest_of([files, described, group_size(interface)])
+    return digest_of([described, group_size(interface)])
