@@ -64,9 +64,14 @@ def place(graph: ir.Graph, form: Form, in_float: Collection[str]) -> Placement:
     return _implicit(graph, chosen, in_float, form)
 
 
+def range_source(layer: Layer, form: Form) -> ir.Value:
+    """The tensor whose range its input is rounded by."""
+    return whole_of(layer.input) if form == "cache" else layer.input
+
+
 def ranges_needed(layer: Layer, form: Form) -> list[str]:
     """The tensors without whose ranges a layer cannot be quantized."""
-    ends = (whole_of(layer.input), layer.input, after_swish(layer)) if form == "cache" else (layer.input,)
+    ends = (range_source(layer, form), layer.input, after_swish(layer) if form == "cache" else None)
     return [name_of(value) for value in dict.fromkeys(ends) if value]
 
 

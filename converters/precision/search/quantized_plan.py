@@ -10,7 +10,7 @@ from converters.graph.names import key, name_of
 from converters.graph.operators import WEIGHTED, op
 from converters.precision.formats.number_format import NumberFormat
 from converters.precision.quantization.exclusions import float_by_rule
-from converters.precision.quantization.placement import place, place_plan, whole_of
+from converters.precision.quantization.placement import place, place_plan, range_source
 from converters.precision.record import FOR_THE_BUDGET, Plan
 from converters.precision.search.candidates import Candidates
 from converters.precision.search.diagnostics import report
@@ -56,12 +56,13 @@ def _base_plan(fp16: Plan, scheme: Scheme, evaluator: PlanEvaluator) -> Plan:
     """All that holds in a form, whatever the ranges are."""
     graph, observed = evaluator.model.graph, evaluator.observed
     base = fp16.replace(precision=scheme.precision)
+    assert base.form
     _refuse_other_floats(base.number_format, evaluator)
     peaks = observed.peaks if observed else {}
     in_float = float_by_rule(graph, base, scheme.tensorrt_8, peaks, evaluator.shapes, evaluator.macs)
     for layer in layers(graph):
-        read = whole_of(layer.input) if base.form == "cache" else layer.input
-        if observed and (seen := observed.tensors.get(name_of(read))) and seen.infinite:
+        read = name_of(range_source(layer, base.form))
+        if observed and (seen := observed.tensors.get(read)) and seen.infinite:
             in_float[layer.name] = "its input holds infinity"
     return base.replace(in_float=in_float)
 

@@ -15,7 +15,7 @@ from converters.graph.names import key, name_of
 from converters.graph.structure import sole_reader
 from converters.precision.quantization.cache import read_cache
 from converters.precision.quantization.exclusions import on_unlike_parts
-from converters.precision.quantization.placement import place, ranges_needed, whole_of
+from converters.precision.quantization.placement import place, range_source, ranges_needed
 from converters.precision.quantization.shared_ranges import with_wholes_ranges
 from converters.precision.record import Plan
 from converters.precision.search.evaluator import PlanEvaluator
@@ -38,7 +38,7 @@ def plan_from_cache(path: Path, base: Plan, measured: Plan | None, evaluator: Pl
     ranges = _matched(cached, tensors, interface)
     ranges |= _across_folded_preprocess(ranges, tensors, interface)
     placement = place(model.graph, base.form, base.in_float)
-    needed = {name_of(layer.input): layer.input for layer in placement.layers}
+    needed = list(dict.fromkeys(name_of(layer.input) for layer in placement.layers))
     absent = [name for name in needed if name not in ranges]
     if 2 * len(absent) > len(needed):
         raise EngineryError(
@@ -54,7 +54,7 @@ def plan_from_cache(path: Path, base: Plan, measured: Plan | None, evaluator: Pl
     if measured:
         low, high = _PLAUSIBLE
         seen = measured.ranges
-        used = [name_of(whole_of(value)) for value in needed.values()] if base.form == "cache" else needed
+        used = [name_of(range_source(layer, base.form)) for layer in placement.layers]
         ratios = {name: ranges[name] / seen[name] for name in used if name in ranges and seen.get(name)}
         if odd := [name for name, ratio in ratios.items() if not low <= ratio <= high]:
             findings.warnings.append(f"The cache's ranges are far from those of the data for {_some(odd)}.")

@@ -111,16 +111,17 @@ def apply_rescaling(model: ir.Model, plan: Plan) -> None:
         for node, index in uses:
             node.replace_input_with(index, result)
         swap_names(value, result)
-    tensors = tensors_of(model)
-    for name, change in plan.rescaled.items():
-        if change.pads:
-            _pad_in_front(tensors[name], change, build)
+    if padded := {name: change for name, change in plan.rescaled.items() if change.pads}:
+        renamed = tensors_of(model)
+        for name, change in padded.items():
+            _pad_in_front(renamed[name], change, build)
 
 
 def _pad_in_front(value: ir.Value, change: Rescaling, build: Builder) -> None:
-    convolutions = [node for node in build.graph if node in readers(value)]
+    convolutions = readers(value)
+    first = next(node for node in build.graph if node in convolutions)
     ends = np.pad(np.reshape(change.pads, (2, -1)), ((0, 0), (2, 0))).astype(np.int64)
-    beside = build.at(convolutions[0], f"{name_of(value)}/padded")
+    beside = build.at(first, f"{name_of(value)}/padded")
     padded = beside.op("Pad", value, ends.reshape(-1), np.array(-change.shift, np.float32))
     padded.type = value.type
     for node in convolutions:
