@@ -93,6 +93,15 @@ models:
     calibration: {{data: {corpus}/images/calibration}}
     precision: int8
     targets: server
+  raw_segmenter:
+    source: {corpus}/vision/yolov8n_seg_dynamic_int8.onnx
+    task: raw
+    inputs: {{images: {{shape: [3, 320, 320]}}}}
+    batch: 32
+    preprocess: {{resize: letterbox, std: 255}}
+    calibration: {{data: {corpus}/coco/yolo/images/train2017}}
+    precision: int8
+    targets: pruned
   scatter:
     source: scatter.onnx
     targets: cramped
@@ -101,6 +110,11 @@ targets:
   explicit: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, int8: qdq}}
   cublas: {{tensorrt: "{tensorrt}", local: false, tactic_sources: [cublas, cublas_lt]}}
   plain: {{tensorrt: "{tensorrt}", local: false, tactic_sources: [cublas, cublas_lt], nms: plain}}
+  pruned:
+    tensorrt: "{tensorrt}"
+    local: false
+    tactic_sources: [cublas, edge_mask_convolutions]
+    optimization_level: 2
   cramped: {{tensorrt: "{tensorrt}", local: false, tactic_sources: edge_mask_convolutions, workspace: 1MiB}}
 """
 

@@ -6,8 +6,9 @@
     python -m benchmarks.gpu_predictor score FOLDER CORPUS [BUILD ...]    # anywhere, with FOLDER/engine
 
 The GPU's machine needs TensorRT 8.5, cuBLAS, NumPy and Pillow. `boxes` and `masks` are the corpus'
-YOLOv8n-seg, `yolo11` its YOLO11n, and `classes` is timm's MobileNetV3-L, which ENGINERY_VISION exports.
-Each build starts from the timings of those before it. A peer, `entropy` or `minmax`, needs its FP16 kit.
+YOLOv8n-seg, `yolo11` its YOLO11n. `classes` is timm's MobileNetV3-L and `efficientnet` its EfficientNet-B0,
+which ENGINERY_VISION exports. Each build starts from the timings of those before it. A peer, `entropy` or
+`minmax`, needs its FP16 kit.
 """
 
 import json
@@ -20,14 +21,16 @@ from pathlib import Path
 PEERS = ("entropy", "minmax")
 KINDS = (*PEERS, "server-fp16", "server-int8", "qdq-int8")  # a peer times most of what the others need
 BUILDS = [f"{model}/{kind}" for model in ("boxes", "classes") for kind in KINDS]
-BUILDS += ["masks/server-fp16", "yolo11/server-int8"]
+BUILDS += [f"{model}/{kind}" for model in ("masks", "yolo11") for kind in ("server-fp16", "server-int8")]
+BUILDS += ["yolo11/qdq-int8", "efficientnet/server-int8"]
 TIMINGS = "timing.cache"
-# By model: the photos that judge it, and those for its peers, if it has any. Only the COCO file has masks.
+# By model: the photos that judge it, and those for its peers and timing. Only the COCO file has masks.
 PHOTOS = {
     "boxes": ("coco", "coco_train"),
-    "masks": ("coco/json", ""),
-    "yolo11": ("coco", ""),
+    "masks": ("coco/json", "coco_train"),
+    "yolo11": ("coco", "coco_train"),
     "classes": ("imagenet", "imagenet_train"),
+    "efficientnet": ("imagenet", "imagenet_train"),
 }
 SOURCES = {
     "coco/json": "coco/json/val2017",
@@ -52,14 +55,14 @@ models:
     task: segment
     detection: {{head: yolov8, score: 0.001, iou: 0.7, max: 100}}
     validation: null
-    precision: fp16
   yolo11: {{<<: *boxes, source: {corpus}/vision/yolo11n_dynamic_int8.onnx}}
-  classes:
+  classes: &classes
     source: {{name: "timm:mobilenetv3_large_100.ra_in1k", python: {python}}}
     task: classify
     batch: 32
     calibration: {{data: {corpus}/images/calibration}}
     precision: [fp16, int8]
+  efficientnet: {{<<: *classes, source: {{name: "timm:efficientnet_b0.ra_in1k", python: {python}}}}}
 targets:
   server: &server
     tensorrt: "8.5.3"
@@ -131,8 +134,9 @@ def peers(home: Path, *arguments: object) -> int:
 
 def time(folder: Path) -> None:
     for model, (_, training) in PHOTOS.items():
-        if training and (engines := sorted(folder.glob(f"engine/{model}-*.engine"))):
-            peers(home_of(folder, f"{model}/server-fp16"), "time", folder / "photos" / training, *engines)
+        home = home_of(folder, f"{model}/server-fp16")
+        if home.exists() and (engines := sorted(folder.glob(f"engine/{model}-*.engine"))):
+            peers(home, "time", folder / "photos" / training, *engines)
 
 
 def labelled(corpus: Path, with_yolo: bool) -> dict:
@@ -168,7 +172,7 @@ def metrics_of(file: Path, ran_on: str, model: str, corpus: Path) -> dict:
     written = json.loads(file.read_text())
     assert written["ran_on"] == ran_on
     images = {int(Path(image["path"]).stem.partition("_")[0]): image for image in written["images"]}
-    if model == "classes":  # a photo's name begins with its class
+    if PHOTOS[model][0] == "imagenet":  # a photo's name begins with its class
         return {"top1": sum(each["classes"][0]["class"] == n for n, each in images.items()) / len(images)}
     content = labelled(corpus, with_yolo=model != "masks")
     categories = sorted(each["id"] for each in content["categories"])
