@@ -36,6 +36,18 @@ scatter (float[1,16,256,256] x) => (float[1,256,256] y) <int64[1,2] place = {0, 
     y = ReduceMean <axes = [1], keepdims = 0> (product)
 }"""
 
+# The cache leaves the three middle layers in float. TensorRT 8.5 fuses each SiLU into its convolution.
+SILUS = """(float[32,80,20,20] x) => (float[32,80,20,20] y) {
+    a = Conv(x, mix)
+    b = Conv<group=80, pads=[1,1,1,1]>(a, deep) b1 = Sigmoid(b) b2 = Mul(b, b1)
+    c = Conv<group=80, pads=[1,1,1,1]>(b2, deep) c1 = Sigmoid(c) c2 = Mul(c, c1)
+    d = Conv<pads=[3,3,3,3]>(c2, wide) d1 = Sigmoid(d) d2 = Mul(d, d1)
+    e0 = Conv<group=80, pads=[1,1,1,1]>(d2, deep) e = Add(e0, d2) e1 = Sigmoid(e) e2 = Mul(e, e1)
+    f = Conv(e2, mix)
+    y = Conv(f, mix)
+}"""
+SILU_RANGES = {"x": 5, "a": 6, "b": 8, "b1": 1, "b2": 8, "e2": 8, "f": 4, "y": 4}
+
 CONFIG = """
 models:
   resnet50:
@@ -102,6 +114,12 @@ models:
     calibration: {{data: {corpus}/coco/yolo/images/train2017}}
     precision: int8
     targets: pruned
+  silus:
+    source: silus.onnx
+    calibration: {{cache: silus.cache}}
+    validation: {{data: silus.npy}}
+    precision: int8
+    targets: pruned
   scatter:
     source: scatter.onnx
     targets: cramped
@@ -145,6 +163,20 @@ def write_crowds(folder: Path) -> None:
     write_graph(folder / "own_crowd.onnx", text, parts=[4, classes], **limits)
 
 
+def write_silus(folder: Path) -> None:
+    import numpy as np
+
+    from converters.precision.quantization.cache import write_cache
+    from tests.converters.cleanup.graphs import write_graph
+
+    rng = np.random.default_rng(0)
+    shapes = {"mix": (80, 80, 1, 1), "deep": (80, 1, 3, 3), "wide": (80, 80, 7, 7)}
+    weights = {name: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape) for name, shape in shapes.items()}
+    write_graph(folder / "silus.onnx", SILUS, **{name: np.float32(each) for name, each in weights.items()})
+    (folder / "silus.cache").write_text(write_cache(SILU_RANGES, (8, 5)))
+    np.save(folder / "silus.npy", np.float32(rng.normal(size=(32, 80, 20, 20))))
+
+
 def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
     import numpy as np
     import onnx
@@ -158,6 +190,7 @@ def write(folder: Path, corpus: Path, tensorrt: str, only: list) -> int:
     subprocess.run([sys.executable, "-m", "tests.converters.cleanup.nms_exports", str(folder)], check=True)
     np.save(folder / "noise.npy", np.random.default_rng(0).normal(0, 10, (8, 3, 32, 32)))
     write_crowds(folder)
+    write_silus(folder)
     write_case_c(folder / "baked_batch.onnx")
     onnx.save(onnx.parser.parse_model(SCATTER), folder / "scatter.onnx")
     ssdlite = next((corpus / "tensorflow/ssdlite_pedestrian").glob("*.pb"))

@@ -106,8 +106,7 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
     """The float layers that TensorRT would quantize, going by their neighbours' scales.
 
     Unless it is told otherwise, 8.5 also gives every convolution with a SiLU a form that has only INT8
-    kernels, and then fails where there is no scale. With a depthwise one it fails where there is a
-    constraint to FP16, so that gets none.
+    kernels, and then fails where there is no scale.
     """
     scaled, quantized = set(placement.scaled), set(placement.quantized)
 
@@ -116,11 +115,7 @@ def _could_be_quantized(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
         return reads_one and (layer.output in scaled or layer.output.is_graph_output())
 
     floating = (layer for layer in layers(graph) if layer.name not in quantized)
-    return [
-        layer.node
-        for layer in floating
-        if has_scales(layer) or (swish_of(layer.output) and not layer.is_depthwise)
-    ]
+    return [layer.node for layer in floating if has_scales(layer) or swish_of(layer.output)]
 
 
 def _name_uniquely(graph: ir.Graph) -> None:

@@ -4,7 +4,7 @@ A node goes by the name of its first output, which unlike a node's name is uniqu
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,8 @@ ACTIVATIONS = frozenset(
 )
 POINTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Sum", "Max", "Min", "BatchNormalization"}
 AVERAGES = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
+FLAT_BELOW = {"HardSwish": 3.0, "Gelu": 4.0, "Swish": 8.0}
+"""This far below zero, an activation gives next to zero whatever its input is."""
 _MOST_CHANNELS = 8192
 
 
@@ -50,8 +52,8 @@ class Layer:
 
     @property
     def result(self) -> ir.Value:
-        """What its kernel writes, which for a convolution can be the result of a SiLU after `output`."""
-        return after_swish(self) or self.output
+        """What its kernel writes. Only a plain convolution is sure to take in a SiLU after `output`."""
+        return (after_swish(self) if self.groups == 1 and not self.tail else None) or self.output
 
     @property
     def weights(self) -> np.ndarray:
@@ -101,9 +103,14 @@ def swish_of(value: ir.Value) -> ir.Value | None:
 
 
 def after_swish(layer: Layer) -> ir.Value | None:
-    """The result of a SiLU that TensorRT fuses into this convolution. One before a sum joins the sum."""
-    result = swish_of(layer.output) if op(layer.node) == "Conv" and not layer.is_depthwise else None
-    return result if result and not layer.tail and op(sole_reader(result)) not in POINTWISE else None
+    """The result of a SiLU that TensorRT may fuse into this convolution. One before a sum joins the sum."""
+    result = swish_of(layer.output) if op(layer.node) == "Conv" else None
+    return result if result and op(sole_reader(result)) not in POINTWISE else None
+
+
+def before_fused_swishes(found: Iterable[Layer]) -> set[ir.Value]:
+    """The tensors between these layers and the SiLUs that their kernels are sure to take in."""
+    return {layer.output for layer in found if layer.result is not layer.output}
 
 
 def rectifies(node: ir.Node | None) -> bool:

@@ -3,7 +3,7 @@
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import scale_of
 from converters.precision.quantization.placement import place_plan
 from converters.precision.record import Plan
-from converters.precision.structure import activations
+from converters.precision.structure import FLAT_BELOW, activations, after_swish, layers
 from converters.text import decode_text
 
 # trtexec and DeepStream read a cache through this calibrator, whatever chose the ranges.
@@ -38,7 +38,22 @@ def cache_text(model: ir.Model, plan: Plan, version: tuple[int, ...]) -> str:
     graph = infer_shapes(model).graph
     scaled = activations(graph).values() if plan.form == "nvdla" else place_plan(graph, plan).scaled
     ranges = {name: plan.ranges[name] for name in map(name_of, scaled) if name in plan.ranges}
+    if plan.form != "nvdla":
+        ranges |= _before_swishes(graph, plan.ranges, ranges)
     return write_cache(ranges, version)
+
+
+def _before_swishes(graph: ir.Graph, known: Mapping[str, float], scaled: Collection[str]) -> dict[str, float]:
+    """Ranges for the tensors between a float convolution and its SiLU.
+
+    Without one, TensorRT 8.5 finds no FP16 kernel for the pair if it is depthwise or 7×7. That kernel
+    rounds nothing. In case a release keeps the two apart, the range holds all that the SiLU passes on.
+    """
+    return {
+        name: max(known.get(name, 0), known.get(name_of(result), 0), FLAT_BELOW["Swish"])
+        for layer in layers(graph)
+        if (result := after_swish(layer)) and (name := name_of(layer.output)) not in scaled
+    }
 
 
 def write_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> str:

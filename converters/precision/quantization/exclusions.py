@@ -48,7 +48,7 @@ def float_by_rule(
             kept[layer.name] = "a grouped deconvolution has no axis of output channels"
         elif op(layer.node) in MATRIX_PRODUCTS and last and macs[layer.name] < sum(macs.values()) / 100:
             kept[layer.name] = f"a final matrix product too small to gain from {fmt.title}"
-        elif form == "cache" and tensorrt_8 and after_swish(layer) and layer.result.is_graph_output():
+        elif form == "cache" and tensorrt_8 and (swish := after_swish(layer)) and swish.is_graph_output():
             kept[layer.name] = "its SiLU is an output, which TensorRT 8 cannot write from INT8"
         elif not _has_kernel(layer, fmt):
             kept[layer.name] = f"TensorRT has no {fmt.title} kernel for a convolution of its shape"

@@ -19,6 +19,7 @@ from converters.precision.structure import (
     Layer,
     activations,
     after_swish,
+    before_fused_swishes,
     layers,
     rectifies,
 )
@@ -121,10 +122,10 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
 
     inputs, outputs = {layer.input for layer in chosen}, {layer.output for layer in chosen}
     # TensorRT 8.5 has no kernel for an INT8 convolution with a fused SiLU whose result has no range.
-    fused = {layer.output: result for layer in chosen if form == "cache" and (result := after_swish(layer))}
+    swishes = {result for layer in chosen if form == "cache" and (result := after_swish(layer))}
     joining = descendants(inputs | outputs, between) & ancestors(inputs, between)
     inside = {node.outputs[0] for layer in chosen for node in (layer.node, *layer.tail)} - outputs
-    scaled = inputs | outputs | inside | joining | set(fused.values())
+    scaled = inputs | outputs | inside | joining | swishes
     if form == "nvdla":  # it has no float
         scaled |= descendants(outputs, between)
     made_here = [node for value in scaled if (node := value.producer()) and between(node)]
@@ -134,7 +135,8 @@ def _implicit(graph: ir.Graph, chosen: tuple[Layer, ...], in_float: Collection[s
     }
     scaled = ancestors(scaled - descendants(in_float_parts, is_a_view), is_a_view)
     ordered = tuple(value for value in live if value in scaled)
-    inside |= fused.keys() | {value for value in ordered if is_a_view(value.producer())}
+    inside |= before_fused_swishes(chosen) if form == "cache" else set()
+    inside |= {value for value in ordered if is_a_view(value.producer())}
     stored = [
         each for each in ordered if each not in inside and (each in outputs or not within_pointwise(each))
     ]

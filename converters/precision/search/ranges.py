@@ -15,11 +15,8 @@ from converters.precision.sensitivity.gradients import Importances
 from converters.precision.sensitivity.noise import weighted_values
 from converters.precision.statistics.methods import Distribution, Method, choose_range
 from converters.precision.statistics.tables import Statistics
-from converters.precision.structure import swish_of
+from converters.precision.structure import FLAT_BELOW, swish_of
 from converters.precision.tuning.equalization import Vectors
-
-# Below these, an activation gives next to zero whatever its input is.
-_FLAT_BELOW = {"HardSwish": 3.0, "Gelu": 4.0, "Swish": 8.0}
 
 
 class Ranges:
@@ -37,7 +34,7 @@ class Ranges:
         inner = ancestors([layer.input for layer in placement.layers])
         self._clipped = {name_of(value) for value in inner if base.form != "qdq" or value in self._scaled}
         after = {value: "Swish" if swish_of(value) else op(sole_reader(value)) for value in self._scaled}
-        self._flat_below = {name_of(v): _FLAT_BELOW[kind] for v, kind in after.items() if kind in _FLAT_BELOW}
+        self._flat_below = {name_of(v): FLAT_BELOW[kind] for v, kind in after.items() if kind in FLAT_BELOW}
 
     def of_all(self, method: Method, gains: Vectors | None) -> dict[str, float]:
         """`gains` is None for a plan that is not tuned."""

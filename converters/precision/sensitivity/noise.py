@@ -17,7 +17,7 @@ from converters.precision.quantization.placement import BETWEEN_LAYERS, Placemen
 from converters.precision.sensitivity.gradients import NamedEdge
 from converters.precision.statistics.histogram import TensorStatistics
 from converters.precision.statistics.methods import Distribution
-from converters.precision.structure import Layer
+from converters.precision.structure import Layer, after_swish
 from converters.precision.tuning.adjustments import by_channel, takes_gains
 
 # Clipped values lie together and err in one direction, so their errors add up where rounding errors cancel.
@@ -58,7 +58,11 @@ def layers_behind(placement: Placement, form: Form) -> dict[NamedEdge, frozenset
     """For each rounded input, the layers that must all be in float for it to be left as it is."""
     by_node = {node: set(block.names) for block in placement.attention for node in block}
     by_node |= {node: {layer.name} for layer in placement.layers for node in (layer.node, *layer.tail)}
-    makers = {value: {layer.name} for layer in placement.layers for value in (layer.output, layer.result)}
+    makers = {
+        value: {layer.name}
+        for layer in placement.layers
+        for value in (layer.output, after_swish(layer) or layer.output)
+    }
 
     def is_between(node: ir.Node) -> bool:
         return op(node) in BETWEEN_LAYERS and node not in by_node

@@ -17,7 +17,7 @@ from converters.precision.statistics.tables import ONE
 from converters.precision.structure import (
     FLOAT,
     activations,
-    after_swish,
+    before_fused_swishes,
     channel_axis,
     layers,
     rectifies,
@@ -89,7 +89,7 @@ def add_observers(
     graph.outputs.clear()
     values_a_batch = values_a_sample * (fixed_batch(interface) or 1)
     # Only an old TensorRT, which does not fuse a SiLU, rounds what goes into it.
-    minor = {layer.output for layer in layers(graph) if after_swish(layer)} if only is None else set()
+    minor = before_fused_swishes(layers(graph)) if only is None else set()
     return [
         _observer(build, name, value, shapes.get(name), values_a_batch // (8 if value in minor else 1))
         for name, value in wanted.items()

@@ -22,7 +22,7 @@ from converters.graph.operators import WEIGHTED, op
 from converters.graph.structure import readers, sole_reader
 from converters.precision.quantization.placement import Placement
 from converters.precision.record import Plan, Rescaling
-from converters.precision.structure import Layer, after_swish, channel_axis
+from converters.precision.structure import Layer, before_fused_swishes, channel_axis, swish_of
 from converters.precision.tuning.adjustments import (
     NOT_IN_THE_GRAPH,
     is_plain_conv,
@@ -49,7 +49,7 @@ class Rescalable:
 def rescalable(placement: Placement, *, may_pad: bool) -> dict[str, Rescalable]:
     """The tensors that only quantized layers round. Any other reader goes on reading them as they were."""
     by_node = {layer.node: layer for layer in placement.layers if takes_gains(layer)}
-    fused = {after_swish(layer) for layer in placement.layers}
+    fused = set(map(swish_of, before_fused_swishes(placement.layers)))
     rounding = {node for node, _ in placement.edges}
     found = {}
     for value in dict.fromkeys(layer.input for layer in by_node.values()):

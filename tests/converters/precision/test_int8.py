@@ -12,7 +12,7 @@ from converters.graph.shapes import infer_shapes
 from converters.precision.apply import apply_plan, check_applied
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import round_to_nearest
-from converters.precision.quantization.cache import cache_text, write_cache
+from converters.precision.quantization.cache import cache_text, read_cache, write_cache
 from converters.precision.quantization.placement import place, place_plan
 from converters.precision.quantization.qdq import insert_qdq
 from converters.precision.simulation import rescaled, simulated
@@ -161,7 +161,7 @@ def test_beside_a_cache_a_silu_has_scales_on_both_sides_or_its_layer_is_held_in_
     _, model, constraints = planned.applied(typed=False)
     assert constraints == {nodes(model)[name].name: "fp16" for name in ("second", "third")}
     scaled = [line.partition(":")[0] for line in cache_text(model, planned.plan, (8, 5)).splitlines()[1:]]
-    assert scaled == ["x", "first", "first_gate", "first_silu"]
+    assert scaled == ["x", "first", "first_gate", "first_silu", "second", "third"]
 
     ranges = {name: limit for name, limit in planned.plan.ranges.items() if name != "third_silu"}
     (own := tmp_path / "own.cache").write_text(write_cache(ranges, (8, 5)))
@@ -175,15 +175,59 @@ def with_silu(net, name, x, inputs, outputs, **attributes):
     return net.op(f"{name}_silu", "Mul", x, net.op(f"{name}_gate", "Sigmoid", x))
 
 
-def test_a_depthwise_layer_with_a_silu_stays_in_float_with_no_constraint(tmp_path, data):
-    """TensorRT 8.5 fails to build one that has a constraint to FP16."""
+def written_ranges(planned, folder):
+    (path := folder / "written.cache").write_text(
+        cache_text(planned.applied(typed=False)[1], planned.plan, (8, 5))
+    )
+    return read_cache(path)
+
+
+def around_a_silu(folder, kind):
     net = Net()
-    deep = with_silu(net, "deep", with_silu(net, "stem", net.x, 3, 32), 1, 32, group=32)
-    planned = Planned(net.save(tmp_path, net.conv("last", deep, 32, 32)), data, "cache", method="minmax")
-    planned.plan = planned.plan.replace(in_float={"deep": "test"})
+    stem = with_silu(net, "stem", net.x, 3, 32)
+    shape = {"inputs": 32, "kernel": 7} if kind == "wide" else {"inputs": 1, "group": 32}
+    x = net.conv("middle", stem, outputs=32, relu=False, **shape)
+    x = net.op("sum", "Add", x, stem) if kind == "shortcut" else x
+    x = net.op("silu", "Mul", x, net.op("gate", "Sigmoid", x))
+    return net.save(folder, net.conv("last", x, 32, 32))
+
+
+@pytest.mark.parametrize(
+    ("kind", "between"), [("depthwise", "middle"), ("wide", "middle"), ("shortcut", "sum")]
+)
+def test_a_float_layer_has_a_constraint_and_a_scale_in_front_of_its_silu(tmp_path, data, kind, between):
+    """TensorRT 8.5 needs both to find an FP16 kernel for these, and that kernel rounds nothing."""
+    planned = Planned(around_a_silu(tmp_path, kind), data, "cache", method="minmax")
+    planned.plan = planned.plan.replace(in_float={"stem": "test", "middle": "test"})
     _, model, constraints = planned.applied(typed=False)
-    scaled = [line.partition(":")[0] for line in cache_text(model, planned.plan, (8, 5)).splitlines()]
-    assert not constraints and "stem_silu" in scaled and "deep" not in scaled
+    assert constraints == {nodes(model)[name].name: "fp16" for name in ("stem", "middle")}
+    assert between in written_ranges(planned, tmp_path)
+    assert between not in {value.name for value in place_plan(model.graph, planned.plan).rounded}
+
+
+@pytest.mark.parametrize(("after", "expected"), [(2, 8), (50, 50)])
+def test_a_scale_in_front_of_a_silu_that_the_users_cache_lacks_would_clip_nothing(tmp_path, after, expected):
+    (own := tmp_path / "own.cache").write_text(write_cache({"x": 4, "silu": after, "last_relu": 9}, (8, 5)))
+    planned = Planned(around_a_silu(tmp_path, "depthwise"), None, "cache", cache=own)
+    assert "middle_layer" in planned.facts["kept_in_float"]
+    assert written_ranges(planned, tmp_path)["middle"] == pytest.approx(expected)
+
+
+def test_a_quantized_depthwise_layer_has_a_scale_behind_its_silu(tmp_path, data):
+    """Without one, TensorRT 8.5 builds it only for some channel counts."""
+    planned = Planned(around_a_silu(tmp_path, "depthwise"), data, "cache", method="minmax")
+    planned.plan = planned.plan.replace(in_float={"last": "test"})
+    assert "silu" in written_ranges(planned, tmp_path)
+    rounded = place_plan(planned.applied(typed=False)[1].graph, planned.plan).rounded
+    assert {"middle", "silu"} <= {value.name for value in rounded}
+
+
+@pytest.mark.parametrize(("groups", "is_rounded"), [(1, False), (4, True)])
+def test_only_a_convolution_without_groups_is_taken_to_fuse_its_silu(tmp_path, groups, is_rounded):
+    net = Net((32, 8, 8))
+    x = with_silu(net, "first", net.x, 32 // groups, 32, group=groups)
+    graph = infer_shapes(load_graph(net.save(tmp_path, net.conv("last", x, 32, 32)))).graph
+    assert ("first" in {value.name for value in place(graph, "cache", ()).rounded}) == is_rounded
 
 
 @pytest.mark.parametrize("is_old", [True, False])
