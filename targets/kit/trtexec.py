@@ -4,7 +4,7 @@ import math
 import shlex
 
 from targets.kit.script import files
-from targets.kit.script.spec import RTX_API, TACTIC_SOURCES, BuildSpec, Version, parse_version
+from targets.kit.script.spec import RTX_API, TACTIC_SOURCES, BuildSpec, Constraint, Version, parse_version
 
 _DEFAULT_WORKSPACE_MIB = 1024
 
@@ -24,6 +24,8 @@ def trtexec_gaps(spec: BuildSpec) -> list[str]:
     if spec.constraints and not _names_layers(spec, parse_version(spec.tensorrt or "")):
         count = len(spec.constraints)
         gaps.append(f"This trtexec cannot keep the {count} chosen layers in a higher precision.")
+    elif free := [kept.node for kept in spec.constraints if _is_left_out(kept, spec)]:
+        gaps.append(f"trtexec may run {', '.join(free)} in FP16.")
     return gaps
 
 
@@ -44,6 +46,11 @@ def _names_layers(spec: BuildSpec, version: Version) -> bool:
     return version >= (8, 4) and not any("," in kept.node for kept in spec.constraints)
 
 
+def _is_left_out(kept: Constraint, spec: BuildSpec) -> bool:
+    """An NMS plugin cannot obey, since trtexec gives all its outputs one type and some are integers."""
+    return spec.int8 == "cache" and len(kept.outputs) > 1
+
+
 def _precision(spec: BuildSpec, version: Version) -> list[str]:
     words = ["--noTF32"] if not spec.tf32 and version >= (7, 1) else []
     if spec.typed:
@@ -52,10 +59,11 @@ def _precision(spec: BuildSpec, version: Version) -> list[str]:
     words += ["--int8"] * (spec.precision == "int8" or spec.int8 is not None)
     if spec.int8 == "cache":
         words.append(f"--calib={files.CALIBRATION}")
-    if spec.constraints and _names_layers(spec, version):
-        # `obey` fails on a plugin with integer outputs, and trtexec would not try again.
-        words.append("--precisionConstraints=prefer")
-        layers = ",".join(f"{_quoted(kept.node)}:{kept.precision}" for kept in spec.constraints)
+    named = [kept for kept in spec.constraints if not _is_left_out(kept, spec)]
+    if named and _names_layers(spec, version):
+        # trtexec has no second try, so it only prefers. But 8.5 must obey to build a cache's float layers.
+        words.append(f"--precisionConstraints={'obey' if spec.int8 == 'cache' else 'prefer'}")
+        layers = ",".join(f"{_quoted(kept.node)}:{kept.precision}" for kept in named)
         words += [f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
     return words
 

@@ -32,11 +32,9 @@ def constrain(machine: Machine, network: Any, config: Any, spec: BuildSpec) -> N
     elif spec.int8 == "qdq" and version < (10,):
         # Obeying makes Q/DQ binding too, and 8.5 then fails on an INT8 convolution with a float result.
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-    elif any(constraint.precision == "fp32" for constraint in constraints):
-        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     else:
-        # A layer with no FP16 kernel may as well run in FP32, and obeying would fail the build.
-        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+        # With mere preferences, 8.5 quantizes whatever has scales, and fails on a float layer with a SiLU.
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def relax(machine: Machine, config: Any) -> bool:

@@ -189,6 +189,14 @@ def test_only_tensorrt_8_needs_flags_for_qdq_with_constraints_and_for_a_short_se
     assert board.builds[0]["flags"] == ["FP16", "INT8", *flags]
 
 
+def test_float_layers_beside_a_cache_must_be_obeyed_even_if_none_needs_fp32(tmp_path):
+    """With preferences, TensorRT 8.5 quantizes them if they have scales, and else can fail."""
+    board, cache = FakeBoard(tmp_path), "TRT-8503-EntropyCalibration2\nfeatures: 3c010204\n"
+    prepared = {"int8": "cache", "cache": cache, "layer_precisions": {"conv": "fp16"}}
+    build(make_kit(tmp_path, classic("8.5"), precision="int8", **prepared), board.transport())
+    assert board.builds[0]["flags"] == ["FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS"]
+
+
 def test_a_plugin_is_held_by_its_outputs_and_a_constraint_that_cannot_be_met_is_a_warning(tmp_path):
     board = FakeBoard(tmp_path, layer_types={"relu": "LayerType.PLUGIN_V2"}, disobeys=True)
     kit = make_kit(tmp_path, classic("8.5"), precision="fp16", layer_precisions={"relu": "fp32"})

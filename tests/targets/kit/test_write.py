@@ -85,7 +85,7 @@ INT8 = {"precision": "int8", "int8": "cache", "layer_precisions": {"pool": "fp32
             "8.5",
             {"workspace": "1GiB", "tactic_sources": ["cudnn"]},
             INT8,
-            f"{SHAPES} --fp16 --int8 --calib=calibration.cache --precisionConstraints=prefer "
+            f"{SHAPES} --fp16 --int8 --calib=calibration.cache --precisionConstraints=obey "
             f"--layerPrecisions=pool:fp32 --layerOutputTypes=pool:fp32 --memPoolSize=workspace:1024 "
             f"{TIMINGS} --tacticSources=-CUBLAS,-CUBLAS_LT,+CUDNN,-EDGE_MASK_CONVOLUTIONS,-JIT_CONVOLUTIONS",
         ),
@@ -104,6 +104,23 @@ def test_trtexec_line_speaks_the_release(tmp_path, version, builder, graph, flag
     line = trtexec_line(read_build_spec(kit))
     assert line == f"trtexec --onnx=model.onnx --saveEngine=model.engine {flags}"
     assert line in (kit / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("form", "mode", "layers"), [("cache", "obey", "first:fp16"), ("qdq", "prefer", "first:fp16,nms:fp32")]
+)
+def test_trtexec_line_obeys_beside_a_cache_and_then_leaves_out_nms(tmp_path, form, mode, layers):
+    text = """g (float[1,4] x) => (float[1,4] y, int32[1] count) {
+        [first] active = Relu (x)
+        [nms] y, count = custom.Nms (active)
+    }"""
+    constraints = {"first": "fp16", "nms": "fp32"}
+    kit = make_kit(
+        tmp_path, classic("8.5"), text=text, precision="int8", int8=form, layer_precisions=constraints
+    )
+    words = set(trtexec_line(read_build_spec(kit)).split())
+    assert {f"--precisionConstraints={mode}", f"--layerPrecisions={layers}"} <= words
+    assert ("may run nms in FP16" in (kit / "README.md").read_text()) == (form == "cache")
 
 
 def test_trtexec_line_keeps_the_quotes_around_a_tensorflow_name(tmp_path):
