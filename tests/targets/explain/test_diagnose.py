@@ -66,6 +66,8 @@ LOGS = {
     "deconvolution": "MyelinCheckException: conv.cpp:12: Strided & Dilated Deconv are currently not supported",
     "compiler": "Error Code 1: Myelin (MyelinCheckException: formats.cpp:3118: CHECK(def_tactic_desc) failed.",
     "cublas": "[W] Skipping tactic 0x0 due to exception cuBLASLt error 1 querying major version.\n[E] Could not find any implementation for node {ForeignNode[a...y]}.",
+    "fused-silu": "[E] 10: Internal Error (Could not find any implementation for node /model.1/conv/Conv + "
+    "PWN(PWN(/model.1/act/Sigmoid), /model.1/act/Mul).)",
     "forced-precision": "[E] 9: Internal Error (No supported formats for nms/EfficientNMS_TRT)",
     "refused-node": "In node 4 with name: put and operator: ScatterND (importScatterND): UNSUPPORTED_NODE_ATTR: Assertion failed: mode == none: ScatterND with reduction is not supported.",
     "no-output": "[E] Error[4]: Network must have at least one output",
