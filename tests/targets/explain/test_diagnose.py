@@ -66,8 +66,6 @@ LOGS = {
     "deconvolution": "MyelinCheckException: conv.cpp:12: Strided & Dilated Deconv are currently not supported",
     "compiler": "Error Code 1: Myelin (MyelinCheckException: formats.cpp:3118: CHECK(def_tactic_desc) failed.",
     "cublas": "[W] Skipping tactic 0x0 due to exception cuBLASLt error 1 querying major version.\n[E] Could not find any implementation for node {ForeignNode[a...y]}.",
-    "fused-silu": "[E] 10: Internal Error (Could not find any implementation for node /model.1/conv/Conv + "
-    "PWN(PWN(/model.1/act/Sigmoid), /model.1/act/Mul).)",
     "forced-precision": "[E] 9: Internal Error (No supported formats for nms/EfficientNMS_TRT)",
     "refused-node": "In node 4 with name: put and operator: ScatterND (importScatterND): UNSUPPORTED_NODE_ATTR: Assertion failed: mode == none: ScatterND with reduction is not supported.",
     "no-output": "[E] Error[4]: Network must have at least one output",
@@ -178,3 +176,20 @@ def test_only_a_kits_last_try_counts():
     log = f"Building with a workspace of 1 MiB\n{LOGS['workspace']}\nBuilding with a workspace of 106 MiB\n"
     assert explain(log + "Checking the engine") == []
     assert [(each.name, each.number) for each in explain(log + LOGS["topk"])] == [("topk", 5)]
+
+
+@pytest.mark.parametrize(
+    ("fused", "gate"),
+    [
+        ("PWN(PWN(/model.1/act/Sigmoid), /model.1/act/Mul)", "/model.1/act/Sigmoid"),
+        ("PWN(Sigmoid_1, Mul_2)", "Sigmoid_1"),
+        ("PWN(PWN(/se/HardSigmoid), /se/Mul)", None),
+        ("PWN(/head/Sigmoid)", None),
+    ],
+)
+def test_a_missing_kernel_is_put_down_to_a_silu_only_if_the_node_has_one(fused, gate):
+    (found,) = explain(
+        f"[E] 10: Internal Error (Could not find any implementation for node Conv_0 + {fused}.)"
+    )
+    assert (f"SiLU ({gate})" in found.cause) if gate else ("SiLU" not in found.cause)
+    assert "Raise `workspace` first" in found.fix and ("=obey" in found.fix) == bool(gate)
