@@ -3,7 +3,7 @@
 import math
 import re
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from converters.graph.names import name_of
 from converters.graph.shapes import infer_shapes
 from converters.precision.formats.int8 import INT8
 from converters.precision.formats.scales import scale_of
-from converters.precision.quantization.placement import place_plan
+from converters.precision.quantization.placement import Placement, place_plan
 from converters.precision.record import Plan
 from converters.precision.structure import FLAT_BELOW, activations, after_swish, layers
 from converters.text import decode_text
@@ -36,24 +36,33 @@ def header(version: tuple[int, ...]) -> str:
 def cache_text(model: ir.Model, plan: Plan, version: tuple[int, ...]) -> str:
     """A tensor that the cache leaves out stays in float. NVDLA has no float, so its cache has them all."""
     graph = infer_shapes(model).graph
-    scaled = activations(graph).values() if plan.form == "nvdla" else place_plan(graph, plan).scaled
-    ranges = {name: plan.ranges[name] for name in map(name_of, scaled) if name in plan.ranges}
-    if plan.form != "nvdla":
-        ranges |= _before_swishes(graph, plan.ranges, ranges)
-    return write_cache(ranges, version)
+    if plan.form == "nvdla":
+        return write_cache(_known(activations(graph).values(), plan), version)
+    placement = place_plan(graph, plan)
+    ranges = _known(placement.scaled, plan)
+    spare = _before_float_swishes(graph, placement, plan.ranges)
+    return write_cache(ranges | {name: spare[name] for name in spare if name not in ranges}, version)
 
 
-def _before_swishes(graph: ir.Graph, known: Mapping[str, float], scaled: Collection[str]) -> dict[str, float]:
-    """Ranges for the tensors between a float convolution and its SiLU.
+def _known(values: Iterable[ir.Value], plan: Plan) -> dict[str, float]:
+    return {name: plan.ranges[name] for name in map(name_of, values) if name in plan.ranges}
 
-    Without one, TensorRT 8.5 finds no FP16 kernel for the pair if it is depthwise or 7×7. That kernel
-    rounds nothing. In case a release keeps the two apart, the range holds all that the SiLU passes on.
+
+def _before_float_swishes(
+    graph: ir.Graph, placement: Placement, known: Mapping[str, float]
+) -> dict[str, float]:
+    """Ranges for the tensors between a float convolution and a SiLU that TensorRT 8.5 fuses into it.
+
+    Without one, it finds no FP16 kernel for the pair if that is depthwise or 7×7. The kernel rounds nothing,
+    so where no range is known, one will do that holds all that the SiLU passes on.
     """
-    return {
-        name: max(known.get(name, 0), known.get(name_of(result), 0), FLAT_BELOW["Swish"])
-        for layer in layers(graph)
-        if (result := after_swish(layer)) and (name := name_of(layer.output)) not in scaled
-    }
+    quantized, found = set(placement.quantized), {}
+    for layer in layers(graph):
+        may_fuse = layer.groups == 1 or layer.is_depthwise
+        if layer.name not in quantized and may_fuse and (result := after_swish(layer)):
+            safe = max(known.get(name_of(result), 0), FLAT_BELOW["Swish"])
+            found[name_of(layer.output)] = known.get(name_of(layer.output), safe)
+    return found
 
 
 def write_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> str:

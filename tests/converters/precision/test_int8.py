@@ -15,6 +15,7 @@ from converters.precision.formats.scales import round_to_nearest
 from converters.precision.quantization.cache import cache_text, read_cache, write_cache
 from converters.precision.quantization.placement import place, place_plan
 from converters.precision.quantization.qdq import insert_qdq
+from converters.precision.sensitivity.noise import layers_behind
 from converters.precision.simulation import rescaled, simulated
 from converters.precision.statistics.missing_ranges import with_missing_ranges
 from converters.precision.structure import activations
@@ -185,7 +186,8 @@ def written_ranges(planned, folder):
 def around_a_silu(folder, kind):
     net = Net()
     stem = with_silu(net, "stem", net.x, 3, 32)
-    shape = {"inputs": 32, "kernel": 7} if kind == "wide" else {"inputs": 1, "group": 32}
+    shapes = {"wide": {"inputs": 32, "kernel": 7}, "grouped": {"inputs": 8, "group": 4}}
+    shape = shapes.get(kind, {"inputs": 1, "group": 32})
     x = net.conv("middle", stem, outputs=32, relu=False, **shape)
     x = net.op("sum", "Add", x, stem) if kind == "shortcut" else x
     x = net.op("silu", "Mul", x, net.op("gate", "Sigmoid", x))
@@ -201,7 +203,7 @@ def test_a_float_layer_has_a_constraint_and_a_scale_in_front_of_its_silu(tmp_pat
     planned.plan = planned.plan.replace(in_float={"stem": "test", "middle": "test"})
     _, model, constraints = planned.applied(typed=False)
     assert constraints == {nodes(model)[name].name: "fp16" for name in ("stem", "middle")}
-    assert between in written_ranges(planned, tmp_path)
+    assert written_ranges(planned, tmp_path)[between] == pytest.approx(planned.plan.ranges[between])
     assert between not in {value.name for value in place_plan(model.graph, planned.plan).rounded}
 
 
@@ -213,21 +215,41 @@ def test_a_scale_in_front_of_a_silu_that_the_users_cache_lacks_would_clip_nothin
     assert written_ranges(planned, tmp_path)["middle"] == pytest.approx(expected)
 
 
+def test_a_grouped_layer_in_float_gets_no_scale_since_its_silu_could_round_by_it(tmp_path, data):
+    planned = Planned(around_a_silu(tmp_path, "grouped"), data, "cache", method="minmax")
+    planned.plan = planned.plan.replace(in_float={"middle": "test"})
+    assert "middle" not in written_ranges(planned, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["depthwise", "grouped", "wide"])
+def test_a_quantized_layer_gets_no_scale_that_the_users_cache_lacks(tmp_path, kind):
+    ranges = dict.fromkeys(("x", "stem", "stem_silu", "silu", "last", "last_relu"), 8)
+    (own := tmp_path / "own.cache").write_text(write_cache(ranges, (8, 5)))
+    planned = Planned(around_a_silu(tmp_path, kind), None, "cache", cache=own)
+    assert not planned.facts["kept_in_float"]
+    assert written_ranges(planned, tmp_path).keys() == ranges.keys()
+
+
 def test_a_quantized_depthwise_layer_has_a_scale_behind_its_silu(tmp_path, data):
     """Without one, TensorRT 8.5 builds it only for some channel counts."""
     planned = Planned(around_a_silu(tmp_path, "depthwise"), data, "cache", method="minmax")
     planned.plan = planned.plan.replace(in_float={"last": "test"})
     assert "silu" in written_ranges(planned, tmp_path)
-    rounded = place_plan(planned.applied(typed=False)[1].graph, planned.plan).rounded
-    assert {"middle", "silu"} <= {value.name for value in rounded}
+    placement = place_plan(planned.applied(typed=False)[1].graph, planned.plan)
+    behind = {tensor: names for (_, _, tensor), names in layers_behind(placement, "cache").items()}
+    assert behind["middle"] == behind["silu"] == {"middle"}
 
 
-@pytest.mark.parametrize(("groups", "is_rounded"), [(1, False), (4, True)])
-def test_only_a_convolution_without_groups_is_taken_to_fuse_its_silu(tmp_path, groups, is_rounded):
+@pytest.mark.parametrize(
+    ("groups", "has_shortcut", "is_rounded"), [(1, False, False), (4, False, True), (1, True, True)]
+)
+def test_only_a_plain_convolution_is_taken_to_fuse_its_silu(tmp_path, groups, has_shortcut, is_rounded):
     net = Net((32, 8, 8))
-    x = with_silu(net, "first", net.x, 32 // groups, 32, group=groups)
+    before = net.conv("first", net.x, 32 // groups, 32, relu=False, group=groups)
+    before = net.op("sum", "Add", before, net.x) if has_shortcut else before
+    x = net.op("silu", "Mul", before, net.op("gate", "Sigmoid", before))
     graph = infer_shapes(load_graph(net.save(tmp_path, net.conv("last", x, 32, 32)))).graph
-    assert ("first" in {value.name for value in place(graph, "cache", ()).rounded}) == is_rounded
+    assert (before.name in {value.name for value in place(graph, "cache", ()).rounded}) == is_rounded
 
 
 @pytest.mark.parametrize("is_old", [True, False])
