@@ -81,7 +81,7 @@ def test_a_stopped_run_resumes_from_the_timings_of_its_build(project, tmp_path, 
     project.add().target(tensorrt="8.5", python=str(board.python))
     run = project.start("enginery", "build", *OPTIONS, preexec_fn=as_in_a_terminal)
     try:
-        wait_for(lambda: list((project.folder / "store").glob("timing*/*")))
+        wait_for(lambda: list(project.folder.glob("store/timing/[!.]*")))  # not a write still under way
         os.killpg(run.pid, number)
         run.communicate(timeout=60)
     finally:
