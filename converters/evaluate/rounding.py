@@ -42,6 +42,8 @@ _CHAOS = 1e-2
 """Without a step, a graph that rounding moves further has lost what its source computes."""
 _MOST_TRIALS, _FEWEST_TRIALS, _HOPELESS_SHARE = 24, 4, 0.05
 _ENOUGH_ROWS = 8
+_MOST_OUTLIERS = 1e-4
+"""Of an output's values. After many steps, as in a Q/DQ graph, each run moves a few that none did before."""
 
 
 def rounded_otherwise(model: ir.Model) -> ir.Model:
@@ -123,6 +125,7 @@ class _Spread:
         }
         self.gaps = {name: _distance(own[name], other[name]) for name in own}
         self.moves = {name: np.zeros_like(gap) for name, gap in self.gaps.items()}
+        self.outliers = dict.fromkeys(stepped & own.keys(), 0)
         self.row_axes = {
             name: _row_axis(own[name].shape, ranked[name])
             for name in own
@@ -131,17 +134,24 @@ class _Spread:
 
     def explain(self, trials: Iterator[Arrays]) -> bool:
         """Takes trials until they explain every difference, or plainly will not."""
-        for done in range(_MOST_TRIALS):
+        for done in range(_MOST_TRIALS + 1):
             excused = self._excused()
             left = max(
                 (self._differs(name) & ~excused[name]).sum() / max(excused[name].size, 1) for name in excused
             )
-            if not left or (done >= _FEWEST_TRIALS and left > _HOPELESS_SHARE):
-                return not left
+            if not left or done == _MOST_TRIALS or (done >= _FEWEST_TRIALS and left > _HOPELESS_SHARE):
+                break
             for name, array in next(trials).items():
                 if name in self.own and array.shape == self.own[name].shape:
-                    self.moves[name] = np.maximum(self.moves[name], _distance(self.own[name], array))
-        return False
+                    self._add(name, _distance(self.own[name], array), is_late=2 * done >= _MOST_TRIALS)
+        return not left
+
+    def _add(self, name: str, move: np.ndarray, is_late: bool) -> None:
+        """A late trial also shows how many values a sound run may move further than all before it."""
+        if is_late and name in self.outliers:
+            new = move > np.maximum(MARGIN * self.moves[name], self.tolerance * self.scales[name])
+            self.outliers[name] += int(new.sum())
+        self.moves[name] = np.maximum(self.moves[name], move)
 
     def forgiven(self) -> Arrays:
         return {
@@ -176,7 +186,22 @@ class _Spread:
                 jumped.shape[: axis + 1] + (1,) * (jumped.ndim - axis - 1)
             )
             excused[name] |= rows & jumped.any(tuple(range(axis + 1)))
+        for name in self.outliers:
+            left = self._differs(name) & ~excused[name]
+            if self._are_outliers(name, left):
+                excused[name] |= left
         return excused
+
+    def _are_outliers(self, name: str, left: np.ndarray) -> bool:
+        """Whether these values are as few as the trials' own outliers, and moved as values of their size did.
+
+        The size matters where a box's pixels lie beside its scores.
+        """
+        if not 0 < left.sum() <= min(self.outliers[name], _MOST_OUTLIERS * left.size):
+            return False
+        size = max(np.abs(side[name][left]).max() for side in (self.own, self.other))
+        alike = np.abs(self.own[name]) <= size
+        return bool(self.gaps[name][left].max() <= self.moves[name][alike].max())
 
 
 def _are_alike(own: Outputs, other: Outputs) -> bool:

@@ -72,6 +72,23 @@ def test_ties_in_a_topk(clear, status, tmp_path):
         assert parity(graph, source | {"rows": x[:, np.r_[1, 0, order[2:]]]}, x) == "failed"
 
 
+@pytest.mark.parametrize(
+    ("count", "levels", "status"), [(3, 1, "passed"), (3, 5, "failed"), (150, 1, "failed")]
+)
+def test_a_quantizer_flips_a_few_values_that_no_trial_did(count, levels, status, tmp_path):
+    """Half of the output is far larger, as a box's pixels are beside its scores."""
+    text = """(float[1,1000,16] x) => (float[1,1000,2000] y) {
+        z = MatMul(x, w) q = QuantizeLinear(z, level, zero) small = DequantizeLinear(q, level, zero)
+        far = Add(small, offset) large = Mul(far, factor) y = Concat<axis=2>(small, large) }"""
+    rng, level = np.random.default_rng(1), np.float32(1 / 50)
+    x, w = np.float32(rng.normal(0, 1, (1, 1000, 16))), np.float32(rng.normal(0, 0.3, (16, 1000)))
+    sizes = {"offset": np.float32(7), "factor": np.float32(10)}
+    graph = write_graph(tmp_path / "m.onnx", text, w=w, level=level, zero=np.int8(0), **sizes)
+    source = Session(graph, optimize=False).run({"x": x})
+    source["y"][0, :count, 0] += levels * level
+    assert parity(graph, source, x) == status
+
+
 def test_rounding_in_a_sigmoid_is_not_taken_for_mixing(tmp_path, monkeypatch):
     text = """(float[batch,200,16] x) => (float[] y) {
         z = MatMul(x, w) b = Add(z, bias) p = Sigmoid(b) m = ReduceMax<axes=[0]>(z) y = Add(p, m) }"""
