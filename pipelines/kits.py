@@ -12,6 +12,7 @@ from pipelines.store.gc import old_imports
 from pipelines.store.hashing import digest_of
 from pipelines.store.records import Result
 from pipelines.store.store import Store, blob_name
+from targets.kit.script.files import CALIBRATION
 
 
 def remember_kits(report: Report, store: Store) -> None:
@@ -27,6 +28,20 @@ def origin_of_kit(identity: str, store: Store) -> dict[str, str]:
     """The `config` and `out` of the run that last handed this kit out, if they are still there."""
     origin = store.read(f"kits/{identity}")
     return dict(origin) if origin and Path(origin["config"]).is_file() else {}
+
+
+def fits_int8_kit(theirs: Path, kit: Result, store: Store) -> bool:
+    """Whether two kits with INT8 caches are built from the same, up to the last bits of their scales."""
+    from targets.kit.identity import have_same_scales, source_identity
+
+    if CALIBRATION not in kit.files or not (theirs / CALIBRATION).is_file():
+        return False
+    with store.scratch() as scratch:
+        store.copy_out(kit.files[CALIBRATION], str(cache := scratch / CALIBRATION))
+        return (
+            have_same_scales(cache, theirs / CALIBRATION)
+            and source_identity(theirs, cache) == kit.facts["source_identity"]
+        )
 
 
 def keep_imported(step: Step, source: str, engine: Result, key: str, store: Store) -> None:
@@ -75,7 +90,10 @@ def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
         facts = (store.read(name) or {}).get("findings", {}).get("facts", {})
         if facts.get("engine_identity") in keys and (theirs := store.result(name.rpartition("/")[2])):
             with store.scratch() as scratch:
-                known[facts["engine_identity"]] = source_identity(store.unpack(theirs, scratch))
+                if fits_int8_kit(store.unpack(theirs, scratch), kit, store):
+                    known[facts["engine_identity"]] = kit.facts["source_identity"]
+                elif CALIBRATION not in theirs.files:  # else it waits for the build with its scales
+                    known[facts["engine_identity"]] = source_identity(scratch)
                 known[facts["check_identity"]] = runs_identity(scratch)
     for identity, key in keys.items():
         with store.pause_gc():

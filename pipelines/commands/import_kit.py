@@ -8,7 +8,7 @@ from converters.errors import EngineryError
 from pipelines import session
 from pipelines.commands.options import add_selection, finish, request_of
 from pipelines.execution.runs import announced
-from pipelines.kits import keep_imported, origin_of_kit
+from pipelines.kits import fits_int8_kit, keep_imported, origin_of_kit
 from pipelines.plan.planner import make_plan
 from pipelines.plan.step_status import StepStatus
 from pipelines.plan.steps import Build, Plan
@@ -28,16 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     kit, store = args.kit, Store(args.store)
     identity.kit_contents(kit, verify=True)
-    wanted = identity.source_identity(kit)
     if not args.config and (origin := origin_of_kit(identity.engine_identity(kit), store)):
         args.config, args.out = origin["config"], args.out or origin["out"]
     request, status = request_of(args), StepStatus(store)
     builds = [build for build in make_plan(request, store).builds if "kit" in build.steps]
-    if not _fitting(builds, wanted, status):
+    if not (fitting := _fitting(builds, kit, status)):
         # The store may have been trimmed, or a tool upgraded, while the kit was away.
         elsewhere = [build for build in builds if not build.steps["engine"].portable["local"]]
         _write_kits(elsewhere, request, status)
-    if not (fitting := _fitting(builds, wanted, status)):
+        fitting = _fitting(builds, kit, status)
+    if not fitting:
         raise EngineryError(
             f"The kit {kit} belongs to no build of this config as it is now: its graph, its INT8 cache or "
             "its builder settings differ. The model or its settings may have changed, or an upgrade of "
@@ -51,9 +51,11 @@ def run(args: argparse.Namespace) -> int:
     return finish(session.run(request))
 
 
-def _fitting(builds: list[Build], wanted: str, status: StepStatus) -> list[Build]:
-    kits = ((build, status.done(build.steps["kit"])) for build in builds)
-    return [build for build, done in kits if done and done.result.facts["source_identity"] == wanted]
+def _fitting(builds: list[Build], kit: Path, status: StepStatus) -> list[Build]:
+    wanted = identity.source_identity(kit)
+    ours = [(build, done.result) for build in builds if (done := status.done(build.steps["kit"]))]
+    same = [build for build, result in ours if result.facts["source_identity"] == wanted]
+    return same or [build for build, result in ours if fits_int8_kit(kit, result, status.store)]
 
 
 def _write_kits(builds: list[Build], request: Request, status: StepStatus) -> None:

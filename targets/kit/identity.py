@@ -5,6 +5,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from targets.kit.script.spec import GENERATED, read_build_spec, read_check_spec
 
 # The fields of ONNX's messages that no builder reads.
 _REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version", "model_version")
+_SCALE_TOLERANCE = 1e-5
 
 
 def kit_contents(kit: Path, verify: bool = False) -> files.Hashes:
@@ -38,11 +40,23 @@ def check_identity(kit: Path) -> str:
     return files.check_identity(kit_contents(kit))
 
 
-def source_identity(kit: Path) -> str:
-    """A hash of what the engine is built from: the graph, its cache, the plugins and the build spec."""
+def source_identity(kit: Path, cache: Path | None = None) -> str:
+    """A hash of what the engine is built from: the graph, its cache or this one, the plugins and the spec."""
     hashes, spec = kit_contents(kit), spec_values(kit)[0]
+    if cache:
+        hashes[files.CALIBRATION] = files.sha256(cache)
     others = [hashes.get(name) for name in (files.MODEL + ".data", files.CALIBRATION, *spec["kit_plugins"])]
     return _digest([_graph_digest(kit / files.MODEL), others, spec])
+
+
+def have_same_scales(cache: Path, other: Path) -> bool:
+    """Another kind of CPU adds in another order, and so calibrates to other last bits."""
+    from converters.precision.quantization.cache import read_cache
+
+    ours, theirs = read_cache(cache), read_cache(other)
+    return ours.keys() == theirs.keys() and all(
+        math.isclose(ours[name], theirs[name], rel_tol=_SCALE_TOLERANCE) for name in ours
+    )
 
 
 def runs_identity(kit: Path) -> str:

@@ -15,6 +15,7 @@ import onnx
 import pytest
 
 import pipelines
+from converters.precision.quantization.cache import read_cache, write_cache
 from pipelines.kits import imported_key
 from pipelines.store.store import Store
 from targets.kit import identity
@@ -36,6 +37,12 @@ def assert_complete(build, kit):
     assert build.engine.read_bytes() == (kit / "result/model.engine").read_bytes()
 
 
+def relist(kit, name):
+    listed = files.read_json(kit / "kit.json")
+    listed["files"][name] = files.sha256(kit / name)
+    files.write_json(kit / "kit.json", listed)
+
+
 def test_old_kits_import_with_their_checks_unless_the_graph_differs(project, enginery, kits):
     shutil.rmtree(project.store)
     for kit in kits.iterdir():
@@ -52,6 +59,28 @@ def test_old_kits_import_with_their_checks_unless_the_graph_differs(project, eng
     assert project.built(precision="fp32").builds[0].status == "kit"
 
 
+@pytest.mark.parametrize(
+    ("factor", "other", "taken"),
+    [(1 + 2e-6, None, True), (1.001, None, False), (1 + 2e-6, "setting", False), (1, "tensor", False)],
+)
+def test_a_kit_calibrated_on_another_cpu_is_taken(factor, other, taken, project, enginery, kits, tmp_path):
+    shutil.rmtree(project.store)
+    kit = shutil.copytree(project.built(precision="int8").builds[0].folder / "kit", tmp_path / "carried")
+    ranges = {name: value * factor for name, value in read_cache(kit / files.CALIBRATION).items()}
+    if other == "tensor":
+        ranges.popitem()
+    (kit / files.CALIBRATION).write_text(write_cache(ranges, (8, 5)))
+    if other == "setting":
+        files.write_json(kit / files.BUILD_SPEC, files.read_json(kit / files.BUILD_SPEC) | {"tf32": False})
+    for name in (files.CALIBRATION, files.BUILD_SPEC):
+        relist(kit, name)
+    assert project.run(FakeBoard(tmp_path).python, kit / "build.py")[0] == 0
+
+    status, printed = enginery("import", kit, *project.options)
+    assert (status == 0, "belongs to no build" not in printed) == (taken, taken), printed
+    assert project.built(precision="int8").builds[0].status == ("built" if taken else "kit")
+
+
 def test_old_imports_are_found_and_gc_keeps_them(project, enginery, kits):
     for _ in ("before the first build", "after it"):
         assert enginery("gc", "--max-size", "0", "--store", project.store)[0] == 0
@@ -65,15 +94,15 @@ def test_an_old_import_is_found_after_the_old_gc_took_its_kit(project, kits):
         for record in (project.store / folder).iterdir():
             if not (project.store / "pins/imported" / record.name).exists():
                 record.unlink()
-    # Today's kit is all there is to go by, so it needs the old graph's very bytes.
+    # Today's kit is all there is to go by, so it needs the very bytes of the old graph and its outputs.
     store, old = Store(str(project.store)), kits / "fp32"
     build = project.built(precision="fp32").builds[0]
     assert build.status == "kit"
     today = shutil.copytree(build.folder / "kit", kits / "today")
-    shutil.copyfile(old / "model.onnx", today / "model.onnx")
-    listed = files.read_json(today / "kit.json")
-    listed["files"]["model.onnx"] = files.sha256(old / "model.onnx")
-    files.write_json(today / "kit.json", listed)
+    for path in (old / "model.onnx", *old.glob("recorded/*-output-*")):
+        name = path.relative_to(old).as_posix()
+        shutil.copyfile(path, today / name)
+        relist(today, name)
     assert first_release_identities(today) == (identity.engine_identity(old), identity.check_identity(old))
 
     kit = store.publish("0" * 64, today, build.done["kit"].result.findings)
