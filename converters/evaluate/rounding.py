@@ -193,15 +193,15 @@ class _Spread:
         return excused
 
     def _are_outliers(self, name: str, left: np.ndarray) -> bool:
-        """Whether these values are as few as the trials' own outliers, and moved as values of their size did.
+        """Whether these values are as few as the trials' outliers, and each moved as one of its size did.
 
         The size matters where a box's pixels lie beside its scores.
         """
         if not 0 < left.sum() <= min(self.outliers[name], _MOST_OUTLIERS * left.size):
             return False
-        size = max(np.abs(side[name][left]).max() for side in (self.own, self.other))
-        alike = np.abs(self.own[name]) <= size
-        return bool(self.gaps[name][left].max() <= self.moves[name][alike].max())
+        sizes = np.abs(self.own[name].astype(np.float64))
+        outliers = zip(sizes[left], self.gaps[name][left], strict=True)
+        return all(gap <= self.moves[name].max(where=sizes <= size, initial=0) for size, gap in outliers)
 
 
 def _are_alike(own: Outputs, other: Outputs) -> bool:

@@ -86,6 +86,7 @@ def test_a_quantizer_flips_a_few_values_that_no_trial_did(count, levels, status,
     graph = write_graph(tmp_path / "m.onnx", text, w=w, level=level, zero=np.int8(0), **sizes)
     source = Session(graph, optimize=False).run({"x": x})
     source["y"][0, :count, 0] += levels * level
+    source["y"][0, 5, 1500] += 10 * level  # one level of the large half, which must not excuse the small
     assert parity(graph, source, x) == status
 
 
