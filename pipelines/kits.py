@@ -44,11 +44,11 @@ def fits_int8_kit(theirs: Path, kit: Result, store: Store) -> bool:
         )
 
 
-def keep_imported(step: Step, source: str, engine: Result, key: str, store: Store) -> None:
+def keep_imported(step: Step, sources: set[str], engine: Result, key: str, store: Store) -> None:
     """Pins an engine that is under `key`, since it cannot be made again here. Hold `pause_gc`."""
-    lasting = _lasting_key(step, source)
-    store.write(f"results/{lasting}", engine._asdict())
-    store.write(f"pins/imported/{lasting}", {"results": [lasting, key], "recipes": []})
+    for lasting in (_lasting_key(step, source) for source in sources):
+        store.write(f"results/{lasting}", engine._asdict())
+        store.write(f"pins/imported/{lasting}", {"results": [lasting, key], "recipes": []})
 
 
 def imported_key(step: Step, kit: Result, store: Store) -> str | None:
@@ -83,6 +83,7 @@ def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
     from targets.kit.identity import runs_identity, source_identity
 
     known: dict[str, str] = {}  # for an identity that covers the builder's code, the one that does not
+    own: dict[str, str] = {}  # the same, where `known` holds that of `kit` for scales that are nearly its
     with store.scratch() as scratch:
         lasting = (kit.facts["source_identity"], kit.facts["runs_identity"])
         known.update(zip(first_release_identities(store.unpack(kit, scratch)), lasting, strict=True))
@@ -92,6 +93,7 @@ def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
             with store.scratch() as scratch:
                 if fits_int8_kit(store.unpack(theirs, scratch), kit, store):
                     known[facts["engine_identity"]] = kit.facts["source_identity"]
+                    own[facts["engine_identity"]] = source_identity(scratch)
                 elif CALIBRATION not in theirs.files:  # else it waits for the build with its scales
                     known[facts["engine_identity"]] = source_identity(scratch)
                 known[facts["check_identity"]] = runs_identity(scratch)
@@ -102,5 +104,5 @@ def _adopt_old_imports(step: Step, kit: Result, store: Store) -> None:
             if engine := store.result(key):
                 measured = engine.findings["measurements"]
                 measured["checked_with"] = known.get(measured["checked_with"], measured["checked_with"])
-                keep_imported(step, known[identity], engine, key, store)
+                keep_imported(step, {known[identity], own.get(identity, known[identity])}, engine, key, store)
                 store.delete(f"pins/imported/{key}")

@@ -91,5 +91,5 @@ def _publish(kit: Path, build: Build, status: StepStatus) -> None:
             store.keep_timing_cache(step.timing_cache_name, cache.read_bytes())
         with store.pause_gc():
             engine = store.publish(key, scratch, findings.as_json())
-            keep_imported(step, facts["source_identity"], engine, key, store)
+            keep_imported(step, {facts["source_identity"], identity.source_identity(kit)}, engine, key, store)
             store.delete(f"recipes/{step.key}")

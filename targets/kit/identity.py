@@ -53,7 +53,10 @@ def have_same_scales(cache: Path, other: Path) -> bool:
     """Another kind of CPU adds in another order, and so calibrates to other last bits."""
     from converters.precision.quantization.cache import read_cache
 
-    ours, theirs = read_cache(cache), read_cache(other)
+    try:
+        ours, theirs = read_cache(cache), read_cache(other)
+    except EngineryError:  # a plan that quantizes nothing has no scales
+        return False
     return ours.keys() == theirs.keys() and all(
         math.isclose(ours[name], theirs[name], rel_tol=_SCALE_TOLERANCE) for name in ours
     )

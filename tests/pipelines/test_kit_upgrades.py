@@ -13,6 +13,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+import yaml
 
 import pipelines
 from converters.precision.quantization.cache import read_cache, write_cache
@@ -79,6 +80,31 @@ def test_a_kit_calibrated_on_another_cpu_is_taken(factor, other, taken, project,
     status, printed = enginery("import", kit, *project.options)
     assert (status == 0, "belongs to no build" not in printed) == (taken, taken), printed
     assert project.built(precision="int8").builds[0].status == ("built" if taken else "kit")
+
+
+@pytest.mark.parametrize("imported_by", ["0.1.0", "today's import"])
+def test_an_engine_taken_for_rounded_scales_is_still_found_for_its_own(imported_by, project, enginery, kits):
+    def calibrate_to(factor):
+        ranges = {name: factor * old for name, old in read_cache(kits / "int8" / files.CALIBRATION).items()}
+        (project.folder / "given.cache").write_text(write_cache(ranges, (8, 5)))
+
+    config = yaml.safe_load(project.config.read_text())
+    config["models"]["tiny"]["calibration"]["cache"] = "given.cache"
+    project.config.write_text(yaml.safe_dump(config))
+    calibrate_to(1 + 2e-6)
+    if imported_by != "0.1.0":
+        shutil.rmtree(project.store)
+        assert enginery("import", kits / "int8", *project.options)[0] == 0
+    for factor, status in ((1.01, "kit"), (1 + 2e-6, "built"), (1, "built")):
+        calibrate_to(factor)
+        assert project.built().builds[1].status == status
+        assert enginery("gc", "--max-size", "0", "--store", project.store)[0] == 0
+
+
+def test_a_cache_without_scales_is_like_no_other(kits):
+    (empty := kits / "empty.cache").write_text(write_cache({}, (8, 5)))
+    cache = kits / "int8" / files.CALIBRATION
+    assert identity.have_same_scales(cache, cache) and not identity.have_same_scales(empty, cache)
 
 
 def test_old_imports_are_found_and_gc_keeps_them(project, enginery, kits):
