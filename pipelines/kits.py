@@ -40,7 +40,7 @@ def fits_int8_kit(theirs: Path, kit: Result, store: Store) -> bool:
         store.copy_out(kit.files[CALIBRATION], str(cache := scratch / CALIBRATION))
         return (
             have_same_scales(cache, theirs / CALIBRATION)
-            and source_identity(theirs, cache) == kit.facts["source_identity"]
+            and source_identity(theirs, kit.files[CALIBRATION].sha256) == kit.facts["source_identity"]
         )
 
 

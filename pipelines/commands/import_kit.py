@@ -28,15 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     kit, store = args.kit, Store(args.store)
     identity.kit_contents(kit, verify=True)
+    wanted = identity.source_identity(kit)
     if not args.config and (origin := origin_of_kit(identity.engine_identity(kit), store)):
         args.config, args.out = origin["config"], args.out or origin["out"]
     request, status = request_of(args), StepStatus(store)
     builds = [build for build in make_plan(request, store).builds if "kit" in build.steps]
-    if not (fitting := _fitting(builds, kit, status)):
+    if not (fitting := _fitting(builds, kit, wanted, status)):
         # The store may have been trimmed, or a tool upgraded, while the kit was away.
         elsewhere = [build for build in builds if not build.steps["engine"].portable["local"]]
         _write_kits(elsewhere, request, status)
-        fitting = _fitting(builds, kit, status)
+        fitting = _fitting(builds, kit, wanted, status)
     if not fitting:
         raise EngineryError(
             f"The kit {kit} belongs to no build of this config as it is now: its graph, its INT8 cache or "
@@ -46,13 +47,12 @@ def run(args: argparse.Namespace) -> int:
             "project's, give the --config and --store that made it.",
         )
     build = _choose(fitting, kit)
-    _publish(kit, build, status)
+    _publish(kit, wanted, build, status)
     request = replace(request, models=(build.model,), targets=(build.target,), precisions=(build.precision,))
     return finish(session.run(request))
 
 
-def _fitting(builds: list[Build], kit: Path, status: StepStatus) -> list[Build]:
-    wanted = identity.source_identity(kit)
+def _fitting(builds: list[Build], kit: Path, wanted: str, status: StepStatus) -> list[Build]:
     ours = [(build, done.result) for build in builds if (done := status.done(build.steps["kit"]))]
     same = [build for build, result in ours if result.facts["source_identity"] == wanted]
     return same or [build for build, result in ours if fits_int8_kit(kit, result, status.store)]
@@ -74,7 +74,7 @@ def _choose(builds: list[Build], kit: Path) -> Build:
     return (in_place or builds)[0]
 
 
-def _publish(kit: Path, build: Build, status: StepStatus) -> None:
+def _publish(kit: Path, source: str, build: Build, status: StepStatus) -> None:
     """Fills the record that a build over ssh would have filled, and pins it: it cannot be made again here."""
     store, step = status.store, build.steps["engine"]
     ours = status.done(build.steps["kit"])
@@ -91,5 +91,5 @@ def _publish(kit: Path, build: Build, status: StepStatus) -> None:
             store.keep_timing_cache(step.timing_cache_name, cache.read_bytes())
         with store.pause_gc():
             engine = store.publish(key, scratch, findings.as_json())
-            keep_imported(step, {facts["source_identity"], identity.source_identity(kit)}, engine, key, store)
+            keep_imported(step, {facts["source_identity"], source}, engine, key, store)
             store.delete(f"recipes/{step.key}")

@@ -40,11 +40,11 @@ def check_identity(kit: Path) -> str:
     return files.check_identity(kit_contents(kit))
 
 
-def source_identity(kit: Path, cache: Path | None = None) -> str:
+def source_identity(kit: Path, cache_sha256: str | None = None) -> str:
     """A hash of what the engine is built from: the graph, its cache or this one, the plugins and the spec."""
     hashes, spec = kit_contents(kit), spec_values(kit)[0]
-    if cache:
-        hashes[files.CALIBRATION] = files.sha256(cache)
+    if cache_sha256:
+        hashes[files.CALIBRATION] = cache_sha256
     others = [hashes.get(name) for name in (files.MODEL + ".data", files.CALIBRATION, *spec["kit_plugins"])]
     return _digest([_graph_digest(kit / files.MODEL), others, spec])
 
