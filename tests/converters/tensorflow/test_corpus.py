@@ -9,6 +9,14 @@ from converters.heads.detection import Detection
 from converters.heads.nms.node import inline_nms
 from converters.settings.cleanup import CleanSettings
 from tests.converters.cleanup.graphs import build_engine
+from tests.converters.tensorflow.worker import Worker
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """On some CPUs, oneDNN takes a hundred times as long over an SSD as TensorFlow's own kernels."""
+    with Worker(onednn=False) as running:
+        yield running
 
 
 @pytest.mark.parametrize(
@@ -37,7 +45,7 @@ def test_keras_2_0_file_as_nchw(export, corpus):
         ("ssd_mobilenet_v2_tf2/saved_model", 3),
     ],
 )
-def test_ssd_detects_what_tensorflow_does_and_builds(export, worker, corpus, tmp_path, model, classes):
+def test_ssd_detects_what_tensorflow_does_and_builds(export, reference, corpus, tmp_path, model, classes):
     source = corpus / "tensorflow" / model
     result = export(source, batch={"max": 4})
     assert result.proved and result.findings.facts["ssd"]["columns"] == classes + 1
@@ -47,7 +55,7 @@ def test_ssd_detects_what_tensorflow_does_and_builds(export, worker, corpus, tmp
     scenes = sorted((corpus / "images/scenes").iterdir())
     pictures = np.stack([Image.open(file).convert("RGB").resize((300, 300)) for file in scenes])
     np.save(tmp_path / "scenes.npy", pictures)
-    worker.make(
+    reference.make(
         "small_ssd:detections", model=source, pictures=tmp_path / "scenes.npy", results=tmp_path / "own.npz"
     )
     own, session = dict(np.load(tmp_path / "own.npz")), Session(tmp_path / "clean/clean.onnx")

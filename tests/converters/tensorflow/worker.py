@@ -17,12 +17,12 @@ ROOT = Path(__file__).parents[3]
 class Worker:
     """Stands in for `Child`, and calls this package's model makers."""
 
-    def __init__(self):
+    def __init__(self, onednn=True):
         environment = os.environ | {"PYTHONHASHSEED": "0", "KERAS_BACKEND": "tensorflow"}
         environment |= {
             "CUDA_VISIBLE_DEVICES": "-1",
             "TF_CPP_MIN_LOG_LEVEL": "3",
-            "TF_ENABLE_ONEDNN_OPTS": "1",
+            "TF_ENABLE_ONEDNN_OPTS": str(int(onednn)),
         }
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
